@@ -1,0 +1,57 @@
+# Every target first creates .env/, builds mezzo and installs it there. Only the first run needs
+# the network.
+
+PYTHON ?= python3
+ENV := $(CURDIR)/.env
+export PATH := $(ENV)/bin:$(PATH)
+export PYTHONNOUSERSITE := 1
+# Lets checkouts in different folders share compiled objects.
+export CCACHE_BASEDIR := $(CURDIR)
+
+SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
+	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
+CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
+
+.PHONY: setup demo test lint format bench clean
+
+setup: .env/.installed
+
+demo: setup
+	python -m mezzo.demo
+
+test: setup
+	cmake --build --preset release
+	ctest --preset release
+	python -m pytest
+
+lint: setup
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check
+	ruff check
+	mypy
+	python scripts/clang_tidy.py build/release
+
+format: .env/.created
+	clang-format -i $(CXX_FILES)
+	ruff check --fix-only --quiet
+	ruff format
+
+bench: setup
+	python benchmarks/optimizer_step.py
+	python benchmarks/training_step.py
+	python benchmarks/bytes_per_parameter.py
+	python benchmarks/convergence.py
+
+clean:
+	rm -rf build .env/.installed
+
+.env/.created: environment.yml
+	PATH="$(subst $(ENV)/bin:,,$(PATH))" $(PYTHON) scripts/create_env.py environment.yml .env
+	touch $@
+
+.env/.installed: .env/.created $(SOURCES)
+	@echo "Building mezzo. The first build takes several minutes."
+	python -m pip install --quiet --root-user-action=ignore --no-index --no-deps \
+		--no-build-isolation --force-reinstall \
+		-Cbuild-dir=build/release -Ccmake.args=--preset=release .
+	touch $@

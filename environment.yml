@@ -1,0 +1,32 @@
+# Everything that building, testing and the demo need. `make setup` creates it in .env/.
+name: mezzo
+channels:
+  - conda-forge
+dependencies:
+  - python 3.12.*
+  - pytorch 2.13.* cpu_mkl*
+  # Build
+  - gxx 14.*
+  - cmake >=3.28
+  - ninja
+  - ccache
+  - pip
+  - scikit-build-core >=0.11
+  - pybind11 3.0.*
+  - libhwy 1.4.*
+  - tomlplusplus >=3.3
+  # Demo and benchmarks
+  - matplotlib-base
+  - tqdm
+  - transformers 5.*
+  # Tests
+  - gtest
+  - rapidcheck
+  - pytest
+  - hypothesis
+  # Linters
+  - clang-format 21.*
+  - clang-tools 21.*
+  - ruff 0.16.*
+  - mypy >=1.19
+  - types-tqdm
