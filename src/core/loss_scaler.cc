@@ -1,0 +1,84 @@
+#include "core/loss_scaler.h"
+
+#include <algorithm>
+#include <format>
+#include <string_view>
+
+#include "mezzo/error.h"
+
+namespace mezzo {
+namespace {
+
+// The scale and its inverse are both used as float32.
+bool is_scale(double scale) { return scale >= 0x1p-126 && scale <= 0x1p126; }
+
+template <class Number>
+void require(bool holds, std::string_view name, Number value, std::string_view expected) {
+  if (!holds) throw InputError(std::format("{} must be {}, but got {}", name, expected, value));
+}
+
+}  // namespace
+
+void validate(const LossScale& s) {
+  constexpr std::string_view kScale = "a positive number within float32's range";
+  require(is_scale(s.init_scale), "the loss scale", s.init_scale, kScale);
+  require(is_scale(s.min_scale), "min_scale", s.min_scale, kScale);
+  require(is_scale(s.max_scale), "max_scale", s.max_scale, kScale);
+  require(s.min_scale <= s.init_scale && s.init_scale <= s.max_scale, "init_scale", s.init_scale,
+          std::format("between min_scale ({}) and max_scale ({})", s.min_scale, s.max_scale));
+  require(s.growth_factor >= 1, "growth_factor", s.growth_factor, "1 or more");
+  require(s.backoff_factor > 0 && s.backoff_factor < 1, "backoff_factor", s.backoff_factor,
+          "between 0 and 1");
+  require(s.growth_interval >= 1, "growth_interval", s.growth_interval, "1 or more");
+  require(s.patience >= 1, "patience", s.patience, "1 or more");
+}
+
+void validate(const LossScaler::State& state) {
+  if (is_scale(state.scale) && state.clean_steps >= 0 && state.skips_at_floor >= 0 &&
+      state.skipped_steps >= 0) {
+    return;
+  }
+  throw InputError(std::format(
+      "the checkpoint's loss scaler is damaged (its scale is {}); load an earlier checkpoint",
+      state.scale));
+}
+
+LossScaler::LossScaler(const LossScale& settings)
+    : settings_(settings), state_{.scale = settings.init_scale} {
+  validate(settings);
+}
+
+void LossScaler::update(bool overflowed) {
+  state_.skipped = overflowed;
+  if (overflowed) {
+    ++state_.skipped_steps;
+    state_.clean_steps = 0;
+    if (state_.scale <= settings_.min_scale) ++state_.skips_at_floor;
+    state_.scale = std::max(state_.scale * settings_.backoff_factor, settings_.min_scale);
+    return;
+  }
+  state_.skips_at_floor = 0;
+  if (++state_.clean_steps < settings_.growth_interval) return;
+  state_.clean_steps = 0;
+  state_.scale = std::min(state_.scale * settings_.growth_factor, settings_.max_scale);
+}
+
+void LossScaler::require_progress() const {
+  if (state_.skips_at_floor < settings_.patience) return;
+  const bool may_be_too_high = state_.scale > 1;
+  throw TrainingError(std::format(
+      "the gradients were NaN or infinite in {} steps in a row at the lowest loss scale allowed "
+      "({}), so loss scaling cannot cure this. Those steps were skipped and the weights are "
+      "intact. {}Check whether the loss itself is finite: if it is so only at level O0, keep the "
+      "op that overflows in fp32 with a policy; if not, look at the data and the learning rate",
+      state_.skips_at_floor, state_.scale,
+      may_be_too_high ? "First try a dynamic scale with its default floor. " : ""));
+}
+
+void LossScaler::restore(const State& state) {
+  validate(state);
+  state_ = state;
+  state_.scale = std::clamp(state.scale, settings_.min_scale, settings_.max_scale);
+}
+
+}  // namespace mezzo

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+#include "mezzo/loss_scale.h"
+
+namespace mezzo {
+
+// Throws InputError, naming the setting that is out of range.
+void validate(const LossScale& settings);
+
+// Moves the loss scale from step to step. Training without a scale is LossScale::fixed(1).
+class LossScaler {
+ public:
+  struct State {
+    double scale = 1;
+    std::int64_t clean_steps = 0;     // In a row, since the scale last changed.
+    std::int64_t skips_at_floor = 0;  // In a row.
+    std::int64_t skipped_steps = 0;   // In all.
+    bool skipped = false;             // The last step.
+  };
+
+  explicit LossScaler(const LossScale& settings);
+
+  void update(bool overflowed);
+
+  // Throws TrainingError once the scale has sat on its floor for `patience` skipped steps.
+  void require_progress() const;
+
+  // Continues from `state`, with its scale brought within these settings' limits.
+  void restore(const State& state);
+
+  [[nodiscard]] const State& state() const { return state_; }
+  [[nodiscard]] double scale() const { return state_.scale; }
+  // False if the scale is always 1.
+  [[nodiscard]] bool scales() const { return settings_.min_scale != 1 || settings_.max_scale != 1; }
+
+ private:
+  LossScale settings_;
+  State state_;
+};
+
+// Throws InputError if no scaler could have been in this state.
+void validate(const LossScaler::State& state);
+
+}  // namespace mezzo
