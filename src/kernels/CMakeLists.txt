@@ -1,0 +1,13 @@
+find_package(hwy 1.2 REQUIRED)
+
+mezzo_add_library(kernels convert.cc gemm.cc gradients.cc spans.cc update.cc weights.cc)
+target_link_libraries(mezzo_kernels PRIVATE hwy::hwy)
+
+# The kernels use nothing that tells the AVX-512 variants apart, and keep vectors in arrays, which
+# the scalable targets do not allow.
+add_library(mezzo_simd_targets INTERFACE)
+target_compile_definitions(mezzo_simd_targets INTERFACE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV|HWY_SCALAR)")
+target_link_libraries(mezzo_kernels PRIVATE mezzo_simd_targets)
+# A multiplication and an addition are fused only where the code says so.
+target_compile_options(mezzo_kernels PRIVATE -ffp-contract=off)

@@ -1,0 +1,61 @@
+#pragma once
+
+// The part of an update rule that is the same for all elements, worked out in double precision.
+
+#include <cmath>
+
+#include "kernels/update.h"
+
+namespace mezzo::kernels {
+
+struct SgdCoefficients {
+  float gradient_scale;
+  float weight_decay;
+  float momentum;
+  float gradient_share;
+  float lr;
+  bool nesterov;
+};
+
+struct AdamCoefficients {
+  float gradient_scale;
+  float weight_decay;
+  float weight_kept;
+  float one_minus_beta1;
+  float beta2;
+  float one_minus_beta2;
+  float root_correction;
+  float eps;
+  float step_size;
+  bool amsgrad;
+};
+
+inline SgdCoefficients coefficients(const Sgd& rule, const Update& update) {
+  return {
+      .gradient_scale = static_cast<float>(update.gradient.multiplier * (rule.maximize ? -1 : 1)),
+      .weight_decay = static_cast<float>(rule.weight_decay),
+      .momentum = static_cast<float>(rule.momentum),
+      .gradient_share = static_cast<float>(update.step == 1 ? 1 : 1 - rule.dampening),
+      .lr = static_cast<float>(rule.lr),
+      .nesterov = rule.nesterov,
+  };
+}
+
+inline AdamCoefficients coefficients(const Adam& rule, const Update& update) {
+  const auto step = static_cast<double>(update.step);
+  const bool decoupled = rule.decoupled_weight_decay;
+  return {
+      .gradient_scale = static_cast<float>(update.gradient.multiplier * (rule.maximize ? -1 : 1)),
+      .weight_decay = static_cast<float>(decoupled ? 0 : rule.weight_decay),
+      .weight_kept = static_cast<float>(decoupled ? 1 - (rule.lr * rule.weight_decay) : 1),
+      .one_minus_beta1 = static_cast<float>(1 - rule.beta1),
+      .beta2 = static_cast<float>(rule.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - rule.beta2),
+      .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, step))),
+      .eps = static_cast<float>(rule.eps),
+      .step_size = static_cast<float>(rule.lr / (1 - std::pow(rule.beta1, step))),
+      .amsgrad = rule.amsgrad,
+  };
+}
+
+}  // namespace mezzo::kernels

@@ -1,0 +1,53 @@
+#include "kernels/spans.h"
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+namespace mezzo::kernels {
+
+void for_each_task(const Threads& threads, size_t tasks, const std::function<void(size_t)>& task) {
+  std::atomic<size_t> next = 0;
+  const std::function<void()> work = [&] {
+    for (size_t i = next++; i < tasks; i = next++) task(i);
+  };
+  const size_t workers = std::min(threads.count, tasks);
+  if (workers > 1) {
+    threads.run(workers, work);
+  } else {
+    work();
+  }
+}
+
+size_t count_chunks(std::span<const size_t> sizes) {
+  size_t count = 0;
+  for (const size_t size : sizes) count += (size + kChunkSize - 1) / kChunkSize;
+  return count;
+}
+
+void for_each_chunk(const Threads& threads, std::span<const size_t> sizes,
+                    const std::function<void(const Chunk&)>& work) {
+  std::vector<Chunk> chunks;
+  chunks.reserve(count_chunks(sizes));
+  for (size_t array = 0; array < sizes.size(); ++array) {
+    for (size_t begin = 0; begin < sizes[array]; begin += kChunkSize) {
+      chunks.push_back({.array = array,
+                        .begin = begin,
+                        .end = std::min(begin + kChunkSize, sizes[array]),
+                        .number = chunks.size()});
+    }
+  }
+  // A task is a run of neighbouring chunks, because memory streams fastest in long runs.
+  const size_t run = std::clamp<size_t>(chunks.size() / (8 * threads.count), 1, 16);
+  for_each_task(threads, (chunks.size() + run - 1) / run, [&](size_t task) {
+    const size_t end = std::min((task + 1) * run, chunks.size());
+    for (size_t i = task * run; i < end; ++i) work(chunks[i]);
+  });
+}
+
+void for_each_chunk(const Threads& threads, size_t size,
+                    const std::function<void(const Chunk&)>& work) {
+  for_each_chunk(threads, std::span(&size, 1), work);
+}
+
+}  // namespace mezzo::kernels

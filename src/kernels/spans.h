@@ -1,0 +1,52 @@
+#pragma once
+
+// What every kernel works on: runs of numbers in a format known at run time, and borrowed threads.
+
+#include <cstddef>
+#include <functional>
+#include <span>
+
+#include "mezzo/dtype.h"
+
+namespace mezzo::kernels {
+
+struct ConstSpan {
+  const void* data = nullptr;
+  std::size_t size = 0;
+  Dtype dtype = Dtype::fp32;
+};
+
+struct Span {
+  void* data = nullptr;
+  std::size_t size = 0;
+  Dtype dtype = Dtype::fp32;
+};
+
+// The host framework's threads. `run(n, work)` calls `work` n times, at once if it can, and
+// returns when all calls have. No result of a kernel depends on `count`.
+struct Threads {
+  std::size_t count = 1;
+  std::function<void(std::size_t, const std::function<void()>&)> run;
+};
+
+// Calls `task(i)` for each i below `tasks`. Threads take the next task as they come free.
+void for_each_task(const Threads& threads, std::size_t tasks,
+                   const std::function<void(std::size_t)>& task);
+
+// A piece of one of several arrays. Arrays are cut at multiples of kChunkSize.
+struct Chunk {
+  std::size_t array = 0;
+  std::size_t begin = 0;
+  std::size_t end = 0;
+  std::size_t number = 0;  // Counted over all the arrays.
+};
+
+inline constexpr std::size_t kChunkSize = std::size_t{1} << 16;
+
+std::size_t count_chunks(std::span<const std::size_t> sizes);
+void for_each_chunk(const Threads& threads, std::span<const std::size_t> sizes,
+                    const std::function<void(const Chunk&)>& work);
+void for_each_chunk(const Threads& threads, std::size_t size,
+                    const std::function<void(const Chunk&)>& work);
+
+}  // namespace mezzo::kernels
