@@ -1,0 +1,53 @@
+"""Automatic mixed precision that checks itself."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from mezzo._loss_scale import LossScale
+from mezzo._policy import Policy
+
+if TYPE_CHECKING:
+    from mezzo._initialize import initialize
+    from mezzo._model_init import model_init
+    from mezzo._regions import autocast, fp32
+    from mezzo._training import grad, master_params, scale_loss, stats
+    from mezzo._weights import fp32_state_dict
+
+__all__ = [
+    "LossScale",
+    "Policy",
+    "autocast",
+    "fp32",
+    "fp32_state_dict",
+    "grad",
+    "initialize",
+    "master_params",
+    "model_init",
+    "scale_loss",
+    "stats",
+]
+
+# These need torch, which is imported when one of them is first asked for.
+_MODULE_OF = {
+    "autocast": "_regions",
+    "fp32": "_regions",
+    "fp32_state_dict": "_weights",
+    "grad": "_training",
+    "initialize": "_initialize",
+    "master_params": "_training",
+    "model_init": "_model_init",
+    "scale_loss": "_training",
+    "stats": "_training",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'mezzo' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"mezzo.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

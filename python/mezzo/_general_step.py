@@ -1,0 +1,136 @@
+"""The step of any optimizer: its own code, on fp32 stand-ins for the 16-bit weights."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from mezzo._extension import native
+
+if TYPE_CHECKING:
+    from mezzo._optimizer import OptimizerState
+
+_NARROW = (torch.float16, torch.bfloat16)
+# At O3 these are stored as the fused step stores them. Other state stays in fp32.
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+
+
+class _OverflowError(Exception):
+    pass
+
+
+def descends_from_torch(optimizer: Optimizer) -> bool:
+    """Whether its state is laid out by one of the optimizers in `torch.optim`."""
+    bases = (cls for cls in type(optimizer).__mro__ if cls is not Optimizer)
+    return any(cls.__module__.startswith("torch.optim.") for cls in bases)
+
+
+def may_reevaluate(optimizer: Optimizer) -> bool:
+    """Whether its step may call a closure more than once."""
+    return isinstance(optimizer, LBFGS) or not type(optimizer).__module__.startswith("torch.optim.")
+
+
+def step(state: "OptimizerState", verdict: native.Verdict, kwargs: dict[str, Any]) -> Any:
+    caller = native.leave_regions()  # An optimizer's own products are not the model's.
+    try:
+        _lend(state, verdict.clip)
+        result = state.original_step(**kwargs)
+        _take_back(state)
+    finally:
+        caller.restore()
+        _seat_weights(state)
+    _narrow_moments(state)
+    return result
+
+
+def step_with_closure(
+    state: "OptimizerState", closure: Callable[[], Any], kwargs: dict[str, Any]
+) -> Any:
+    """The weights may move between evaluations, so an overflow in any of them undoes the step."""
+    optimizer, control = state.optimizer, state.control
+    caller = native.ThreadState.capture()
+    with torch.enable_grad():
+        first_loss = closure()
+    verdict = control.inspect()
+    unused_losses = [first_loss]
+
+    def evaluate() -> Any:
+        nonlocal verdict
+        if unused_losses:
+            return unused_losses.pop()
+        _take_back(state)
+        _seat_weights(state)
+        inner = caller.resume()
+        try:
+            with torch.enable_grad():
+                loss = closure()
+        finally:
+            inner.restore()
+        verdict = control.inspect()
+        if not verdict.finite:
+            raise _OverflowError
+        _lend(state, verdict.clip)
+        return loss
+
+    result = first_loss
+    if verdict.finite:
+        trained = [p for p in state.parameters if p.weight.requires_grad]
+        values = [(p, p.value().clone()) for p in trained]
+        states = {weight: copy.deepcopy(entry) for weight, entry in optimizer.state.items()}
+        try:
+            result = step(state, verdict, {"closure": evaluate, **kwargs})
+        except _OverflowError:
+            for parameter, value in values:
+                parameter.load(value)
+            optimizer.state.clear()
+            optimizer.state.update(states)
+    control.conclude(state.member, verdict)
+    return result
+
+
+def _seat(optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
+    """Puts `tensors` in the places of the optimizer's parameters, and hands them their state."""
+    remaining = iter(tensors)
+    for group in optimizer.param_groups:
+        places = group["params"]  # Changed in place: LBFGS keeps this very list.
+        for index, old in enumerate(places):
+            places[index] = new = next(remaining)
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
+
+
+def _seat_weights(state: "OptimizerState") -> None:
+    _seat(state.optimizer, [parameter.weight for parameter in state.parameters])
+
+
+def _lend(state: "OptimizerState", clip: float) -> None:
+    optimizer = state.optimizer
+    # State has 16 bits at O3, or if the optimizer made it from weights that had. But another
+    # library's optimizer may keep it so on purpose.
+    for entry in optimizer.state.values() if descends_from_torch(optimizer) else ():
+        for key, value in entry.items():
+            if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
+                entry[key] = value.float()
+    _seat(optimizer, [parameter.lend_stand_in(clip) for parameter in state.parameters])
+
+
+def _take_back(state: "OptimizerState") -> None:
+    for index, parameter in enumerate(state.parameters):
+        parameter.take_back_stand_in(state.control.noise_key(state.member, index))
+
+
+def _narrow_moments(state: "OptimizerState") -> None:
+    optimizer = state.optimizer
+    if state.settings.exact or not descends_from_torch(optimizer):
+        return
+    for index, parameter in enumerate(state.parameters):
+        entry = optimizer.state.get(parameter.weight, {})
+        for number, key in enumerate(_MOMENTS, start=1):
+            wide = entry.get(key)
+            if wide is None or wide.dtype == parameter.moment_type or wide.is_sparse:
+                continue
+            entry[key] = torch.empty_like(wide, dtype=parameter.moment_type)
+            noise_key = state.control.noise_key(state.member, index + (number << 32))
+            native.round_at_random(wide, entry[key], noise_key)

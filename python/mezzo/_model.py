@@ -1,0 +1,145 @@
+"""Makes each module of a model enter the model's region when it is called."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from mezzo import _core, _weights
+from mezzo._dtypes import parse_dtype
+from mezzo._extension import TORCH_DTYPES, native
+from mezzo._outputs import cast_outputs
+from mezzo._regions import prepare_for
+from mezzo._settings import Settings
+
+_ATTRIBUTE = "_mezzo"
+
+
+class ModelState:
+    """What the modules of one model share. A copy is another model, without an optimizer."""
+
+    _ids = itertools.count(1)
+
+    def __init__(self, settings: Settings) -> None:
+        prepare_for(settings.policy)
+        self.settings = settings
+        self.id = next(self._ids)
+        is_plain = settings.opt_level == "O0"
+        self.dtype = _core.Dtype.fp32 if is_plain else parse_dtype(settings.dtype, "dtype")
+        self.policy = settings.policy._native
+        output = settings.output_dtype
+        self.output_dtype = None if output is None else TORCH_DTYPES[parse_dtype(output, "type")]
+        self.backup: native.BufferBackup | None = None  # Once an optimizer can skip a step.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelState, (self.settings,)
+
+
+class ModuleState:
+    """Stands in for a module's `forward`, and keeps the masters of the module's own weights.
+
+    Forward hooks would miss a direct call of `forward`, and leave the region on after Ctrl-C.
+    The reference to the module is weak, so that `del model` frees it at once.
+    """
+
+    def __init__(
+        self, module: nn.Module, model: ModelState, path: str, forward: Callable[..., Any] | None
+    ) -> None:
+        self._module = weakref.ref(module)
+        self._forward = forward  # What the instance had in place of its class's, if anything.
+        self.model = model
+        self.path = path
+        self.parameters: dict[str, native.Parameter] = {}
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this forward has outlived its module; keep the module itself")
+        return module
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own `forward`, which is also where `inspect.signature` looks."""
+        module = self.module
+        return self._forward or type(module).forward.__get__(module)  # type: ignore[no-any-return]
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        model, forward, running = self.model, self.__wrapped__, native.current_model()
+        if running != model.id:
+            self._back_up_buffers()
+            outer = native.enter_model(model.dtype, model.policy, self.path, model.id)
+        elif native.has_scopes():
+            outer = native.enter_scope(self.path)
+        else:
+            return forward(*args, **kwargs)
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            outer.restore()
+        if running or model.output_dtype is None:
+            return output
+        return cast_outputs(output, model.output_dtype)
+
+    def _back_up_buffers(self) -> None:
+        backup = self.model.backup
+        if backup is None or not _leads_to_backward():
+            return
+        for module in self.module.modules():
+            if module.training:
+                for name, buffer in module._buffers.items():
+                    if buffer is not None:
+                        backup.remember(name, buffer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        current = _weights.own_weights(self.module)
+        kept = {name: p for name, p in self.parameters.items() if p.weight is current.get(name)}
+        return ModuleState, (self.module, self.model, self.path, self._forward), kept
+
+    def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
+        self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
+
+
+def _leads_to_backward() -> bool:
+    # Inside an autograd function, such as a reentrant checkpoint, both kinds of AD are off.
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return torch.is_grad_enabled() or in_function
+
+
+def state_of(module: nn.Module) -> ModuleState | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def attach(module: nn.Module, model: ModelState, path: str) -> None:
+    state = state_of(module)
+    if state is None:
+        state = ModuleState(module, model, path, module.__dict__.get("forward"))
+        module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
+        module.register_load_state_dict_pre_hook(before_load)  # type: ignore[no-untyped-call]
+    state.model, state.path = model, path
+    state.parameters = {
+        name: _weights.parameter_of(weight, model.settings.exact)
+        for name, weight in _weights.own_weights(module).items()
+    }
+
+
+def before_load(
+    module: nn.Module, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: object
+) -> None:
+    state = state_of(module)
+    if state is None:
+        return
+    if not prefix:
+        _weights.require_same_shapes(module, stored)
+    if state.model.backup is not None:
+        state.model.backup.clear()
+    assign = metadata.get("assign_to_params_buffers", False)
+    exact = state.model.settings.exact
+    state.parameters |= _weights.load_weights(module, stored, prefix, exact=exact, assign=assign)

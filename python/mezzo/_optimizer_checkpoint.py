@@ -1,0 +1,121 @@
+"""The masters and the loss scale in an optimizer's `state_dict`. docs/formats.md has the format."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim import Optimizer
+
+from mezzo._extension import native
+from mezzo._general_step import descends_from_torch
+
+if TYPE_CHECKING:
+    from mezzo._optimizer import OptimizerState
+
+_KEY = "mezzo"
+
+# The state in torch.optim that has its parameter's shape.
+_ELEMENTWISE = frozenset(
+    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
+    | {"acc_delta", "grad_avg", "ax", "prev", "step_size", "variance"}
+)
+
+
+def attach(state: "OptimizerState") -> None:
+    pending: list[_Load] = []
+
+    def after_save(optimizer: Optimizer, stored: dict[str, Any]) -> None:
+        state.synchronize()
+        hidden = enumerate(parameter.hidden() for parameter in state.parameters)
+        stored[_KEY] = state.control.state() | {
+            "shapes": [list(parameter.weight.shape) for parameter in state.parameters],
+            "masters": {index: tensor for index, tensor in hidden if tensor is not None},
+        }
+
+    def before_load(optimizer: Optimizer, stored: dict[str, Any]) -> None:
+        state.synchronize()
+        pending[:] = [_Load(state, stored)]
+
+    state.optimizer.register_state_dict_post_hook(after_save)
+    state.optimizer.register_load_state_dict_pre_hook(before_load)
+    state.optimizer.register_load_state_dict_post_hook(lambda _: pending.pop().finish(), prepend=True)
+
+
+class _Load:
+    """A checkpoint that fits. Making one changes nothing, and `finish` cannot fail."""
+
+    def __init__(self, state: "OptimizerState", stored: dict[str, Any]) -> None:
+        self._state = state
+        self._control_state: native.ControlState | None = None
+        self._masters: dict[int, torch.Tensor] = {}
+        if not {"state", "param_groups"} <= stored.keys():
+            raise ValueError(
+                f"this is not an optimizer's state dict: it has the keys {list(stored)[:5]}, "
+                f'not "state" and "param_groups"'
+            )
+        if _KEY in stored:
+            self._read_extras(stored[_KEY])
+        self._require_same_groups(stored["param_groups"])
+        keys = [key for group in stored["param_groups"] for key in group["params"]]
+        self._entries = {i: stored["state"][k] for i, k in enumerate(keys) if k in stored["state"]}
+        if descends_from_torch(state.optimizer):
+            for index, entry in self._entries.items():
+                for name in _ELEMENTWISE & entry.keys():
+                    if isinstance(entry[name], torch.Tensor):
+                        self._require_shape(index, entry[name].shape)
+
+    def _read_extras(self, extras: Any) -> None:
+        try:
+            self._control_state = native.ControlState(extras)
+            self._masters = {int(index): tensor for index, tensor in extras["masters"].items()}
+            shapes = [*enumerate(extras["shapes"]), *((i, t.shape) for i, t in self._masters.items())]
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+            raise ValueError(
+                f'the "{_KEY}" entry of the optimizer\'s checkpoint is damaged ({error!r}); load '
+                f"another checkpoint, or delete the entry to go on without its masters and scale"
+            ) from error
+        for index, shape in shapes:
+            self._require_shape(index, shape)
+
+    def _require_same_groups(self, groups: list[dict[str, Any]]) -> None:
+        stored = [len(group["params"]) for group in groups]
+        here = [len(group["params"]) for group in self._state.optimizer.param_groups]
+        if stored != here:
+            raise ValueError(
+                f"the checkpoint has groups of {stored} parameters, but the optimizer has {here}; "
+                f"build the optimizer as it was when the checkpoint was saved"
+            )
+
+    def _require_shape(self, index: int, shape: Any) -> None:
+        parameters = self._state.parameters
+        here = tuple(parameters[index].weight.shape) if 0 <= index < len(parameters) else None
+        if tuple(shape) != here:
+            found = "the optimizer has no such parameter" if here is None else f"here it has {here}"
+            raise ValueError(
+                f"in the checkpoint parameter {index} has shape {tuple(shape)}, but {found}; "
+                f"load it into the model that it was saved from"
+            )
+
+    def finish(self) -> None:
+        state = self._state
+        # torch has cast the state of each 16-bit weight to 16 bits.
+        for index, entry in self._entries.items():
+            weight = state.parameters[index].weight
+            narrow = weight.dtype in {torch.float16, torch.bfloat16}
+            loaded = state.optimizer.state[weight]
+            state.optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
+        if self._control_state is not None:
+            state.control.restore(self._control_state)
+        for index, hidden in self._masters.items():
+            state.parameters[index].restore_hidden(hidden)
+
+
+def _uncast(loaded: Any, stored: Any) -> Any:
+    """`loaded`, with each tensor replaced by a copy of the stored one on the same device."""
+    if isinstance(loaded, torch.Tensor) and isinstance(stored, torch.Tensor):
+        return stored.detach().to(loaded.device, copy=True)
+    if isinstance(loaded, dict) and isinstance(stored, Mapping):
+        return {key: _uncast(value, stored.get(key)) for key, value in loaded.items()}
+    if type(loaded) in {list, tuple} and isinstance(stored, list | tuple):
+        return type(loaded)(map(_uncast, loaded, stored))
+    return loaded

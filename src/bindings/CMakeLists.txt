@@ -1,0 +1,23 @@
+find_package(pybind11 3.0 CONFIG REQUIRED)
+
+function(mezzo_add_module name source)
+  pybind11_add_module(${name} NO_EXTRAS ${source})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O2>)
+  mezzo_set_warnings(${name})
+  mezzo_install(${name})
+endfunction()
+
+mezzo_add_module(_core core_module.cc)
+target_link_libraries(_core PRIVATE mezzo_core)
+
+if(MEZZO_TORCH)
+  find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${torch_package}/lib REQUIRED)
+  mezzo_add_module(_torch torch_module.cc)
+  target_link_libraries(_torch PRIVATE mezzo_torch ${TORCH_PYTHON_LIBRARY})
+
+  # Read before _torch is loaded, which another version of torch could not survive.
+  file(CONFIGURE OUTPUT _built_for.py CONTENT
+    "TORCH = \"${Torch_VERSION_MAJOR}.${Torch_VERSION_MINOR}\"\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.py DESTINATION mezzo)
+endif()

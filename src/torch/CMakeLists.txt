@@ -1,0 +1,31 @@
+mezzo_add_library(torch
+  # Op casting
+  call.cc
+  casting.cc
+  interception.cc
+  op_facts.cc
+  region.cc
+  tensors.cc
+  weight_copies.cc
+  # Routes
+  attention.cc
+  convolution.cc
+  exact_sums.cc
+  general_routes.cc
+  product.cc
+  widening.cc
+  # Masters and the step
+  buffer_backup.cc
+  fused_step.cc
+  master.cc
+  parameter.cc
+  preparation.cc
+  step_control.cc
+  # <mezzo/torch.h>
+  autocast.cc
+  libtorch_checkpoint.cc
+  libtorch_steps.cc
+  optimizer.cc)
+target_link_libraries(mezzo_torch PUBLIC mezzo_core torch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
+# No inner loop lives here, and torch's headers are slow to optimise.
+target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)

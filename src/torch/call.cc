@@ -1,0 +1,23 @@
+#include "torch/call.h"
+
+#include "torch/region.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+void Call::run() {
+  const NoAutocast no_autocast;
+  op_.redispatchBoxed(keys_ - c10::autocast_dispatch_keyset, stack_);
+}
+
+void Call::run_in_parts() {
+  const InsideOp inside;
+  op_.redispatchBoxed(keys_ - c10::autocast_dispatch_keyset, stack_);
+}
+
+void Call::finish(c10::ArrayRef<at::Tensor> results) {
+  stack_->resize(stack_->size() - facts_->roles.size());
+  stack_->insert(stack_->end(), results.begin(), results.end());
+}
+
+}  // namespace mezzo

@@ -1,0 +1,74 @@
+#pragma once
+
+// For the files that define autograd functions.
+
+#include <ATen/FuncTorchTLS.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <algorithm>
+
+#include "torch/call.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::Function;
+using torch::autograd::variable_list;
+
+// Kernels below autograd call other ops with tensors that still say that they require gradients.
+inline bool records_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && at::GradMode::is_enabled() &&
+         !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+// A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
+inline bool allows_functions(const at::Tensor& tensor) {
+  const c10::DispatchKeySet transforms({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                        c10::DispatchKey::Tracer, c10::DispatchKey::PreDispatch});
+  return !c10::impl::tls_local_dispatch_key_set().included_.has_any(transforms) &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && !tensor._fw_grad(0).defined();
+}
+
+inline bool allows_functions(const Call& call) {
+  bool allowed = true;
+  for (const c10::IValue& argument : call.arguments()) {
+    for_each_tensor(argument,
+                    [&](const at::Tensor& tensor) { allowed &= allows_functions(tensor); });
+  }
+  return allowed;
+}
+
+inline std::optional<at::Tensor> optional_tensor(const c10::IValue& value) {
+  if (!value.isTensor() || !value.toTensor().defined()) return std::nullopt;
+  return value.toTensor();
+}
+
+template <class Notes>
+struct SavedNotes : torch::CustomClassHolder {
+  explicit SavedNotes(Notes notes) : notes(std::move(notes)) {}
+  Notes notes;
+};
+
+// What backward needs beside tensors, which must go through save_for_backward.
+template <class Notes>
+void save_notes(AutogradContext* context, Notes notes) {
+  context->saved_data["notes"] =
+      c10::IValue::make_capsule(c10::make_intrusive<SavedNotes<Notes>>(std::move(notes)));
+}
+
+template <class Notes>
+Notes& saved_notes(AutogradContext* context) {
+  return static_cast<SavedNotes<Notes>&>(*context->saved_data["notes"].toCapsule()).notes;
+}
+
+// Runs a route's functions: unseen by autocast, and recorded only where an op would be.
+class RouteGuard {
+  NoAutocast no_autocast_;
+  at::AutoGradMode mode_{
+      at::GradMode::is_enabled() &&
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
+};
+
+}  // namespace mezzo

@@ -1,0 +1,173 @@
+#include "torch/op_facts.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "core/op_table.h"
+#include "torch/routes.h"
+
+namespace mezzo {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+// Libraries inside torch whose ops hold no model arithmetic, or come after its types are settled.
+const Names kTorchLibraries = {"c10d",
+                               "_c10d_functional",
+                               "_c10d_functional_autograd",
+                               "c10d_functional",
+                               "symm_mem",
+                               "fsdp",
+                               "_dtensor",
+                               "profiler",
+                               "prims",
+                               "rngprims",
+                               "debugprims",
+                               "inductor",
+                               "inductor_prims",
+                               "quantized",
+                               "_quantized",
+                               "quantization",
+                               "quantized_decomposed",
+                               "sparse",
+                               "onednn",
+                               "mkl",
+                               "mkldnn",
+                               "mkldnn_prepacked",
+                               "static_runtime",
+                               "export",
+                               "debug_mode_ops",
+                               "streams",
+                               "_test"};
+
+const Names kProductFamilies = {"matmul", "conv", "attention", "rnn"};
+const Names kFp32InsideFamilies = {"softmax", "layer_norm", "batch_norm", "group_norm",
+                                   "instance_norm"};
+
+// Exceptions to the rule that ops tagged as pointwise, and only they, promote their inputs.
+const Names kPointwiseOfOneType = {"aten::lerp", "aten::heaviside", "aten::masked_fill",
+                                   "aten::where"};
+const Names kAlsoPromoting = {"aten::bernoulli"};
+
+// The arguments where a number past the format's range means "as far as it goes".
+constexpr auto kFills = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"aten::masked_fill", "value"},
+    {"aten::index_fill", "value"},
+    {"aten::fill", "value"},
+    {"aten::fill_diagonal", "fill_value"},
+    {"aten::scatter", "value"},
+    {"aten::where", "self"},
+    {"aten::where", "other"},
+    {"aten::pad", "value"},
+    {"aten::constant_pad_nd", "value"},
+    {"aten::threshold", "value"},
+    {"aten::clamp", "min"},
+    {"aten::clamp", "max"},
+    {"aten::clip", "min"},
+    {"aten::clip", "max"},
+    {"aten::clamp_min", "min"},
+    {"aten::clamp_max", "max"},
+    {"aten::hardtanh", "min_val"},
+    {"aten::hardtanh", "max_val"},
+    {"aten::nan_to_num", "nan"},
+    {"aten::nan_to_num", "posinf"},
+    {"aten::nan_to_num", "neginf"},
+});
+
+constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Route>>({
+    {"aten::mm", run_product_widened},
+    {"aten::bmm", run_product_widened},
+    {"aten::addmm", run_product_widened},
+    {"aten::baddbmm", run_product_widened},
+    {"aten::convolution", run_convolution_widened},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu", run_flash_attention_widened},
+    {"aten::_scaled_dot_product_attention_math", run_math_attention_widened},
+    // Step by step, their state and the gradients of their weights would be summed in 16 bits.
+    {"aten::lstm", run_recomputed},
+    {"aten::gru", run_recomputed},
+    {"aten::rnn_tanh", run_recomputed},
+    {"aten::rnn_relu", run_recomputed},
+    // The CPU's backward kernels of the rest sum in 16 bits.
+    {"aten::layer_norm", run_in_parts},
+    {"aten::native_layer_norm", run_layer_norm},
+    {"aten::embedding", run_embedding},
+    {"aten::embedding_bag", run_lookup},
+    {"aten::index", run_lookup},
+    {"aten::index_select", run_lookup},
+    {"aten::gather", run_lookup},
+    {"aten::take", run_lookup},
+    {"aten::take_along_dim", run_lookup},
+    {"aten::repeat_interleave", run_lookup},
+});
+
+bool contains(Names names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+Role role_of(const c10::Argument& argument, const OpFacts& facts, std::string_view family) {
+  const std::string& name = argument.name();
+  const bool is_norm = facts.fp32_inside && family != "softmax";
+  if (is_norm && (name == "running_mean" || name == "running_var")) return Role::statistic;
+  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return Role::written;
+  if (std::ranges::find(kFills, std::pair<std::string_view, std::string_view>(facts.name, name)) !=
+      kFills.end()) {
+    return Role::fill;
+  }
+  if (!holds_tensors(argument.type())) return Role::other;
+  if (is_norm && (name == "weight" || name == "bias")) return Role::parameter;
+  return family == "attention" && name == "attn_mask" ? Role::mask : Role::input;
+}
+
+Route route_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  if (facts.custom) return run_in_parts;
+  const auto* const listed =
+      std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
+  if (op.schema().is_mutable()) return nullptr;
+  // An overload that takes a type for its result chooses its own kernel.
+  if (facts.multiplies && op.schema().argumentIndexWithName("out_dtype")) return nullptr;
+  if (listed != kRoutes.end()) return listed->second;
+  if (!facts.multiplies) return nullptr;
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ? run_in_parts
+                                                                                 : run_recomputed;
+}
+
+}  // namespace
+
+std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string name = canonical_op_name(schema.name());
+  const KnownOp* known = find_op(name);
+  const auto takes_tensors = [](const c10::Argument& arg) { return holds_tensors(arg.type()); };
+  if ((known != nullptr && known->fixed) ||
+      std::ranges::none_of(schema.arguments(), takes_tensors) ||
+      contains(kTorchLibraries, name.substr(0, name.find("::")))) {
+    return nullptr;
+  }
+  static std::atomic<size_t> count = 0;
+  const std::string_view family = known != nullptr ? known->family : std::string_view();
+  auto facts = std::make_shared<OpFacts>();
+  facts->index = count++;
+  facts->name = name;
+  facts->custom = known == nullptr;
+  facts->promotes = op.hasTag(at::Tag::pointwise) ? !contains(kPointwiseOfOneType, name)
+                                                  : contains(kAlsoPromoting, name);
+  facts->multiplies = contains(kProductFamilies, family);
+  facts->fp32_inside = contains(kFp32InsideFamilies, family);
+  facts->random = op.hasTag(at::Tag::nondeterministic_seeded);
+  facts->route = route_of(op, *facts);
+  if (!facts->custom) facts->dtype_argument = schema.argumentIndexWithName("dtype");
+  for (const c10::Argument& argument : schema.arguments()) {
+    facts->roles.push_back(role_of(argument, *facts, family));
+  }
+  return facts;
+}
+
+}  // namespace mezzo

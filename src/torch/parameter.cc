@@ -1,0 +1,184 @@
+#include "torch/parameter.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "core/formats.h"
+#include "kernels/gradients.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+namespace autograd = torch::autograd;
+
+// On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
+struct Parameter::Hook final : autograd::FunctionPreHook {
+  explicit Hook(std::weak_ptr<Parameter> owner) : owner(std::move(owner)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    const std::shared_ptr<Parameter> parameter = owner.lock();
+    if (!parameter || !gradients[0].defined()) return gradients;
+    return {parameter->receive(gradients[0])};
+  }
+
+  std::weak_ptr<Parameter> owner;
+};
+
+void Parameter::Seen::remember(const at::Tensor& tensor) {
+  tensor_ = decltype(tensor_)(tensor.getIntrusivePtr());
+  version_ = tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
+bool Parameter::Seen::is(const at::Tensor& tensor) const {
+  return tensor.defined() && tensor_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+}
+
+bool Parameter::Seen::is_unchanged(const at::Tensor& tensor) const {
+  return is(tensor) && (tensor.is_inference() || tensor._version() == version_);
+}
+
+Parameter::Parameter(at::Tensor weight, bool exact) : master_(std::move(weight), exact) {}
+
+Parameter::~Parameter() = default;
+
+void Parameter::watch() {
+  if (!weight().requires_grad() || !weight().is_leaf()) return;
+  // Moving or casting a weight gives it a new accumulator.
+  auto accumulator = autograd::impl::grad_accumulator(weight());
+  if (accumulator == accumulator_) return;
+  accumulator_ = std::move(accumulator);
+  accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this()));
+}
+
+at::Tensor Parameter::receive(const at::Tensor& addend) {
+  const NoAutocast no_autocast;
+  const at::Tensor& sum = weight().grad();
+  const double scale = expected_scale_ == 0 ? 1 : expected_scale_;
+  // A gradient that was zeroed in place is as good as none.
+  const bool suspect = overflowed_ || (unscaled_ && expected_scale_ != 0);
+  if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
+    settle();
+  } else {
+    if (!pending_ && !settled_.is(sum)) scale_ = 1;
+    rescale(scale);
+  }
+  scale_ = scale;
+  pending_ = true;
+  unscaled_ |= expected_scale_ == 0;
+  ++arrivals_;
+  const bool needs_carry = sum.defined() && is_16_bit(sum.scalar_type()) &&
+                           addend.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&
+                           !addend.is_sparse() && !at::GradMode::is_enabled();
+  if (!needs_carry) return addend;
+  add_with_carry(addend);
+  // The accumulator, left with nothing to add, will not call these.
+  if (const auto& hooks = autograd::impl::post_acc_grad_hooks(weight())) (*hooks)(weight());
+  return {};
+}
+
+void Parameter::rescale(double scale) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor& sum = weight().grad();
+  if (published()) {
+    // The user may have clipped the stand-in's gradient, so that is the one that counts.
+    stand_in_.grad().defined() ? sum.copy_(stand_in_.grad().mul(scale)) : sum.zero_();
+  } else if (scale != scale_) {
+    sum.mul_(scale / scale_);
+    carry_.reset();
+  }
+  published_ = {};
+  if (stand_in_.defined()) stand_in_.mutable_grad().reset();
+  scale_ = scale;
+}
+
+void Parameter::add_with_carry(const at::Tensor& addend) {
+  const at::Tensor& sum = weight().grad();
+  if (!carry_.defined() || !same_layout(carry_, sum)) carry_ = at::zeros_like(sum, at::kBFloat16);
+  if (fits_span(sum) && is_on_host(addend)) {
+    kernels::accumulate_gradient(mutable_span(sum), carry_.mutable_data_ptr(),
+                                 const_span(laid_out_like(addend, sum, sum.scalar_type())),
+                                 torch_threads());
+    return;
+  }
+  const at::Tensor before = widen(sum);
+  const at::Tensor belongs = carry_.abs().le(before.abs().mul(unit_roundoff(dtype_of(sum))));
+  const at::Tensor total = before.add(widen(addend).add(at::where(belongs, carry_, 0)));
+  sum.copy_(total);
+  carry_.copy_(total.sub(sum));
+}
+
+void Parameter::adopt_gradient(double scale) {
+  const at::Tensor& sum = weight().grad();
+  if (pending_ || !sum.defined() || settled_.is_unchanged(sum)) return;
+  scale_ = scale;
+  pending_ = true;
+  ++arrivals_;
+}
+
+bool Parameter::published() const { return published_.is_unchanged(weight().grad()); }
+
+Gradient Parameter::gradient() const {
+  if (published()) return {.values = stand_in_.grad()};
+  return {.values = weight().grad(), .multiplier = 1 / scale_};
+}
+
+void Parameter::fill_stand_in() {
+  const at::Tensor values = master_.shared_value();
+  if (!stand_in_.defined() || stand_in_.device() != values.device()) {
+    stand_in_ = values.detach();
+  } else {
+    stand_in_.set_data(values);
+  }
+  stand_in_.set_requires_grad(weight().requires_grad());
+  if (published()) return;
+  const auto [sum, multiplier] = gradient();
+  stand_in_.mutable_grad() =
+      sum.defined() ? sum.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier)
+                    : sum;
+  published_.remember(sum);
+}
+
+at::Tensor Parameter::unscale() {
+  const at::NoGradGuard no_grad;
+  const NoAutocast no_autocast;
+  // fp16 cannot hold a true gradient: that is why it was scaled.
+  if (weight().scalar_type() == at::kHalf) {
+    fill_stand_in();
+    return stand_in_;
+  }
+  if (weight().grad().defined()) rescale(1);
+  return weight();
+}
+
+at::Tensor Parameter::lend_stand_in(double clip) {
+  const NoAutocast no_autocast;
+  const at::NoGradGuard no_grad;
+  if (!weight().requires_grad() && !weight().grad().defined()) return weight();
+  lent_ = is_16_bit(weight().scalar_type());
+  if (lent_) fill_stand_in();
+  const at::Tensor lent = lent_ ? stand_in_ : unscale();
+  if (clip != 1 && lent.grad().defined()) lent.grad().mul_(clip);
+  return lent;
+}
+
+void Parameter::take_back_stand_in(std::uint32_t noise_key) {
+  if (std::exchange(lent_, false)) master_.update(stand_in_, noise_key);
+}
+
+void Parameter::settle() {
+  pending_ = unscaled_ = overflowed_ = false;
+  settled_.remember(weight().grad());
+  published_ = {};
+  carry_.reset();
+  if (!stand_in_.defined()) return;
+  stand_in_.mutable_grad().reset();
+  const at::Tensor hidden = master_.hidden();
+  if (!hidden.defined() || !stand_in_.is_alias_of(hidden)) {
+    stand_in_.set_data(at::empty({0}, stand_in_.options()));
+  }
+}
+
+}  // namespace mezzo

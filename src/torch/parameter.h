@@ -1,0 +1,108 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+
+#include "torch/master.h"
+
+namespace torch::autograd {
+struct Node;
+}
+
+namespace mezzo {
+
+// The true gradient is `values` times `multiplier`. Without a gradient, `values` is undefined.
+struct Gradient {
+  at::Tensor values;
+  double multiplier = 1;
+};
+
+// A weight in training: its master, and what is known about the tensor in its `.grad`.
+//
+// Note [The scale of a gradient]
+// The loss scale can change while gradients wait for a step, and `master_params` unscales them.
+// So each parameter remembers the scale that its own gradient carries, and brings that gradient to
+// the scale of a backward pass when the next addend arrives.
+class Parameter : public std::enable_shared_from_this<Parameter> {
+ public:
+  Parameter(at::Tensor weight, bool exact);
+  Parameter(const Parameter&) = delete;
+  Parameter& operator=(const Parameter&) = delete;
+  ~Parameter();
+
+  [[nodiscard]] Master& master() { return master_; }
+  [[nodiscard]] const at::Tensor& weight() const { return master_.weight(); }
+
+  // Makes sure that arriving gradients pass through this object.
+  void watch();
+
+  // The scale of the backward pass that is starting, or 0 once it is over.
+  void expect_scale(double scale) { expected_scale_ = scale; }
+
+  // A gradient that was set by hand is taken to carry `scale`.
+  void adopt_gradient(double scale);
+
+  [[nodiscard]] Gradient gradient() const;
+
+  // A tensor whose `.grad` is the true gradient: the weight, or for fp16 a stand-in in fp32.
+  at::Tensor unscale();
+
+  // What an optimizer that needs fp32 updates in place of the weight, with the true gradient times
+  // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
+  at::Tensor lend_stand_in(double clip);
+  void take_back_stand_in(std::uint32_t noise_key);
+
+  // After a step, and after the gradient was cleared.
+  void settle();
+
+  // Set if a gradient was not finite before the user could clip it into range.
+  void mark_overflow() { overflowed_ = true; }
+  [[nodiscard]] bool overflowed() const { return overflowed_ && weight().grad().defined(); }
+  // Whether part of the gradient came from a loss that was not scaled.
+  [[nodiscard]] bool arrived_unscaled() const { return unscaled_ && weight().grad().defined(); }
+  // Changes whenever a gradient arrives or is set by hand.
+  [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
+
+ private:
+  struct Hook;
+
+  // Recognises a tensor without keeping its memory.
+  class Seen {
+   public:
+    void remember(const at::Tensor& tensor);
+    [[nodiscard]] bool is(const at::Tensor& tensor) const;
+    [[nodiscard]] bool is_unchanged(const at::Tensor& tensor) const;
+
+   private:
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor_{
+        c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>()};
+    std::int64_t version_ = 0;
+  };
+
+  // Returns what is left for autograd to add.
+  at::Tensor receive(const at::Tensor& addend);
+  void rescale(double scale);
+  void add_with_carry(const at::Tensor& addend);
+  [[nodiscard]] bool published() const;
+  void fill_stand_in();
+
+  Master master_;
+  c10::intrusive_ptr<torch::autograd::Node> accumulator_;
+  double expected_scale_ = 0;
+  double scale_ = 1;
+  at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
+  at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
+  Seen published_;       // The `.grad` that the stand-in's was made from.
+  Seen settled_;         // The `.grad` at the end of the last step.
+  std::uint64_t arrivals_ = 0;
+  bool pending_ = false;  // The gradient is new since the last step.
+  bool lent_ = false;
+  bool unscaled_ = false;
+  bool overflowed_ = false;
+};
+
+using Parameters = std::vector<std::shared_ptr<Parameter>>;
+
+}  // namespace mezzo

@@ -1,0 +1,147 @@
+#include "torch/product.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/matmul.h>
+
+#include "kernels/gemm.h"
+#include "torch/functions.h"
+#include "torch/routes.h"
+
+namespace mezzo {
+namespace {
+
+kernels::Matrices matrices_of(const at::Tensor& tensor) {
+  return {.data = tensor.const_data_ptr(),
+          .dtype = dtype_of(tensor),
+          .batch_stride = tensor.dim() == 3 ? static_cast<size_t>(tensor.stride(0)) : 0,
+          .row_stride = static_cast<size_t>(tensor.stride(-2)),
+          .column_stride = static_cast<size_t>(tensor.stride(-1))};
+}
+
+at::DimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
+  at::DimVector shape(left.sizes());
+  shape.back() = right.size(-1);
+  return shape;
+}
+
+at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                    double alpha, const std::optional<at::Tensor>& addend, double beta) {
+  // As in BLAS, a NaN in the addend does not get past a beta of zero.
+  const bool adds = addend && beta != 0;
+  if (!is_on_host(left) || !is_on_host(right) || (adds && !is_on_host(*addend))) {
+    at::Tensor sum = at::matmul(widen(left), widen(right));
+    if (alpha != 1) sum = sum.mul(alpha);
+    return (adds ? sum.add(*addend, beta) : sum).to(type);
+  }
+  at::Tensor result = at::empty(result_shape(left, right), left.options().dtype(type));
+  kernels::multiply({.batch = left.dim() == 3 ? static_cast<size_t>(left.size(0)) : 1,
+                     .rows = static_cast<size_t>(left.size(-2)),
+                     .columns = static_cast<size_t>(right.size(-1)),
+                     .depth = static_cast<size_t>(left.size(-1)),
+                     .left = matrices_of(left),
+                     .right = matrices_of(right),
+                     .addend = adds ? matrices_of(addend->expand_as(result)) : kernels::Matrices{},
+                     .alpha = static_cast<float>(alpha),
+                     .beta = static_cast<float>(beta),
+                     .result = mutable_span(result)},
+                    torch_threads());
+  return result;
+}
+
+struct Product : Function<Product> {
+  struct Operand {
+    at::ScalarType type;
+    bool transposed;
+  };
+  struct Notes {
+    Operand left;
+    Operand right;
+    double alpha;
+    std::optional<double> beta;  // With an addend.
+  };
+
+  static Operand describe(const at::Tensor& matrix) {
+    return {.type = matrix.scalar_type(),
+            .transposed = matrix.stride(-2) == 1 && matrix.stride(-1) != 1};
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& left,
+                            const at::Tensor& right, const std::optional<at::Tensor>& addend,
+                            at::ScalarType type, double alpha, double beta) {
+    // Each operand is needed only for the other's gradient.
+    context->save_for_backward(
+        {right.requires_grad() ? left : at::Tensor(), left.requires_grad() ? right : at::Tensor()});
+    save_notes(context, Notes{.left = describe(left),
+                              .right = describe(right),
+                              .alpha = alpha,
+                              .beta = addend ? std::optional(beta) : std::nullopt});
+    return multiply(left, right, type, alpha, addend, beta);
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const Notes& notes = saved_notes<Notes>(context);
+    const at::Tensor& gradient = gradients[0];
+    // In its operand's layout, so that a weight can take it without a copy.
+    const auto product = [&](const at::Tensor& a, const at::Tensor& b, Operand operand) {
+      return operand.transposed ? widened_product(b.mT(), a.mT(), operand.type, notes.alpha).mT()
+                                : widened_product(a, b, operand.type, notes.alpha);
+    };
+    variable_list result(6);
+    if (context->needs_input_grad(0)) result[0] = product(gradient, saved[1].mT(), notes.left);
+    if (context->needs_input_grad(1)) result[1] = product(saved[0].mT(), gradient, notes.right);
+    // The engine sums it over the dimensions that were broadcast.
+    if (notes.beta && context->needs_input_grad(2)) {
+      result[2] = *notes.beta == 1 ? gradient : gradient.mul(*notes.beta);
+    }
+    return result;
+  }
+};
+
+bool can_multiply(const at::Tensor& left, const at::Tensor& right, int64_t dimensions,
+                  const std::optional<at::Tensor>& addend) {
+  const auto like_left = [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == left.scalar_type() && tensor.device() == left.device();
+  };
+  return left.dim() == dimensions && right.dim() == dimensions && like_left(right) &&
+         left.size(-1) == right.size(-2) && (dimensions == 2 || left.size(0) == right.size(0)) &&
+         (!addend ||
+          (like_left(*addend) && at::is_expandable_to(addend->sizes(), result_shape(left, right))));
+}
+
+}  // namespace
+
+at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                           double alpha, const std::optional<at::Tensor>& addend, double beta) {
+  const bool records =
+      records_gradient(left) || records_gradient(right) || (addend && records_gradient(*addend));
+  // Where no function can run, the tensors are not plain either, and `multiply` uses ATen's ops.
+  return records && allows_functions(left) && allows_functions(right)
+             ? Product::apply(left, right, addend, type, alpha, beta)
+             : multiply(left, right, type, alpha, addend, beta);
+}
+
+void run_product_widened(Call& call) {
+  if (!allows_functions(call)) {
+    run_between_casts(call);
+    return;
+  }
+  // (left, right) or (addend, left, right, beta, alpha)
+  const std::span<c10::IValue> arguments = call.arguments();
+  const bool adds = arguments.size() > 2;
+  const std::optional<at::Tensor> addend = adds ? optional_tensor(arguments[0]) : std::nullopt;
+  const at::Tensor& left = arguments[adds ? 1 : 0].toTensor();
+  const at::Tensor& right = arguments[adds ? 2 : 1].toTensor();
+  if (!can_multiply(left, right, call.facts().name.ends_with("bmm") ? 3 : 2, addend)) {
+    call.run();  // For PyTorch's own error message.
+    return;
+  }
+  const RouteGuard guard;
+  call.finish(widened_product(left, right, left.scalar_type(),
+                              adds ? arguments[4].toScalar().toDouble() : 1, addend,
+                              adds ? arguments[3].toScalar().toDouble() : 1));
+}
+
+}  // namespace mezzo

@@ -1,0 +1,134 @@
+#include "torch/region.h"
+
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <utility>
+
+#include "core/formats.h"
+#include "torch/interception.h"
+#include "torch/tensors.h"
+#include "torch/weight_copies.h"
+
+namespace mezzo {
+namespace {
+
+constexpr std::array kDevices = {at::kCPU, at::kCUDA};
+
+struct Current {
+  std::shared_ptr<const Region> region;
+  // The autograd node that was running when the region was entered, as in a recomputation.
+  const void* backward_node = nullptr;
+  bool inside_op = false;
+};
+
+Current& current() {
+  thread_local Current state;
+  return state;
+}
+
+const void* running_node() { return torch::autograd::get_current_node().get(); }
+
+ThreadState enter(Region region) {
+  intercept_ops();
+  ThreadState outer = ThreadState::capture();
+  for (const at::DeviceType device : kDevices) {
+    at::autocast::set_autocast_enabled(device, true);
+    if (region.dtype != Dtype::fp32) {
+      at::autocast::set_autocast_dtype(device, scalar_type(region.dtype));
+    }
+  }
+  // Custom ops may have autocast kernels of their own, whose cache would serve stale weights.
+  at::autocast::set_autocast_cache_enabled(false);
+  current() = {.region = std::make_shared<const Region>(std::move(region)),
+               .backward_node = running_node()};
+  return outer;
+}
+
+Region inherited() { return current().region ? *current().region : Region{}; }
+
+}  // namespace
+
+ThreadState ThreadState::capture() {
+  ThreadState state;
+  state.region_ = current().region;
+  state.backward_node_ = current().backward_node;
+  state.inside_op_ = current().inside_op;
+  for (size_t i = 0; i < kDevices.size(); ++i) {
+    state.autocast_[i] = {.enabled = at::autocast::is_autocast_enabled(kDevices[i]),
+                          .dtype = at::autocast::get_autocast_dtype(kDevices[i])};
+  }
+  state.autocast_cache_ = at::autocast::is_autocast_cache_enabled();
+  return state;
+}
+
+void ThreadState::restore() const {
+  current() = {.region = region_, .backward_node = backward_node_, .inside_op = inside_op_};
+  for (size_t i = 0; i < kDevices.size(); ++i) {
+    at::autocast::set_autocast_enabled(kDevices[i], autocast_[i].enabled);
+    at::autocast::set_autocast_dtype(kDevices[i], autocast_[i].dtype);
+  }
+  at::autocast::set_autocast_cache_enabled(autocast_cache_);
+  if (!region_) forget_weight_copies();
+}
+
+ThreadState ThreadState::resume() const {
+  ThreadState outer = capture();
+  restore();
+  current().backward_node = running_node();
+  return outer;
+}
+
+ThreadState enter_region(Dtype dtype, const Policy& policy, const std::string& scope) {
+  require_16_bits(dtype);
+  Region region = inherited();
+  region.dtype = dtype;
+  region.policy = policy;
+  region.binds_models = false;
+  if (!scope.empty()) region.scope = scope;
+  return enter(std::move(region));
+}
+
+ThreadState enter_fp32() {
+  Region region = inherited();
+  region.dtype = Dtype::fp32;
+  region.binds_models = true;
+  return enter(std::move(region));
+}
+
+ThreadState enter_model(Region region) {
+  if (current().region && current().region->binds_models) {
+    region.dtype = Dtype::fp32;
+    region.binds_models = true;
+  }
+  return enter(std::move(region));
+}
+
+ThreadState enter_scope(std::string scope) {
+  ThreadState outer = ThreadState::capture();
+  if (current().region) {
+    Region region = *current().region;
+    region.scope = std::move(scope);
+    current().region = std::make_shared<const Region>(std::move(region));
+  }
+  return outer;
+}
+
+ThreadState leave_regions() {
+  ThreadState outer = ThreadState::capture();
+  current() = {};
+  for (const at::DeviceType device : kDevices) at::autocast::set_autocast_enabled(device, false);
+  return outer;
+}
+
+const Region* current_region() { return current().region.get(); }
+
+bool in_backward() { return running_node() != current().backward_node; }
+
+InsideOp::InsideOp() : outer_(std::exchange(current().inside_op, true)) {}
+
+InsideOp::~InsideOp() { current().inside_op = outer_; }
+
+bool InsideOp::active() { return current().inside_op; }
+
+}  // namespace mezzo

@@ -1,0 +1,77 @@
+#pragma once
+
+// Which policy is in force on this thread. A region also turns on torch's own autocast flags, and
+// takes its 16-bit type from them, so `torch.autocast` inside it means what it always does.
+
+#include <c10/core/ScalarType.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "mezzo/policy.h"
+
+namespace mezzo {
+
+struct Region {
+  Dtype dtype = Dtype::bf16;  // fp32: everything is computed in fp32.
+  Policy policy;
+  std::string scope;
+  std::uint64_t model = 0;    // Identifies the initialized model whose forward pass this is.
+  bool binds_models = false;  // Models called inside compute in fp32 too.
+};
+
+// A snapshot of a thread's region and autocast flags.
+class ThreadState {
+ public:
+  static ThreadState capture();
+
+  // Puts this thread back where it was when it entered a region.
+  void restore() const;
+
+  // Repeats this state for a recomputation, on any thread. Returns the state to restore.
+  [[nodiscard]] ThreadState resume() const;
+
+ private:
+  struct Autocast {
+    bool enabled = false;
+    c10::ScalarType dtype = c10::ScalarType::Undefined;
+  };
+
+  std::shared_ptr<const Region> region_;
+  const void* backward_node_ = nullptr;
+  bool inside_op_ = false;
+  std::array<Autocast, 2> autocast_;
+  bool autocast_cache_ = true;
+};
+
+// Each returns the state to restore on leaving. `enter_region` keeps the scope if given none.
+[[nodiscard]] ThreadState enter_region(Dtype dtype, const Policy& policy,
+                                       const std::string& scope = {});
+[[nodiscard]] ThreadState enter_fp32();
+[[nodiscard]] ThreadState enter_model(Region region);
+[[nodiscard]] ThreadState enter_scope(std::string scope);
+[[nodiscard]] ThreadState leave_regions();
+
+// Null outside any region.
+const Region* current_region();
+
+// Whether the op at hand belongs to a backward pass that was started inside the region.
+bool in_backward();
+
+// While it lives, the ops on this thread are parts of an op that the policy has already decided.
+class InsideOp {
+ public:
+  InsideOp();
+  InsideOp(const InsideOp&) = delete;
+  InsideOp& operator=(const InsideOp&) = delete;
+  ~InsideOp();
+
+  static bool active();
+
+ private:
+  bool outer_;
+};
+
+}  // namespace mezzo

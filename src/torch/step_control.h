@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/loss_scaler.h"
+#include "mezzo/options.h"
+#include "torch/buffer_backup.h"
+#include "torch/parameter.h"
+
+namespace mezzo {
+
+inline constexpr std::int64_t kCheckpointVersion = 1;
+
+// What the first pass over the gradients finds.
+struct Verdict {
+  bool finite = true;
+  double norm = 0;
+  double clip = 1;  // Brings the norm within `max_grad_norm`.
+};
+
+// One loss scale, one decision to skip and one norm, for the optimizers that were prepared
+// together. Those are its members, numbered from 0. Each step of one goes: `judge`, then the
+// update if the verdict is finite, then `finish`.
+class StepControl {
+ public:
+  struct State {
+    LossScaler::State scaler;
+    std::int64_t steps = 0;  // Skipped ones too. Keys the random rounding.
+  };
+
+  StepControl(const Options& options, std::size_t members);
+
+  void set_parameters(std::size_t member, Parameters parameters);
+  [[nodiscard]] const Parameters& parameters(std::size_t member) const {
+    return members_.at(member).parameters;
+  }
+  // Its buffers are rolled back when a step is skipped.
+  void add_backup(std::shared_ptr<BufferBackup> backup);
+
+  // Scans all members' gradients and moves the scale, unless another member has just done so.
+  Verdict judge(std::size_t member);
+  // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
+  [[nodiscard]] Verdict inspect();
+  void conclude(std::size_t member, const Verdict& verdict);
+  // Throws TrainingError if steps have been skipped for too long.
+  void finish(std::size_t member);
+
+  // To be called after the member's gradients were cleared.
+  void forget_gradients(std::size_t member);
+
+  std::vector<at::Tensor> master_params(std::size_t member);
+
+  [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
+  [[nodiscard]] Stats stats() const;
+  [[nodiscard]] bool scales() const { return scaler_.scales(); }
+  [[nodiscard]] State state() const { return {.scaler = scaler_.state(), .steps = steps_}; }
+  void restore(const State& state);
+
+  // Tells the parameters the scale of the backward pass that is starting; 0 when it is over.
+  void expect_scale(double scale);
+
+ private:
+  struct Member {
+    Parameters parameters;
+    bool stepped = true;  // On the latest verdict.
+  };
+
+  // Each once, although it may be in several members.
+  [[nodiscard]] std::vector<Parameter*> all_parameters() const;
+  void adopt_gradients(std::span<Parameter* const> parameters) const;
+  [[nodiscard]] std::uint64_t arrivals() const;
+
+  LossScaler scaler_;
+  std::optional<double> max_grad_norm_;
+  std::optional<Dtype> grad_dtype_;
+  std::vector<Member> members_;
+  std::vector<std::shared_ptr<BufferBackup>> backups_;
+  Verdict verdict_;
+  std::uint64_t judged_arrivals_ = 0;
+  double latest_scale_ = 1;  // Of a backward pass since the last verdict.
+  std::int64_t steps_ = 0;
+};
+
+// The loss to call `backward` on. One backward pass has one scale: the lowest among `controls`.
+at::Tensor scale_loss(const at::Tensor& loss,
+                      std::span<const std::shared_ptr<StepControl>> controls);
+
+// Throws InputError for a checkpoint that this release cannot read.
+void require_checkpoint_version(std::int64_t version);
+
+}  // namespace mezzo

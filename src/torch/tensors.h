@@ -1,0 +1,49 @@
+#pragma once
+
+// The bridge from ATen's tensors and threads to the kernels' spans.
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <optional>
+
+#include "kernels/spans.h"
+
+namespace mezzo {
+
+at::ScalarType scalar_type(Dtype dtype);
+
+// Nothing for the types that are never cast.
+std::optional<Dtype> find_dtype(at::ScalarType type);
+
+// For a tensor in fp32, fp16 or bf16.
+Dtype dtype_of(const at::Tensor& tensor);
+
+inline bool is_16_bit(at::ScalarType type) { return type == at::kHalf || type == at::kBFloat16; }
+
+// A tensor in fp32 if it has 16 bits, and otherwise itself.
+at::Tensor widen(const at::Tensor& tensor);
+
+// Whether a kernel may read its memory: plain numbers on the CPU, with no one watching the ops.
+bool is_on_host(const at::Tensor& tensor);
+
+// On the host, in a type that the kernels know, and without gaps or overlap.
+bool fits_span(const at::Tensor& tensor);
+
+// Whether the same offset in memory is the same element in both.
+bool same_layout(const at::Tensor& a, const at::Tensor& b);
+
+// `tensor` in `type`, on the device of `model` and laid out like it; a copy only if need be.
+at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& model, at::ScalarType type);
+
+kernels::ConstSpan const_span(const at::Tensor& tensor);
+kernels::Span mutable_span(const at::Tensor& tensor);
+
+kernels::Threads torch_threads();
+
+// While it lives, neither mezzo nor torch.autocast sees the ops on this thread.
+struct NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
+}  // namespace mezzo

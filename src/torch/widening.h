@@ -1,0 +1,24 @@
+#pragma once
+
+// Note [The widened route]
+// Without instructions for a 16-bit format, PyTorch's products in it are up to 100 times slower
+// than in fp32. There a product widens its inputs, multiplies in fp32 and rounds once, in forward
+// and backward, and saves only the 16-bit tensors. That is also how a GPU rounds.
+
+#include <c10/core/ScalarType.h>
+
+#include <optional>
+#include <string>
+
+namespace mezzo {
+
+// Whether products in `type` take the widened route on this CPU.
+bool widens(c10::ScalarType type);
+
+// For tests: overrules the CPU for the whole process, or with no value stops doing so.
+void force_widening(std::optional<bool> widen);
+
+// What to tell the user about that route; nothing after the first time.
+std::optional<std::string> take_widening_notice(c10::ScalarType type);
+
+}  // namespace mezzo
