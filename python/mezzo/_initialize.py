@@ -1,8 +1,7 @@
 """`initialize`: checks everything, and only then changes anything."""
 
 import dataclasses
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -71,11 +70,11 @@ def initialize(  # type: ignore[misc]
     settings = _reconciled(settings, modules, brings_optimizers=bool(given))
     _check_modules(modules, settings)
     _check_optimizers(given, fresh, modules, settings)
+    _tell_of_widening(modules, settings)  # Warnings may be errors.
 
     _prepare_modules(roots, modules, settings, for_optimizers=bool(fresh))
     if fresh:
         _optimizer.attach(fresh, list(modules), settings)
-    _tell_of_widening(modules, settings)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -87,16 +86,11 @@ def _modules_of(roots: list[nn.Module]) -> dict[nn.Module, str]:
     return paths
 
 
-def _model_states(modules: Iterable[nn.Module]) -> list[_model.ModelState]:
-    states = (_model.state_of(module) for module in modules)
-    return list(dict.fromkeys(state.model for state in states if state is not None))
-
-
 def _reconciled(
     settings: Settings, modules: dict[nn.Module, str], *, brings_optimizers: bool
 ) -> Settings:
     """`settings`, and what an earlier call without optimizers asked for on their behalf."""
-    for model in _model_states(modules):
+    for model in _model.models_among(modules):
         earlier = model.settings
         settings.require_same(earlier, MODEL_FIELDS, "the model")
         waiting = {f: getattr(earlier, f) for f in OPTIMIZER_FIELDS if getattr(earlier, f)}
@@ -172,16 +166,19 @@ def _prepare_modules(
     # Optimizers that come later need not be like these.
     remembered = settings
     if for_optimizers:
-        remembered = dataclasses.replace(settings, **dict.fromkeys(OPTIMIZER_FIELDS))
+        remembered = dataclasses.replace(
+            settings, loss_scale=None, max_grad_norm=None, grad_dtype=None
+        )
     model = _model.ModelState(remembered)
     homes = {module: kept.get(module, (model, path)) for module, path in modules.items()}
     parameters = []  # Their masters must outlive the conversion.
     sites = []
     for module, (_, path) in homes.items():
         classes = [cls.__name__ for cls in type(module).__mro__]
+        sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         for name, weight in _weights.own_weights(module).items():
             parameters.append(_weights.parameter_of(weight, settings.exact))
-            sites.append(native.Site(parameters[-1], classes, join_path(path, name)))
+            sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
     native.convert_weights(sites, settings.options())
     for module, (home, path) in homes.items():
         _model.attach(module, home, path)
@@ -190,6 +187,4 @@ def _prepare_modules(
 def _tell_of_widening(modules: dict[nn.Module, str], settings: Settings) -> None:
     weights = (weight for module in modules for weight in _weights.own_weights(module).values())
     if settings.opt_level != "O0" and any(weight.is_cpu for weight in weights):
-        notice = native.take_widening_notice(parse_16_bit_dtype(settings.dtype))
-        if notice is not None:
-            warnings.warn(notice, stacklevel=3)
+        native.warn_once_of_widening(parse_16_bit_dtype(settings.dtype))

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class ModuleState:
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own `forward`, which is also where `inspect.signature` looks."""
         module = self.module
-        return self._forward or type(module).forward.__get__(module)  # type: ignore[no-any-return]
+        return self._forward or type(module).forward.__get__(module)
 
     @property
     def __name__(self) -> str:
@@ -117,12 +117,17 @@ def state_of(module: nn.Module) -> ModuleState | None:
     return module.__dict__.get(_ATTRIBUTE)
 
 
+def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
+    states = (state_of(module) for module in modules)
+    return list(dict.fromkeys(state.model for state in states if state is not None))
+
+
 def attach(module: nn.Module, model: ModelState, path: str) -> None:
     state = state_of(module)
     if state is None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
         module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
-        module.register_load_state_dict_pre_hook(before_load)  # type: ignore[no-untyped-call]
+        module.register_load_state_dict_pre_hook(before_load)
     state.model, state.path = model, path
     state.parameters = {
         name: _weights.parameter_of(weight, model.settings.exact)

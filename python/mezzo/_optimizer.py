@@ -16,7 +16,7 @@ _ATTRIBUTE = "_mezzo"
 T = TypeVar("T")
 
 
-def listed(given: object, kind: type[T], argument: str) -> list[T]:
+def listed(given: Any, kind: type[T], argument: str) -> list[T]:
     """One `kind`, or a list or tuple of them, as a list without repeats."""
     items = list(given) if isinstance(given, list | tuple) else [given]
     wrong = [type(item).__name__ for item in items if not isinstance(item, kind)]
@@ -51,7 +51,9 @@ class OptimizerState:
     def optimizer(self) -> Optimizer:
         optimizer = self._optimizer()
         if optimizer is None:
-            raise ReferenceError("this method has outlived its optimizer; keep the optimizer itself")
+            raise ReferenceError(
+                "this method has outlived its optimizer; keep the optimizer itself"
+            )
         return optimizer
 
     def synchronize(self) -> None:
@@ -105,7 +107,9 @@ class OptimizerState:
         return (
             type(optimizer) in {SGD, Adam, AdamW}  # A subclass may have changed the rule.
             and self._own_step is None
-            and not any(g.get("differentiable") or g.get("capturable") for g in optimizer.param_groups)
+            and not any(
+                g.get("differentiable") or g.get("capturable") for g in optimizer.param_groups
+            )
             and self.control.can_fuse(self.member)
         )
 
@@ -114,7 +118,9 @@ class OptimizerState:
         if self._own_step is not None:
             return self._own_step(*args, **kwargs)
         step: Any = type(self.optimizer).step
-        return (step.__wrapped__ if hasattr(step, "hooked") else step)(self.optimizer, *args, **kwargs)
+        return (step.__wrapped__ if hasattr(step, "hooked") else step)(
+            self.optimizer, *args, **kwargs
+        )
 
 
 def find_state(optimizer: Optimizer) -> OptimizerState | None:
@@ -135,10 +141,10 @@ def state_of(optimizer: Optimizer) -> OptimizerState:
 
 def attach(optimizers: list[Optimizer], modules: list[nn.Module], settings: Settings) -> None:
     control = native.StepControl(settings.options(), len(optimizers))
-    for model in {state.model for module in modules if (state := _model.state_of(module))}:
+    for model in _model.models_among(modules):
         model.backup = model.backup or native.BufferBackup()
         control.add_backup(model.backup)
-    meta_homes = {
+    meta_homes: dict[torch.Tensor, tuple[nn.Module, str]] = {
         weight: (module, name)
         for module in reversed(modules)
         for name, weight in _weights.own_weights(module).items()

@@ -38,7 +38,9 @@ def attach(state: "OptimizerState") -> None:
 
     state.optimizer.register_state_dict_post_hook(after_save)
     state.optimizer.register_load_state_dict_pre_hook(before_load)
-    state.optimizer.register_load_state_dict_post_hook(lambda _: pending.pop().finish(), prepend=True)
+    state.optimizer.register_load_state_dict_post_hook(
+        lambda _: pending.pop().finish(), prepend=True
+    )
 
 
 class _Load:
@@ -68,7 +70,10 @@ class _Load:
         try:
             self._control_state = native.ControlState(extras)
             self._masters = {int(index): tensor for index, tensor in extras["masters"].items()}
-            shapes = [*enumerate(extras["shapes"]), *((i, t.shape) for i, t in self._masters.items())]
+            shapes = [
+                *enumerate(extras["shapes"]),
+                *((i, t.shape) for i, t in self._masters.items()),
+            ]
         except (AttributeError, KeyError, RuntimeError, TypeError) as error:
             raise ValueError(
                 f'the "{_KEY}" entry of the optimizer\'s checkpoint is damaged ({error!r}); load '

@@ -57,9 +57,9 @@ def require_same_shapes(model: nn.Module, state: dict[str, Any]) -> None:
             continue
         if weight.dim() > 0 or stored.numel() != 1:
             raise RuntimeError(
-                f"size mismatch for {name}: the checkpoint has shape {tuple(stored.shape)}, but the "
-                f"model has {tuple(weight.shape)}. Nothing was loaded; load it into the model that "
-                f"it was saved from, or drop this entry and pass strict=False"
+                f"size mismatch for {name}: the checkpoint has shape {tuple(stored.shape)}, but "
+                f"the model has {tuple(weight.shape)}. Nothing was loaded; load it into the model "
+                f"that it was saved from, or drop this entry and pass strict=False"
             )
 
 
@@ -82,7 +82,9 @@ def load_weights(
             continue
         target = weight
         if assign:
-            target = nn.Parameter(torch.empty_like(stored, dtype=weight.dtype), weight.requires_grad)
+            target = nn.Parameter(
+                torch.empty_like(stored, dtype=weight.dtype), weight.requires_grad
+            )
         if not target.is_meta:
             loaded[name] = parameter_of(target, exact)
             loaded[name].load(stored)

@@ -10,6 +10,7 @@
 #include "torch/preparation.h"
 #include "torch/region.h"
 #include "torch/tensors.h"
+#include "torch/warnings.h"
 #include "torch/widening.h"
 
 namespace py = pybind11;
@@ -18,6 +19,11 @@ namespace mezzo {
 namespace {
 
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+void warn_in_python(const std::string& message) {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
+}
 
 void bind_regions(py::module_& module) {
   py::class_<ThreadState>(module, "ThreadState")
@@ -43,8 +49,8 @@ void bind_regions(py::module_& module) {
   module.def("find_dead_entries", &find_dead_entries);
   module.def("widens", [](Dtype dtype) { return widens(scalar_type(dtype)); });
   module.def("force_widening", &force_widening);
-  module.def("take_widening_notice",
-             [](Dtype dtype) { return take_widening_notice(scalar_type(dtype)); });
+  module.def("warn_once_of_widening",
+             [](Dtype dtype) { warn_once_of_widening(scalar_type(dtype)); });
 }
 
 void bind_options(py::module_& module) {
@@ -62,7 +68,7 @@ void bind_options(py::module_& module) {
         return options;
       }));
   py::class_<Site>(module, "Site")
-      .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string>());
+      .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
   module.def("convert_weights", [](const std::vector<Site>& sites, const Options& options) {
     convert_weights(sites, options);
   });
@@ -174,7 +180,8 @@ py::dict state_as_dict(const StepControl& control) {
                   py::arg("clean_steps") = scaler.clean_steps,
                   py::arg("skips_at_floor") = scaler.skips_at_floor,
                   py::arg("skipped_steps") = scaler.skipped_steps,
-                  py::arg("skipped") = scaler.skipped, py::arg("steps") = steps);
+                  py::arg("skipped") = scaler.skipped, py::arg("scales") = scaler.scales,
+                  py::arg("steps") = steps);
 }
 
 StepControl::State state_from_dict(const py::dict& stored) {
@@ -184,7 +191,8 @@ StepControl::State state_from_dict(const py::dict& stored) {
                  .clean_steps = stored["clean_steps"].cast<std::int64_t>(),
                  .skips_at_floor = stored["skips_at_floor"].cast<std::int64_t>(),
                  .skipped_steps = stored["skipped_steps"].cast<std::int64_t>(),
-                 .skipped = stored["skipped"].cast<bool>()},
+                 .skipped = stored["skipped"].cast<bool>(),
+                 .scales = stored["scales"].cast<bool>()},
       .steps = stored["steps"].cast<std::int64_t>()};
   validate(state.scaler);
   return state;
@@ -227,6 +235,7 @@ void bind_step_control(py::module_& module) {
 
 PYBIND11_MODULE(_torch, module) {
   py::module_::import("mezzo._core");
+  mezzo::set_warning_sink(&mezzo::warn_in_python);
   mezzo::bind_regions(module);
   mezzo::bind_parameter(module);
   mezzo::bind_options(module);

@@ -44,7 +44,9 @@ void validate(const LossScaler::State& state) {
 }
 
 LossScaler::LossScaler(const LossScale& settings)
-    : settings_(settings), state_{.scale = settings.init_scale} {
+    : settings_(settings),
+      state_{.scale = settings.init_scale,
+             .scales = settings.min_scale != 1 || settings.max_scale != 1} {
   validate(settings);
 }
 
@@ -77,8 +79,11 @@ void LossScaler::require_progress() const {
 
 void LossScaler::restore(const State& state) {
   validate(state);
+  const bool scales = state_.scales;
   state_ = state;
-  state_.scale = std::clamp(state.scale, settings_.min_scale, settings_.max_scale);
+  state_.scales = scales;
+  state_.scale = state.scales ? std::clamp(state.scale, settings_.min_scale, settings_.max_scale)
+                              : settings_.init_scale;
 }
 
 }  // namespace mezzo

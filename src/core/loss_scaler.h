@@ -18,6 +18,7 @@ class LossScaler {
     std::int64_t skips_at_floor = 0;  // In a row.
     std::int64_t skipped_steps = 0;   // In all.
     bool skipped = false;             // The last step.
+    bool scales = false;              // False if the scale is always 1.
   };
 
   explicit LossScaler(const LossScale& settings);
@@ -27,13 +28,13 @@ class LossScaler {
   // Throws TrainingError once the scale has sat on its floor for `patience` skipped steps.
   void require_progress() const;
 
-  // Continues from `state`, with its scale brought within these settings' limits.
+  // Continues from `state`, with its scale brought within these settings' limits. The state of
+  // a run without scaling says nothing about the scale, which then starts afresh.
   void restore(const State& state);
 
   [[nodiscard]] const State& state() const { return state_; }
   [[nodiscard]] double scale() const { return state_.scale; }
-  // False if the scale is always 1.
-  [[nodiscard]] bool scales() const { return settings_.min_scale != 1 || settings_.max_scale != 1; }
+  [[nodiscard]] bool scales() const { return state_.scales; }
 
  private:
   LossScale settings_;

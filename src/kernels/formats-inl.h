@@ -118,15 +118,20 @@ struct Bf16 {
 struct Fp16 {
   using Element = std::uint16_t;
 
+  static HWY_INLINE Floats widen(hn::Vec<decltype(kF16)> narrow) {
+    const Floats value = hn::PromoteTo(kF32, narrow);
+    if constexpr (HWY_TARGET <= HWY_AVX2) return value;
+    // Without an instruction for it, Highway reads infinity and NaN as numbers from 65,536 up.
+    const Floats special = hn::BitCast(kF32, hn::Or(bits_of(value), splat_bits(0x7F80'0000)));
+    return hn::IfThenElse(hn::Ge(hn::Abs(value), splat(0x1p16F)), special, value);
+  }
   static HWY_INLINE Floats load(const void* array, auto at) {
-    return hn::PromoteTo(kF32, hn::BitCast(kF16, at.load(kU16, array)));
+    return widen(hn::BitCast(kF16, at.load(kU16, array)));
   }
   static HWY_INLINE void store(Floats value, void* array, auto at) {
     at.store(hn::BitCast(kU16, hn::DemoteTo(kF16, value)), kU16, array);
   }
-  static HWY_INLINE Floats round(Floats value) {
-    return hn::PromoteTo(kF32, hn::DemoteTo(kF16, value));
-  }
+  static HWY_INLINE Floats round(Floats value) { return widen(hn::DemoteTo(kF16, value)); }
   // Counts in units of fp16's spacing at `value`. 13 bits of noise keep the sum exact.
   static HWY_INLINE void store_dithered(Floats value, Bits noise, void* array, auto at) {
     const Floats binade = hn::BitCast(kF32, hn::And(bits_of(value), splat_bits(0x7F80'0000)));

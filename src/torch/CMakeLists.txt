@@ -6,6 +6,7 @@ mezzo_add_library(torch
   op_facts.cc
   region.cc
   tensors.cc
+  warnings.cc
   weight_copies.cc
   # Routes
   attention.cc

@@ -13,6 +13,7 @@
 #include "mezzo/error.h"
 #include "torch/routes.h"
 #include "torch/tensors.h"
+#include "torch/warnings.h"
 #include "torch/weight_copies.h"
 #include "torch/widening.h"
 
@@ -120,7 +121,8 @@ void report_unknown(const OpFacts& facts, const Region& region) {
   if (reaction == OnUnknown::error) {
     throw TrainingError(std::format("{} is in no list of the policy; {}", facts.name, cure));
   }
-  TORCH_WARN(facts.name, " is in no list of the policy, so mezzo does not cast its inputs; ", cure);
+  warn(std::format("{} is in no list of the policy, so mezzo does not cast its inputs; {}",
+                   facts.name, cure));
 }
 
 [[noreturn]] void refuse(const OpFacts& facts, const Decision& decision, Dtype low) {
@@ -201,9 +203,7 @@ void run_on_route(Call& call, at::ScalarType type) {
     call.run();
     return;
   }
-  if (facts.multiplies) {
-    if (const auto notice = take_widening_notice(type)) TORCH_WARN(*notice);
-  }
+  if (facts.multiplies) warn_once_of_widening(type);
   facts.route(call);
 }
 

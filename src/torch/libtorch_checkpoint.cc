@@ -40,7 +40,8 @@ std::optional<Extras> read_extras(InputArchive& archive, const Parameters& param
                                         .clean_steps = read("clean_steps").toInt(),
                                         .skips_at_floor = read("skips_at_floor").toInt(),
                                         .skipped_steps = read("skipped_steps").toInt(),
-                                        .skipped = read("skipped").toBool()},
+                                        .skipped = read("skipped").toBool(),
+                                        .scales = read("scales").toBool()},
                              .steps = read("steps").toInt()},
                    .hidden = std::vector<at::Tensor>(parameters.size())};
   validate(extras.state.scaler);
@@ -97,6 +98,7 @@ void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& opti
   own.write("skips_at_floor", c10::IValue(scaler.skips_at_floor));
   own.write("skipped_steps", c10::IValue(scaler.skipped_steps));
   own.write("skipped", c10::IValue(scaler.skipped));
+  own.write("scales", c10::IValue(scaler.scales));
   own.write("steps", c10::IValue(steps));
   const Parameters& parameters = control.parameters(0);
   for (size_t i = 0; i < parameters.size(); ++i) {

@@ -7,8 +7,6 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include <sstream>
-
 #include "torch/fused_step.h"
 #include "torch/tensors.h"
 
@@ -140,11 +138,13 @@ void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
   for (const auto& parameter : control.parameters(0)) {
     values.push_back(parameter->master().value().clone());
   }
-  std::stringstream state;
-  {
-    torch::serialize::OutputArchive archive;
-    optimizer.save(archive);
-    archive.save_to(state);
+  std::remove_reference_t<decltype(optimizer.state())> states;
+  for (const auto& [key, state] : optimizer.state()) {
+    auto copy =
+        std::make_unique<optim::LBFGSParamState>(dynamic_cast<optim::LBFGSParamState&>(*state));
+    // The only tensor there that the step changes in place.
+    if (copy->prev_flat_grad().defined()) copy->prev_flat_grad(copy->prev_flat_grad().clone());
+    states[key] = std::move(copy);
   }
   Verdict verdict;
   try {
@@ -161,10 +161,7 @@ void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
     stand_ins.take_back();
   } catch (const Overflow&) {
     for (size_t i = 0; i < values.size(); ++i) control.parameters(0)[i]->master().load(values[i]);
-    torch::serialize::InputArchive archive;
-    archive.load_from(state);
-    optimizer.state().clear();
-    optimizer.load(archive);
+    optimizer.state() = std::move(states);
   }
   control.conclude(0, verdict);
 }

@@ -1,4 +1,5 @@
-#include <algorithm>
+#include <torch/nn/modules/embedding.h>
+
 #include <unordered_map>
 
 #include "mezzo/torch.h"
@@ -16,6 +17,12 @@ std::string class_name(const torch::nn::Module& module) {
   name.erase(0, name.rfind(':') + 1);
   if (name.ends_with("Impl")) name.resize(name.size() - 4);
   return name;
+}
+
+bool has_sparse_gradients(const torch::nn::Module& module) {
+  if (const auto* table = module.as<torch::nn::EmbeddingImpl>()) return table->options.sparse();
+  const auto* bag = module.as<torch::nn::EmbeddingBagImpl>();
+  return bag != nullptr && bag->options.sparse();
 }
 
 // Module::named_modules needs the root to be held by a shared_ptr.
@@ -41,7 +48,8 @@ class Optimizer::Impl {
         if (!item.value().defined()) continue;
         sites.push_back({.parameter = parameter_of(item.value()),
                          .classes = {class_name(module)},
-                         .path = prefix + item.key()});
+                         .path = prefix + item.key(),
+                         .sparse = has_sparse_gradients(module)});
       }
     });
     require_overlap();

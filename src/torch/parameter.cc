@@ -46,11 +46,22 @@ Parameter::~Parameter() = default;
 
 void Parameter::watch() {
   if (!weight().requires_grad() || !weight().is_leaf()) return;
-  // Moving or casting a weight gives it a new accumulator.
+  // Moving or casting a weight gives it a new accumulator, but resizing it does not.
+  if (accumulator_ && !accumulator_->input_metadata(0).is_same_shape(weight())) {
+    autograd::impl::set_grad_accumulator(
+        weight(), c10::weak_intrusive_ptr(c10::intrusive_ptr<autograd::Node>()));
+  }
   auto accumulator = autograd::impl::grad_accumulator(weight());
   if (accumulator == accumulator_) return;
   accumulator_ = std::move(accumulator);
   accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this()));
+}
+
+void Parameter::use_fp32_gradients() {
+  if (!is_16_bit(weight().scalar_type()) || weight().grad_dtype() == at::kFloat) return;
+  const at::Tensor gradient = std::exchange(weight().mutable_grad(), {});
+  weight().set_grad_dtype(at::kFloat);
+  weight().mutable_grad() = widen(gradient);
 }
 
 at::Tensor Parameter::receive(const at::Tensor& addend) {
@@ -74,8 +85,6 @@ at::Tensor Parameter::receive(const at::Tensor& addend) {
                            !addend.is_sparse() && !at::GradMode::is_enabled();
   if (!needs_carry) return addend;
   add_with_carry(addend);
-  // The accumulator, left with nothing to add, will not call these.
-  if (const auto& hooks = autograd::impl::post_acc_grad_hooks(weight())) (*hooks)(weight());
   return {};
 }
 
@@ -96,8 +105,10 @@ void Parameter::rescale(double scale) {
 
 void Parameter::add_with_carry(const at::Tensor& addend) {
   const at::Tensor& sum = weight().grad();
-  if (!carry_.defined() || !same_layout(carry_, sum)) carry_ = at::zeros_like(sum, at::kBFloat16);
-  if (fits_span(sum) && is_on_host(addend)) {
+  if (!carry_.defined() || carry_.sizes() != sum.sizes() || carry_.device() != sum.device()) {
+    carry_ = at::zeros_like(sum, at::kBFloat16);
+  }
+  if (fits_span(sum) && same_layout(carry_, sum) && is_on_host(addend)) {
     kernels::accumulate_gradient(mutable_span(sum), carry_.mutable_data_ptr(),
                                  const_span(laid_out_like(addend, sum, sum.scalar_type())),
                                  torch_threads());

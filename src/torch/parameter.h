@@ -38,6 +38,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Makes sure that arriving gradients pass through this object.
   void watch();
 
+  void use_fp32_gradients();
+
   // The scale of the backward pass that is starting, or 0 once it is over.
   void expect_scale(double scale) { expected_scale_ = scale; }
 

@@ -71,7 +71,11 @@ void convert_weights(std::span<const Site> sites, const Options& options) {
   for (const Site& site : sites) {
     if (types[site.parameter.get()] == at::kHalf) require_fp16_range(site);
   }
-  for (const Site& site : sites) site.parameter->master().convert(types[site.parameter.get()]);
+  for (const Site& site : sites) {
+    site.parameter->master().convert(types[site.parameter.get()]);
+    // They are small, and PyTorch cannot add two of them in fp16.
+    if (site.sparse) site.parameter->use_fp32_gradients();
+  }
 }
 
 }  // namespace mezzo

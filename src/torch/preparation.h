@@ -16,6 +16,7 @@ struct Site {
   std::shared_ptr<Parameter> parameter;
   std::vector<std::string> classes;  // The owning module's class, then its bases.
   std::string path;
+  bool sparse = false;  // Its gradients are.
 };
 
 // Throws InputError, naming the option that is out of range.

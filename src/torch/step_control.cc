@@ -68,13 +68,7 @@ StepControl::StepControl(const Options& options, size_t members)
 
 void StepControl::set_parameters(size_t member, Parameters parameters) {
   for (const auto& parameter : parameters) {
-    const at::Tensor& weight = parameter->weight();
-    if (grad_dtype_ == Dtype::fp32 && is_16_bit(weight.scalar_type()) &&
-        weight.grad_dtype() != at::kFloat) {
-      const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
-      weight.set_grad_dtype(at::kFloat);
-      weight.mutable_grad() = widen(gradient);
-    }
+    if (grad_dtype_ == Dtype::fp32) parameter->use_fp32_gradients();
     parameter->watch();
   }
   members_.at(member).parameters = std::move(parameters);

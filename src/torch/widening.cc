@@ -7,6 +7,8 @@
 #include <atomic>
 #include <format>
 
+#include "torch/warnings.h"
+
 namespace mezzo {
 namespace {
 
@@ -43,13 +45,13 @@ bool widens(c10::ScalarType type) {
 
 void force_widening(std::optional<bool> widen) { forced() = widen; }
 
-std::optional<std::string> take_widening_notice(c10::ScalarType type) {
+void warn_once_of_widening(c10::ScalarType type) {
   static std::atomic<bool> told = false;
-  if (told || !widens(type) || told.exchange(true)) return std::nullopt;
-  return std::format(
+  if (told || !widens(type) || told.exchange(true)) return;
+  warn(std::format(
       "PyTorch has no fast {0} arithmetic on this CPU, so mezzo stores {0} and multiplies in "
       "fp32: it will save memory but not time",
-      type == at::kBFloat16 ? "bf16" : "fp16");
+      type == at::kBFloat16 ? "bf16" : "fp16"));
 }
 
 }  // namespace mezzo

@@ -8,7 +8,6 @@
 #include <c10/core/ScalarType.h>
 
 #include <optional>
-#include <string>
 
 namespace mezzo {
 
@@ -18,7 +17,7 @@ bool widens(c10::ScalarType type);
 // For tests: overrules the CPU for the whole process, or with no value stops doing so.
 void force_widening(std::optional<bool> widen);
 
-// What to tell the user about that route; nothing after the first time.
-std::optional<std::string> take_widening_notice(c10::ScalarType type);
+// Tells the user what that route does for them, if `type` takes it.
+void warn_once_of_widening(c10::ScalarType type);
 
 }  // namespace mezzo

@@ -1,0 +1,124 @@
+"""One training run, the same but for its recipe."""
+
+import contextlib
+import dataclasses
+import math
+import re
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import mezzo
+from mezzo.demo._gpt import Corpus, Gpt
+
+LEARNING_RATE = 2e-3
+MAX_GRAD_NORM = 1.0
+# A run that cannot finish in time still gets this long, for a figure of its speed.
+SECONDS_FOR_A_SLOW_RUN = 15
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Under mezzo if it has a level; otherwise plain PyTorch at its best."""
+
+    name: str
+    opt_level: str | None = None
+    dtype: str = "bf16"
+    weights: torch.dtype = torch.float32
+    region: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    losses: list[float]
+    seconds_per_step: float
+    held_out_loss: float | None  # None if the run was cut short.
+    peak_bytes: int
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        self._recipe = recipe
+        self.model = model.to(recipe.weights)
+        self.optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+        if recipe.opt_level is not None:
+            mezzo.initialize(
+                model,
+                self.optimizer,
+                opt_level=recipe.opt_level,
+                dtype=recipe.dtype,
+                max_grad_norm=MAX_GRAD_NORM,
+            )
+
+    def loss(self, batch: torch.Tensor) -> torch.Tensor:
+        with self._recipe.region():
+            loss: torch.Tensor = self.model(batch)
+        return loss
+
+    def step(self, batch: torch.Tensor) -> float:
+        loss = self.loss(batch)
+        if self._recipe.opt_level is None:
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        else:
+            with mezzo.scale_loss(loss, self.optimizer) as scaled:
+                scaled.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+
+def train(
+    recipe: Recipe, text: bytes, steps: int, seed: int = 0, seconds: float = math.inf
+) -> Result:
+    """Stops early if it becomes clear that `steps` will take more than `seconds`."""
+    corpus, generator = Corpus(text), torch.Generator().manual_seed(seed)
+    # Loads the libraries' code, which should not count as this run's memory.
+    Trainer(recipe, Gpt(width=24, layers=1)).step(corpus.held_out(1)[0])
+    baseline = reset_peak_memory()
+    torch.manual_seed(seed)
+    trainer = Trainer(recipe, Gpt())
+    schedule = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda s: _share(s, steps))
+    losses: list[float] = []
+    times: list[float] = []
+    with tqdm(total=steps, desc=f"{recipe.name:<20}", unit="step", mininterval=0.5) as progress:
+        while len(losses) < steps and not _hopeless(times, steps, seconds):
+            start = time.perf_counter()
+            losses.append(trainer.step(corpus.batch(generator)))
+            times.append(time.perf_counter() - start)
+            schedule.step()
+            progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
+            progress.update()
+    peak = peak_memory() - baseline
+    held_out = None
+    if len(losses) == steps:
+        with torch.no_grad():
+            held_out = statistics.fmean(trainer.loss(batch).item() for batch in corpus.held_out())
+    return Result(recipe.name, losses, statistics.median(times), held_out, peak)
+
+
+def _share(step: int, steps: int) -> float:
+    """Of the learning rate: a linear warm-up under a cosine."""
+    return min(1.0, 15 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+def _hopeless(times: list[float], steps: int, seconds: float) -> bool:
+    return sum(times) > SECONDS_FOR_A_SLOW_RUN and statistics.fmean(times) * steps > seconds
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def reset_peak_memory() -> int:
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory()

@@ -1,0 +1,37 @@
+# `mezzo_tests` builds all of these, and the examples.
+
+find_package(GTest REQUIRED)
+find_package(hwy REQUIRED)
+find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
+
+add_custom_target(mezzo_tests)
+
+function(mezzo_add_test folder)
+  set(target test_${folder})
+  list(TRANSFORM ARGN PREPEND ${folder}/ OUTPUT_VARIABLE sources)
+  add_executable(${target} ${sources})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(${target} PRIVATE
+    MEZZO_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+  target_compile_options(${target} PRIVATE -O1)
+  target_link_libraries(${target} PRIVATE mezzo_${folder} GTest::gmock GTest::gtest_main)
+  mezzo_set_warnings(${target})
+  add_dependencies(mezzo_tests ${target})
+  add_test(NAME ${folder} COMMAND ${target})
+  set_tests_properties(${folder} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
+endfunction()
+
+mezzo_add_test(core loss_scaler_test.cc policy_test.cc text_test.cc)
+target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
+
+mezzo_add_test(kernels convert_test.cc gemm_test.cc gradients_test.cc weights_test.cc)
+target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
+
+if(MEZZO_TORCH)
+  mezzo_add_test(torch optimizer_test.cc update_test.cc)
+  target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)
+
+  add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
+  add_dependencies(mezzo_tests train_classifier)
+  add_test(NAME example COMMAND train_classifier)
+endif()

@@ -1,0 +1,134 @@
+// The update kernel on every SIMD target, against LibTorch's optimizers in fp32.
+
+#include "kernels/update.h"
+
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include "../kernels/targets.h"
+#include "torch/tensors.h"
+
+namespace mezzo::kernels {
+namespace {
+
+namespace optim = torch::optim;
+
+MEZZO_ON_EVERY_TARGET(FusedUpdate);
+
+constexpr int64_t kSize = kChunkSize + 37;
+constexpr int kSteps = 8;
+
+std::unique_ptr<optim::Optimizer> oracle_for(const UpdateRule& rule, const at::Tensor& weight) {
+  const std::vector weights = {weight};
+  if (const auto* sgd = std::get_if<Sgd>(&rule)) {
+    return std::make_unique<optim::SGD>(weights, optim::SGDOptions(sgd->lr)
+                                                     .momentum(sgd->momentum)
+                                                     .dampening(sgd->dampening)
+                                                     .weight_decay(sgd->weight_decay)
+                                                     .nesterov(sgd->nesterov));
+  }
+  const Adam& adam = std::get<Adam>(rule);
+  const auto configured = [&](auto options) {
+    return options.betas({adam.beta1, adam.beta2})
+        .eps(adam.eps)
+        .weight_decay(adam.weight_decay)
+        .amsgrad(adam.amsgrad);
+  };
+  if (adam.decoupled_weight_decay) {
+    return std::make_unique<optim::AdamW>(weights, configured(optim::AdamWOptions(adam.lr)));
+  }
+  return std::make_unique<optim::Adam>(weights, configured(optim::AdamOptions(adam.lr)));
+}
+
+struct Storage {
+  Dtype weights;
+  bool has_master;
+  Dtype gradients;
+};
+
+struct Outcome {
+  at::Tensor start;
+  at::Tensor expected;
+  at::Tensor master;
+  at::Tensor visible;
+};
+
+Outcome train(const UpdateRule& rule, const Storage& storage, size_t threads = 2) {
+  at::manual_seed(1);
+  const at::ScalarType type = scalar_type(storage.weights);
+  const at::Tensor start = at::randn({kSize}).to(type).to(at::kFloat);
+  const at::Tensor expected = start.clone().requires_grad_();
+  const auto oracle = oracle_for(rule, expected);
+  const bool maximize = std::visit([](const auto& r) { return r.maximize; }, rule);
+  const at::Tensor visible = start.to(type, /*non_blocking=*/false, /*copy=*/true);
+  const at::Tensor hidden = at::zeros({kSize});
+  const at::Tensor moments =
+      at::zeros({3, kSize}, scalar_type(moment_type(storage.weights, storage.has_master)));
+  const Weights weights = {.visible = mutable_span(visible),
+                           .master = storage.has_master ? hidden.data_ptr() : nullptr};
+  for (int step = 1; step <= kSteps; ++step) {
+    // Away from zero, where Adam's direction turns on the last bit. Shrinking, for amsgrad.
+    const at::Tensor scaled =
+        ((2 + at::rand({kSize})) * (512 / step)).to(scalar_type(storage.gradients));
+    expected.mutable_grad() = scaled.to(at::kFloat) / (maximize ? -128 : 128);
+    oracle->step();
+    const Update update = {
+        .rule = rule,
+        .weights = weights,
+        .gradient = {.values = const_span(scaled), .multiplier = 1.0 / 128},
+        .moments = {moments[0].data_ptr(), moments[1].data_ptr(), moments[2].data_ptr()},
+        .step = step,
+        .noise_key = noise_key(step, 0)};
+    apply_updates(std::span(&update, 1), real_threads(threads));
+  }
+  const at::Tensor master = at::empty({kSize});
+  read_master(weights, {master.data_ptr<float>(), kSize}, {});
+  return {.start = start, .expected = expected.detach(), .master = master, .visible = visible};
+}
+
+std::vector<UpdateRule> all_rules() {
+  return {
+      Sgd{.lr = 0.01},
+      Sgd{.lr = 0.01, .momentum = 0.9, .dampening = 0.2, .weight_decay = 0.1},
+      Sgd{.lr = 0.01, .momentum = 0.8, .nesterov = true, .maximize = true},
+      Adam{.lr = 0.01},
+      Adam{
+          .lr = 0.01, .beta1 = 0.8, .beta2 = 0.5, .eps = 0.1, .weight_decay = 0.1, .amsgrad = true},
+      Adam{.lr = 0.01, .weight_decay = 0.3, .decoupled_weight_decay = true, .maximize = true}};
+}
+
+TEST_P(FusedUpdate, MastersFollowTheFp32Optimizer) {
+  using enum Dtype;
+  for (const UpdateRule& rule : all_rules()) {
+    for (const Storage& storage : std::vector<Storage>{{fp32, false, fp32},
+                                                       {bf16, true, bf16},
+                                                       {bf16, true, fp32},
+                                                       {fp16, true, fp16},
+                                                       {fp16, true, fp32}}) {
+      const Outcome outcome = train(rule, storage);
+      EXPECT_TRUE(outcome.master.allclose(outcome.expected, 1e-6, 1e-6));
+      EXPECT_TRUE(outcome.visible.to(at::kFloat).allclose(outcome.master, 0x1p-8, 1e-7));
+    }
+  }
+}
+
+TEST_P(FusedUpdate, WithoutMastersWeightsFollowItOnAverage) {
+  for (const UpdateRule& rule : all_rules()) {
+    for (const Dtype dtype : {Dtype::bf16, Dtype::fp16}) {
+      const Outcome outcome = train(rule, {dtype, false, dtype});
+      const auto moved = (outcome.expected - outcome.start).mean().item<double>();
+      EXPECT_NEAR((outcome.master - outcome.start).mean().item<double>(), moved,
+                  2e-3 * std::abs(moved));
+    }
+  }
+}
+
+TEST_P(FusedUpdate, ResultsDoNotDependOnTheThreads) {
+  const Storage storage = {Dtype::bf16, false, Dtype::bf16};
+  EXPECT_TRUE(train(Adam{.lr = 0.01}, storage, 1)
+                  .visible.equal(train(Adam{.lr = 0.01}, storage, 3).visible));
+}
+
+}  // namespace
+}  // namespace mezzo::kernels
