@@ -25,8 +25,12 @@ dependencies:
   - pytest
   - hypothesis
   # Linters
+  - clang-21 # For the compiler headers that clang-tidy reads.
   - clang-format 21.*
   - clang-tools 21.*
   - ruff 0.16.*
   - mypy >=1.19
   - types-tqdm
+  # What conda-forge lacks
+  - pip:
+      - expecttest # PyTorch's sample inputs for every op import it.

@@ -6,7 +6,8 @@ The solver, py-rattler, is installed into a temporary folder that is gone afterw
 """
 
 import asyncio
-import importlib
+import importlib.util
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,16 +16,21 @@ from pathlib import Path
 BOOTSTRAP_PACKAGES = ("py-rattler>=0.20,<0.31", "pyyaml>=6")
 
 
+def pip_install(python: str | Path, *arguments: str) -> None:
+    command = [python, "-m", "pip", "install", "--quiet", *arguments]
+    quiet_as_root = os.environ | {"PIP_ROOT_USER_ACTION": "ignore"}
+    if subprocess.run(command, env=quiet_as_root, check=False).returncode != 0:
+        sys.exit("error: pip could not install a package; the first run needs to reach PyPI")
+
+
 def import_from_pypi(folder: str) -> None:
     """Makes the bootstrap packages importable, leaving this Python's own packages alone."""
-    pip = [sys.executable, "-m", "pip"]
-    if subprocess.run([*pip, "--version"], capture_output=True, check=False).returncode != 0:
-        if subprocess.run([sys.executable, "-m", "venv", f"{folder}/venv"], check=False).returncode:
-            sys.exit(f"error: {sys.executable} has neither pip nor venv; install python3-pip")
-        pip = [f"{folder}/venv/bin/python", "-m", "pip"]
-    install = [*pip, "install", "--quiet", "--target", f"{folder}/packages", *BOOTSTRAP_PACKAGES]
-    if subprocess.run(install, check=False).returncode != 0:
-        sys.exit("error: could not install py-rattler; the first run needs to reach PyPI")
+    python = sys.executable
+    if importlib.util.find_spec("pip") is None:
+        if subprocess.run([python, "-m", "venv", f"{folder}/venv"], check=False).returncode != 0:
+            sys.exit(f"error: {python} has neither pip nor venv; install python3-pip")
+        python = f"{folder}/venv/bin/python"
+    pip_install(python, "--target", f"{folder}/packages", *BOOTSTRAP_PACKAGES)
     sys.path.insert(0, f"{folder}/packages")
 
 
@@ -33,11 +39,14 @@ async def create(description: Path, prefix: Path) -> None:
     wanted = importlib.import_module("yaml").safe_load(description.read_text())
     records = await rattler.solve(
         wanted["channels"],
-        wanted["dependencies"],
+        [entry for entry in wanted["dependencies"] if isinstance(entry, str)],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     print(f"Installing {len(records)} packages into {prefix}", flush=True)
     await rattler.install(records, prefix.resolve(), show_progress=sys.stderr.isatty())
+    for entry in wanted["dependencies"]:
+        if isinstance(entry, dict):
+            pip_install(prefix / "bin" / "python", *entry["pip"])
 
 
 def main() -> None:

@@ -31,11 +31,11 @@ std::vector<KnownOp> read_ops() {
   std::vector<KnownOp> ops;
   for (const auto& [family, node] : *table["family"].as_table()) {
     const toml::table& members = *node.as_table();
-    for (const char* framework : {"aten", "onnx"}) {
-      const toml::array* names = members[framework].as_array();
+    for (const auto& [library, list] : members) {
+      const toml::array* names = list.as_array();
       if (names == nullptr) continue;
       for (const toml::node& bare : *names) {
-        const std::string name = std::format("{}::{}", framework, bare.ref<std::string>());
+        const std::string name = std::format("{}::{}", library.str(), bare.ref<std::string>());
         ops.push_back({.name = name,
                        .family = std::string(family.str()),
                        .fixed = members["fixed"].value_or(false),

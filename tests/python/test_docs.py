@@ -1,0 +1,34 @@
+"""The examples in the manual run as they are printed."""
+
+import re
+
+import pytest
+
+import mezzo
+from toys import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_python_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(blocks(page, "python"))
+    exec(code, {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)$", code, re.MULTILINE)
+
+
+def test_the_example_policy_loads(tmp_path):
+    (text,) = blocks(REPOSITORY / "docs" / "policy.md", "toml")
+    (tmp_path / "policy.toml").write_text(text)
+    assert "with fp32 output" in mezzo.Policy.load(tmp_path / "policy.toml").explain("aten::bmm")
+
+
+def test_links_lead_to_files():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
