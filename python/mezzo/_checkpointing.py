@@ -44,6 +44,19 @@ def _tying(original: Callable[..., Any], position: int) -> Callable[..., Any]:
     return wrapper
 
 
+def _without_fp32(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.autocast` would warn about the type of an fp32 region, which the tie restores."""
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return tuple(
+            flags | {"enabled": False} if flags and flags["dtype"] == torch.float32 else flags
+            for flags in original(*args, **kwargs)
+        )
+
+    return wrapper
+
+
 def carry_regions_into_checkpoints() -> None:
     with _lock:
         if _wrapped.is_set():
@@ -54,4 +67,5 @@ def carry_regions_into_checkpoints() -> None:
         module._checkpoint_without_reentrant_generator = _tying(
             module._checkpoint_without_reentrant_generator, 0
         )
+        module._get_autocast_kwargs = _without_fp32(module._get_autocast_kwargs)
         _wrapped.set()

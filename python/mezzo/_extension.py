@@ -24,7 +24,9 @@ if torch.__version__.split(".")[:2] != _BUILT_FOR.split("."):
 from mezzo import _core  # noqa: E402
 from mezzo import _torch as native  # noqa: E402
 
-__all__ = ["TORCH_DTYPES", "native"]
+__all__ = ["NARROW", "TORCH_DTYPES", "native"]
+
+NARROW = (torch.float16, torch.bfloat16)
 
 TORCH_DTYPES = {
     _core.Dtype.fp32: torch.float32,

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 
 if TYPE_CHECKING:
     from mezzo._optimizer import OptimizerState
 
-_NARROW = (torch.float16, torch.bfloat16)
 # At O3 these are stored as the fused step stores them. Other state stays in fp32.
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
@@ -53,7 +52,7 @@ def step_with_closure(
     caller = native.ThreadState.capture()
     with torch.enable_grad():
         first_loss = closure()
-    verdict = control.inspect()
+    verdict = control.inspect(state.member)
     unused_losses = [first_loss]
 
     def evaluate() -> Any:
@@ -68,7 +67,7 @@ def step_with_closure(
                 loss = closure()
         finally:
             inner.restore()
-        verdict = control.inspect()
+        verdict = control.inspect(state.member)
         if not verdict.finite:
             raise _OverflowError
         _lend(state, verdict.clip)
@@ -111,9 +110,12 @@ def _lend(state: "OptimizerState", clip: float) -> None:
     # library's optimizer may keep it so on purpose.
     for entry in optimizer.state.values() if descends_from_torch(optimizer) else ():
         for key, value in entry.items():
-            if isinstance(value, torch.Tensor) and value.dtype in _NARROW:
+            if isinstance(value, torch.Tensor) and value.dtype in NARROW:
                 entry[key] = value.float()
-    _seat(optimizer, [parameter.lend_stand_in(clip) for parameter in state.parameters])
+    stand_ins = [parameter.lend_stand_in(clip) for parameter in state.parameters]
+    for stand_in, parameter in zip(stand_ins, state.parameters, strict=True):
+        vars(stand_in).update(vars(parameter.weight))  # Such as a multiplier of the learning rate.
+    _seat(optimizer, stand_ins)
 
 
 def _take_back(state: "OptimizerState") -> None:

@@ -3,17 +3,20 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from mezzo import _core, _weights
 from mezzo._dtypes import parse_dtype
-from mezzo._extension import TORCH_DTYPES, native
+from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._outputs import cast_outputs
 from mezzo._regions import prepare_for
 from mezzo._settings import Settings
+
+if TYPE_CHECKING:
+    from mezzo._optimizer import OptimizerState
 
 _ATTRIBUTE = "_mezzo"
 
@@ -32,7 +35,8 @@ class ModelState:
         self.policy = settings.policy._native
         output = settings.output_dtype
         self.output_dtype = None if output is None else TORCH_DTYPES[parse_dtype(output, "type")]
-        self.backup: native.BufferBackup | None = None  # Once an optimizer can skip a step.
+        self.backup = native.BufferBackup()
+        self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelState, (self.settings,)
@@ -72,31 +76,62 @@ class ModuleState:
         return "forward"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        model, forward, running = self.model, self.__wrapped__, native.current_model()
-        if running != model.id:
-            self._back_up_buffers()
-            outer = native.enter_model(model.dtype, model.policy, self.path, model.id)
+        return self._run(self.__wrapped__, args, kwargs)
+
+    def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
+        module = self.module
+        return self._run(type(module)._call_impl.__get__(module), args, kwargs)
+
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if native.current_model() != self.model.id:
+            return self._run_as_outermost(function, args, kwargs)
+        if self._needs_casts_that_are_off():
+            outer = native.enter_following()
         elif native.has_scopes():
             outer = native.enter_scope(self.path)
         else:
-            return forward(*args, **kwargs)
+            return function(*args, **kwargs)
         try:
-            output = forward(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             outer.restore()
-        if running or model.output_dtype is None:
+
+    def _needs_casts_that_are_off(self) -> bool:
+        """`with torch.autocast(enabled=False): layer(x.float())` counts on fp32 weights."""
+        if torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda"):
+            return False
+        return any(
+            weight.dtype in NARROW
+            and not torch.is_autocast_enabled("cpu" if weight.is_cpu else "cuda")
+            for weight in _weights.own_weights(self.module).values()
+        )
+
+    def _run_as_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        model = self.model
+        caller_casts = native.current_model() and torch.is_autocast_enabled("cpu")
+        trains = bool(model.optimizers) and _leads_to_backward()
+        if trains:
+            for optimizer in model.optimizers:
+                optimizer.take_parameters()
+            self._show_buffers()
+        outer = native.enter_model(model.dtype, model.policy, self.path, model.id)
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            outer.restore()
+        if trains:
+            self._show_buffers()
+        if caller_casts or model.output_dtype is None:
             return output
         return cast_outputs(output, model.output_dtype)
 
-    def _back_up_buffers(self) -> None:
-        backup = self.model.backup
-        if backup is None or not _leads_to_backward():
-            return
+    def _show_buffers(self) -> None:
         for module in self.module.modules():
             if module.training:
                 for name, buffer in module._buffers.items():
                     if buffer is not None:
-                        backup.remember(name, buffer)
+                        self.model.backup.show(id(module), name, buffer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         current = _weights.own_weights(self.module)
@@ -127,6 +162,7 @@ def attach(module: nn.Module, model: ModelState, path: str) -> None:
     if state is None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
         module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
+        module.__dict__["_call_impl"] = state.call_with_hooks
         module.register_load_state_dict_pre_hook(before_load)
     state.model, state.path = model, path
     state.parameters = {
@@ -142,9 +178,8 @@ def before_load(
     if state is None:
         return
     if not prefix:
-        _weights.require_same_shapes(module, stored)
-    if state.model.backup is not None:
-        state.model.backup.clear()
+        _weights.require_fit(module, stored)
+    state.model.backup.clear()
     assign = metadata.get("assign_to_params_buffers", False)
     exact = state.model.settings.exact
     state.parameters |= _weights.load_weights(module, stored, prefix, exact=exact, assign=assign)

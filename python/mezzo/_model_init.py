@@ -13,13 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from mezzo import _core
 from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
-from mezzo._extension import TORCH_DTYPES
+from mezzo._extension import NARROW, TORCH_DTYPES
 from mezzo._policy import Policy, PolicyLike, as_policy
 from mezzo._regions import Region
 from mezzo._scopes import join_path, module_paths
 from mezzo._weights import own_weights
-
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 class model_init(Region):  # noqa: N801
@@ -123,6 +121,16 @@ class _DrawInFp32(TorchFunctionMode):
         | {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_}
     )
 
+    _REFINEMENTS = frozenset(
+        getattr(torch.Tensor, f"{name}_")
+        for name in ("erfinv", "log", "exp", "mul", "div", "add", "sub", "clamp", "fmod")
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The last draw, for the in-place ops that follow it: `uniform_(-1, 1).erfinv_()`.
+        self._drawn: torch.Tensor | None = None
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -132,13 +140,22 @@ class _DrawInFp32(TorchFunctionMode):
     ) -> Any:
         kwargs = dict(kwargs or {})
         target = args[0] if args else kwargs.get("tensor")
-        if not isinstance(target, torch.Tensor) or target.dtype not in _NARROW:
+        if not isinstance(target, torch.Tensor) or target.dtype not in NARROW or target.is_meta:
+            self._drawn = None
             return func(*args, **kwargs)
         if func is torch.linalg.qr:
             return func(target.float(), *args[1:], **kwargs)
-        if func not in self._DRAWS:
+        if func in self._DRAWS:
+            self._drawn = None  # Freed first.
+            self._drawn = torch.empty_like(target, dtype=torch.float32)
+        elif func not in self._REFINEMENTS or not self._stands_for(target):
             return func(*args, **kwargs)
         kwargs.pop("tensor", None)
-        drawn = func(torch.empty_like(target, dtype=torch.float32), *args[1:], **kwargs)
         with torch.no_grad():
-            return target.copy_(drawn)
+            return target.copy_(func(self._drawn, *args[1:], **kwargs))
+
+    def _stands_for(self, target: torch.Tensor) -> bool:
+        drawn = self._drawn
+        return (
+            drawn is not None and drawn.device == target.device and drawn.to(target).equal(target)
+        )

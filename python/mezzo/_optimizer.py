@@ -43,7 +43,7 @@ class OptimizerState:
         self.peers: list[weakref.ref[Optimizer]] = []  # All the members, this one too.
         self.parameters: list[native.Parameter] = []
         # Where each meta weight was, because giving a model memory replaces its parameters.
-        self.meta_homes: dict[torch.Tensor, tuple[nn.Module, str]] = {}
+        self.meta_homes: dict[torch.Tensor, list[tuple[nn.Module, str]]] = {}
         own_step = optimizer.__dict__.get("step")
         self._own_step = None if hasattr(own_step, "_wrapped_by_lr_sched") else own_step
 
@@ -60,9 +60,11 @@ class OptimizerState:
         """Groups may have been added, and weights thawed or moved, since the last call."""
         for reference in self.peers:
             if (peer := reference()) is not None:
-                state_of(peer)._take_parameters()
+                state_of(peer).take_parameters()
 
-    def _take_parameters(self) -> None:
+    def take_parameters(self) -> None:
+        if self._optimizer() is None:
+            return
         if self.meta_homes:
             self._replace_meta_weights()
         weights = weights_of(self.optimizer)
@@ -72,18 +74,20 @@ class OptimizerState:
         self.control.set_parameters(self.member, self.parameters)
 
     def _replace_meta_weights(self) -> None:
-        seen = set()
+        successors = {}
+        for old, homes in self.meta_homes.items():
+            new, *others = (getattr(module, name) for module, name in homes)
+            if any(other is not new for other in others):
+                raise ValueError(
+                    f"a weight of shape {tuple(old.shape)} was tied on the meta device, but "
+                    f"to_empty has untied it; tie it again, as with model.tie_weights()"
+                )
+            successors[old] = new
         for group in self.optimizer.param_groups:
-            weights = []
-            for old in group["params"]:
-                module, name = self.meta_homes.get(old, (None, ""))
-                new = old if module is None else getattr(module, name)
-                if not new.is_meta:
-                    self.meta_homes.pop(old, None)
-                if new not in seen:
-                    seen.add(new)
-                    weights.append(new)
-            group["params"][:] = weights
+            group["params"][:] = [successors.get(old, old) for old in group["params"]]
+        self.meta_homes = {
+            new: self.meta_homes[old] for old, new in successors.items() if new.is_meta
+        }
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         optimizer = self.optimizer
@@ -141,20 +145,21 @@ def state_of(optimizer: Optimizer) -> OptimizerState:
 
 def attach(optimizers: list[Optimizer], modules: list[nn.Module], settings: Settings) -> None:
     control = native.StepControl(settings.options(), len(optimizers))
-    for model in _model.models_among(modules):
-        model.backup = model.backup or native.BufferBackup()
+    models = _model.models_among(modules)
+    for model in models:
         control.add_backup(model.backup)
-    meta_homes: dict[torch.Tensor, tuple[nn.Module, str]] = {
-        weight: (module, name)
-        for module in reversed(modules)
-        for name, weight in _weights.own_weights(module).items()
-        if weight.is_meta
-    }
+    meta_homes: dict[torch.Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in modules:
+        for name, weight in _weights.own_weights(module).items():
+            if weight.is_meta:
+                meta_homes.setdefault(weight, []).append((module, name))
     for member, optimizer in enumerate(optimizers):
         state = OptimizerState(optimizer, control, member, settings)
         state.peers = [weakref.ref(peer) for peer in optimizers]
         state.meta_homes = {w: meta_homes[w] for w in weights_of(optimizer) if w in meta_homes}
         _take_over(optimizer, state)
+        for model in models:
+            model.optimizers.add(state)
     state_of(optimizers[0]).synchronize()
 
 

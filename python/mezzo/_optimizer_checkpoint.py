@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import Optimizer
 
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 from mezzo._general_step import descends_from_torch
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class _Load:
         # torch has cast the state of each 16-bit weight to 16 bits.
         for index, entry in self._entries.items():
             weight = state.parameters[index].weight
-            narrow = weight.dtype in {torch.float16, torch.bfloat16}
+            narrow = weight.dtype in NARROW
             loaded = state.optimizer.state[weight]
             state.optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
         if self._control_state is not None:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
-_CACHE_NAMES = frozenset({"past_key_values", "past_key_value", "past", "presents", "mems"})
+_CACHE_NAMES = frozenset(
+    {"past_key_values", "past_key_value", "past", "presents", "mems", "cache_params"}
+)
 
 
 def _is_cache(name: object) -> bool:
-    return isinstance(name, str) and (name in _CACHE_NAMES or "cache" in name.split("_"))
+    return isinstance(name, str) and (name in _CACHE_NAMES or name.endswith("cache"))
 
 
 def cast_outputs(value: Any, dtype: torch.dtype) -> Any:

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 
 # An index only. Each entry is kept alive by its module and its optimizers, and keeps its tensor.
 _by_tensor: weakref.WeakValueDictionary[int, native.Parameter] = weakref.WeakValueDictionary()
+# From a weight that `load_state_dict(assign=True)` has replaced to a weak reference to the new one.
+_successors = WeakIdKeyDictionary()
 
 
 def register(parameter: native.Parameter) -> native.Parameter:
@@ -44,18 +47,20 @@ def fp32_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def _fp32_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if isinstance(tensor, nn.Parameter) and tensor.dtype in {torch.float16, torch.bfloat16}:
+    if isinstance(tensor, nn.Parameter) and tensor.dtype in NARROW:
         return parameter_of(tensor, exact=False).value()
     return tensor.detach().clone()
 
 
-def require_same_shapes(model: nn.Module, state: dict[str, Any]) -> None:
+def require_fit(model: nn.Module, state: dict[str, Any]) -> None:
     """torch itself finds a mismatch only after it has loaded all the other weights."""
     for name, weight in model.named_parameters(remove_duplicate=False):
         stored = state.get(name)
-        if not isinstance(stored, torch.Tensor) or stored.shape == weight.shape:
+        if not isinstance(stored, torch.Tensor):
             continue
-        if weight.dim() > 0 or stored.numel() != 1:
+        if weight.dtype == torch.float16 and stored.is_floating_point():
+            native.require_fp16_range(stored, name)
+        if stored.shape != weight.shape and (weight.dim() > 0 or stored.numel() != 1):
             raise RuntimeError(
                 f"size mismatch for {name}: the checkpoint has shape {tuple(stored.shape)}, but "
                 f"the model has {tuple(weight.shape)}. Nothing was loaded; load it into the model "
@@ -73,20 +78,25 @@ def load_weights(
     loaded = {}
     for name, weight in own_weights(module).items():
         stored = state.get(prefix + name)
-        narrow = weight.dtype in {torch.float16, torch.bfloat16}
-        if not isinstance(stored, torch.Tensor) or not stored.is_floating_point():
+        if not isinstance(stored, torch.Tensor) or stored.shape != weight.shape or stored.is_meta:
             continue
-        if stored.shape != weight.shape or stored.is_meta or not (narrow or assign):
+        if not (stored.is_floating_point() and weight.is_floating_point()):
             continue
-        if assign and (stored.dtype == weight.dtype or not weight.is_floating_point()):
-            continue
-        target = weight
-        if assign:
-            target = nn.Parameter(
-                torch.empty_like(stored, dtype=weight.dtype), weight.requires_grad
-            )
-        if not target.is_meta:
+        target = _successor(weight, stored) if assign else weight
+        if assign or (target.dtype in NARROW and not target.is_meta):
             loaded[name] = parameter_of(target, exact)
-            loaded[name].load(stored)
+            if not (assign and target.is_set_to(stored)):
+                loaded[name].load(stored)
             state[prefix + name] = target
     return loaded
+
+
+def _successor(weight: nn.Parameter, stored: torch.Tensor) -> nn.Parameter:
+    """What takes the place of `weight`: the same in each of its places, so that a tie holds."""
+    successor: nn.Parameter | None = _successors.get(weight, lambda: None)()
+    if successor is None:
+        same_type = stored.dtype == weight.dtype
+        data = stored.detach() if same_type else torch.empty_like(stored, dtype=weight.dtype)
+        successor = nn.Parameter(data, weight.requires_grad)
+        _successors[weight] = weakref.ref(successor)
+    return successor

@@ -34,6 +34,7 @@ void bind_regions(py::module_& module) {
   module.def(
       "enter_region", [](Dtype dtype, const Policy& policy) { return enter_region(dtype, policy); },
       ReleaseGil());
+  module.def("enter_following", &enter_following, ReleaseGil());
   module.def("enter_fp32", &enter_fp32, ReleaseGil());
   module.def(
       "enter_model",
@@ -69,6 +70,7 @@ void bind_options(py::module_& module) {
       }));
   py::class_<Site>(module, "Site")
       .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
+  module.def("require_fp16_range", &require_fp16_range);
   module.def("convert_weights", [](const std::vector<Site>& sites, const Options& options) {
     convert_weights(sites, options);
   });
@@ -100,7 +102,7 @@ void bind_parameter(py::module_& module) {
   module.def("round_at_random", &round_at_random);
   py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
       .def(py::init())
-      .def("remember", &BufferBackup::remember)
+      .def("show", &BufferBackup::show)
       .def("clear", &BufferBackup::clear);
 }
 

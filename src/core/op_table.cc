@@ -120,7 +120,7 @@ std::string canonical_op_name(std::string_view name) {
 
 std::vector<std::string> ops_named(std::string_view name, std::string_view place) {
   name = trim(name);
-  if (std::string op = canonical_op_name(name); find_op(op) != nullptr || is_custom(op)) {
+  if (const std::string op = canonical_op_name(name); find_op(op) != nullptr || is_custom(op)) {
     return {op};
   }
   if (const auto found = ops_by_short_name().find(folded(name));

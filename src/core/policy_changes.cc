@@ -46,7 +46,7 @@ class Reader {
   explicit Reader(std::string origin) : origin_(std::move(origin)) {}
 
   PolicyChanges read(std::string_view text) {
-    toml::table document = parse(text);
+    const toml::table document = parse(text);
     check_version(document);
     PolicyChanges changes;
     for (const auto& [key, node] : entries_of(document)) {

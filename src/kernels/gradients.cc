@@ -20,8 +20,8 @@ namespace {
 template <class Format, bool kScaled>
 double sum_squares(const void* values, float factor, const Chunk& chunk) {
   const auto add_square = [&](Floats& sum, auto at) HWY_ATTR {
-    Floats value = Format::load(values, at);
-    if constexpr (kScaled) value = hn::Mul(value, splat(factor));
+    const Floats loaded = Format::load(values, at);
+    const Floats value = kScaled ? hn::Mul(loaded, splat(factor)) : loaded;
     sum = hn::MulAdd(value, value, sum);
   };
   // Four sums hide the latency of the additions.

@@ -112,27 +112,8 @@ bool is_ordinary_attention(std::span<c10::IValue> a) {
          (!mask || (mask->is_floating_point() && !a[5].toBool()));
 }
 
-}  // namespace
-
-void run_flash_attention_widened(Call& call) {
-  if (!allows_functions(call)) {
-    run_between_casts(call);
-    return;
-  }
-  const std::span<c10::IValue> a = call.arguments();
-  const RouteGuard guard;
-  call.finish(FlashAttention::apply(a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), &call));
-}
-
-// PyTorch's own version computes in fp32 too, but saves everything in fp32.
 // (query, key, value, mask, dropout, causal, dropout_mask, scale, grouped)
-void run_math_attention_widened(Call& call) {
-  const std::span<c10::IValue> a = call.arguments();
-  if (!allows_functions(call) || !is_ordinary_attention(a)) {
-    run_between_casts(call);
-    return;
-  }
-  const RouteGuard guard;
+variable_list compose_attention(std::span<c10::IValue> a) {
   const at::Tensor& query = a[0].toTensor();
   const auto operand = [&](size_t i) {
     return a[8].toBool() ? ungrouped(a[i].toTensor(), query.size(-3)) : a[i].toTensor();
@@ -147,7 +128,22 @@ void run_math_attention_widened(Call& call) {
   }
   const at::Tensor weights =
       at::dropout(RoundedSoftmax::apply(scores, query.scalar_type()), a[4].toDouble(), true);
-  call.finish({broadcast_product(weights, operand(2), query.scalar_type(), 1), weights});
+  return {broadcast_product(weights, operand(2), query.scalar_type(), 1), weights};
+}
+
+}  // namespace
+
+void run_flash_attention_widened(Call& call) {
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return FlashAttention::apply(a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), &call);
+  });
+}
+
+// PyTorch's own version computes in fp32 too, but saves everything in fp32.
+void run_math_attention_widened(Call& call) {
+  allows_functions(call) && is_ordinary_attention(call.arguments())
+      ? run_with_functions(call, compose_attention)
+      : run_between_casts(call);
 }
 
 }  // namespace mezzo

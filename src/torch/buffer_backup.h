@@ -2,9 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <map>
 #include <mutex>
-#include <string_view>
-#include <unordered_map>
+#include <set>
+#include <string>
+#include <utility>
 
 namespace mezzo {
 
@@ -12,23 +15,33 @@ namespace mezzo {
 // that is skipped leaves no trace in them.
 class BufferBackup {
  public:
-  // Keeps the first copy that it is given of each buffer. `name` is the one in its own module.
-  void remember(std::string_view name, const at::Tensor& buffer);
+  // To be called before and after a forward pass, which may replace the tensor. Keeps a copy of
+  // the first one that it is shown under this name in this module.
+  void show(std::uintptr_t module, const std::string& name, const at::Tensor& buffer);
 
   // Puts back the running statistics of norms, and any other buffer that is no longer finite.
   void roll_back();
 
+  // Puts back only statistics that are no longer finite, as after a pass for another model's step.
+  void commit();
+
   void clear();
 
  private:
+  using Place = std::pair<std::uintptr_t, std::string>;
+
   struct Entry {
     at::Tensor buffer;
+    std::int64_t version = 0;
     at::Tensor copy;
     bool statistic = false;
   };
 
+  static void put_back(const Entry& entry, bool if_finite);
+
   std::mutex mutex_;  // Forward passes may run on several threads.
-  std::unordered_map<const void*, Entry> entries_;
+  std::map<Place, Entry> entries_;
+  std::set<Place> written_;  // By some forward pass.
 };
 
 }  // namespace mezzo

@@ -12,9 +12,9 @@ namespace mezzo {
 // stack until it has run, and its results after that.
 class Call {
  public:
-  Call(const OpFacts& facts, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-       c10::DispatchKey key, c10::Stack& stack)
-      : facts_(&facts), op_(op), keys_(keys), key_(key), stack_(&stack) {}
+  Call(const OpFacts& facts, c10::OperatorHandle op, c10::DispatchKeySet keys, c10::DispatchKey key,
+       c10::Stack& stack)
+      : facts_(&facts), op_(std::move(op)), keys_(keys), key_(key), stack_(&stack) {}
 
   [[nodiscard]] const OpFacts& facts() const { return *facts_; }
   [[nodiscard]] const c10::OperatorHandle& op() const { return op_; }
@@ -62,11 +62,11 @@ void map_tensors(c10::IValue& value, const Map& map) {
   if (value.isTensor()) {
     value = map(value.toTensor());
   } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    c10::impl::GenericList list = value.toList().copy();
+    const c10::impl::GenericList list = value.toList().copy();
     for (size_t i = 0; i < list.size(); ++i) {
       if (list.get(i).isTensor()) list.set(i, map(list.get(i).toTensor()));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

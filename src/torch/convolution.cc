@@ -47,21 +47,17 @@ struct Convolution : Function<Convolution> {
 }  // namespace
 
 void run_convolution_widened(Call& call) {
-  if (!allows_functions(call)) {
-    run_between_casts(call);
-    return;
-  }
-  const std::span<c10::IValue> a = call.arguments();
-  const std::optional<at::Tensor> bias = optional_tensor(a[2]);
-  const Geometry geometry = {.stride = a[3].toIntVector(),
-                             .padding = a[4].toIntVector(),
-                             .dilation = a[5].toIntVector(),
-                             .transposed = a[6].toBool(),
-                             .output_padding = a[7].toIntVector(),
-                             .groups = a[8].toInt(),
-                             .bias_shape = bias ? bias->sizes().vec() : std::vector<int64_t>()};
-  const RouteGuard guard;
-  call.finish(Convolution::apply(a[0].toTensor(), a[1].toTensor(), bias, &geometry));
+  run_with_functions(call, [](std::span<c10::IValue> a) {
+    const std::optional<at::Tensor> bias = optional_tensor(a[2]);
+    const Geometry geometry = {.stride = a[3].toIntVector(),
+                               .padding = a[4].toIntVector(),
+                               .dilation = a[5].toIntVector(),
+                               .transposed = a[6].toBool(),
+                               .output_padding = a[7].toIntVector(),
+                               .groups = a[8].toInt(),
+                               .bias_shape = bias ? bias->sizes().vec() : std::vector<int64_t>()};
+    return Convolution::apply(a[0].toTensor(), a[1].toTensor(), bias, &geometry);
+  });
 }
 
 }  // namespace mezzo

@@ -1,4 +1,4 @@
-// The CPU's backward kernels of these ops add into 16-bit totals, so that a bias of a layer norm
+// The CPU's kernels of these ops add into 16-bit totals, so that a bias of a layer norm
 // over 8,192 rows gets a gradient of 512 in bf16, and a row that is looked up 1,000 times gets 256.
 
 #include <ATen/ops/_unique2.h>
@@ -72,42 +72,63 @@ struct Embedding : Function<Embedding> {
   }
 };
 
-bool is_trained_table(const at::Tensor& tensor) {
-  return records_gradient(tensor) &&
-         (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
+bool is_weight(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+}
+
+// A mask picks each element at most once.
+bool may_repeat(const c10::IValue& indices) {
+  bool repeats = false;
+  for_each_tensor(indices,
+                  [&](const at::Tensor& index) { repeats |= index.scalar_type() != at::kBool; });
+  return repeats;
 }
 
 }  // namespace
 
 // (input, shape, weight, bias, eps)
 void run_layer_norm(Call& call) {
-  if (!allows_functions(call)) {
-    run_between_casts(call);
-    return;
-  }
-  const std::span<c10::IValue> a = call.arguments();
-  const RouteGuard guard;
-  call.finish(
-      LayerNorm::apply(a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3]), &call));
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return LayerNorm::apply(a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3]), &call);
+  });
 }
 
 // (weight, indices, padding_idx, scale_grad_by_freq, sparse)
 void run_embedding(Call& call) {
-  const std::span<c10::IValue> a = call.arguments();
-  const at::Tensor& weight = a[0].toTensor();
-  if (!records_gradient(weight) || a[4].toBool() || weight.dim() != 2) {
+  const at::Tensor& weight = call.arguments()[0].toTensor();
+  if (!records_gradient(weight) || call.arguments()[4].toBool() || weight.dim() != 2) {
     call.run();
-  } else if (!allows_functions(call)) {
-    run_between_casts(call);
-  } else {
-    const RouteGuard guard;
-    call.finish(Embedding::apply(weight, a[1].toTensor(), a[2].toInt(), a[3].toBool()));
+    return;
   }
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return Embedding::apply(weight, a[1].toTensor(), a[2].toInt(), a[3].toBool());
+  });
 }
 
-// For an activation, saving it and an fp32 gradient of its size would cost more than it gains.
+// Picking from an activation, such as from logits, is not worth an fp32 copy of it.
 void run_lookup(Call& call) {
-  is_trained_table(call.arguments()[0].toTensor()) ? run_recomputed(call) : call.run();
+  const at::Tensor& source = call.arguments()[0].toTensor();
+  records_gradient(source) && is_weight(source) ? run_between_casts(call) : call.run();
+}
+
+void run_index(Call& call) {
+  records_gradient(call.arguments()[0].toTensor()) && may_repeat(call.arguments()[1])
+      ? run_between_casts(call)
+      : call.run();
+}
+
+void run_accumulation(Call& call) {
+  const c10::FunctionSchema& schema = call.op().schema();
+  const std::optional<int> flag = schema.argumentIndexWithName("accumulate");
+  if (flag && !call.arguments()[*flag].toBool()) {
+    call.run();
+    return;
+  }
+  const at::Tensor total = call.arguments()[0].toTensor();
+  run_between_casts(call);
+  if (!schema.is_mutable()) return;
+  total.copy_(call.results()[0].toTensor());
+  call.results()[0] = total;
 }
 
 }  // namespace mezzo

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "torch/call.h"
+#include "torch/routes.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -17,9 +18,13 @@ using torch::autograd::Function;
 using torch::autograd::variable_list;
 
 // Kernels below autograd call other ops with tensors that still say that they require gradients.
-inline bool records_gradient(const at::Tensor& tensor) {
-  return tensor.requires_grad() && at::GradMode::is_enabled() &&
+inline bool autograd_records() {
+  return at::GradMode::is_enabled() &&
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+inline bool records_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && autograd_records();
 }
 
 // A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
@@ -63,12 +68,17 @@ Notes& saved_notes(AutogradContext* context) {
   return static_cast<SavedNotes<Notes>&>(*context->saved_data["notes"].toCapsule()).notes;
 }
 
-// Runs a route's functions: unseen by autocast, and recorded only where an op would be.
-class RouteGuard {
-  NoAutocast no_autocast_;
-  at::AutoGradMode mode_{
-      at::GradMode::is_enabled() &&
-      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality)};
-};
+// Ends the call with what `compute` makes of its arguments: unseen by autocast, and recorded only
+// where an op would be. Where no function can run, plain casts do.
+template <class Compute>
+void run_with_functions(Call& call, const Compute& compute) {
+  if (!allows_functions(call)) {
+    run_between_casts(call);
+    return;
+  }
+  const NoAutocast no_autocast;
+  const at::AutoGradMode mode(autograd_records());
+  call.finish(compute(call.arguments()));
+}
 
 }  // namespace mezzo

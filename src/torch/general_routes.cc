@@ -147,13 +147,13 @@ void run_recomputed(Call& call) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) { inputs.push_back(tensor); });
     own_generator |= argument.isGenerator();
   }
-  if (std::ranges::none_of(inputs, records_gradient) || own_generator || !allows_functions(call) ||
+  if (std::ranges::none_of(inputs, records_gradient) || own_generator ||
       !std::ranges::all_of(call.op().schema().returns(), is_tensor)) {
     run_between_casts(call);
     return;
   }
-  const RouteGuard guard;
-  call.finish(Recomputed::apply(at::TensorList(inputs), &call));
+  run_with_functions(
+      call, [&](auto /*arguments*/) { return Recomputed::apply(at::TensorList(inputs), &call); });
 }
 
 }  // namespace mezzo

@@ -153,7 +153,7 @@ void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
     optimizer.step([&] {
       stand_ins.take_back();
       const at::Tensor loss = closure();
-      verdict = control.inspect();
+      verdict = control.inspect(0);
       if (!verdict.finite) throw Overflow();
       stand_ins.lend(verdict);
       return loss;

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
+#include <c10/core/InferenceMode.h>
 
 #include "core/formats.h"
 #include "torch/tensors.h"
@@ -61,6 +62,9 @@ at::Tensor dithered(const at::Tensor& values, Dtype dtype, std::uint32_t noise_k
 
 // Masters are bookkeeping, whatever modes the caller is in.
 struct Bookkeeping {
+  explicit Bookkeeping(const at::Tensor& weight) : inference(weight.is_inference()) {}
+
+  c10::InferenceMode inference;
   at::NoGradGuard no_grad;
   NoAutocast no_autocast;
 };
@@ -68,7 +72,7 @@ struct Bookkeeping {
 }  // namespace
 
 void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key) {
-  const Bookkeeping guard;
+  const Bookkeeping guard(target);
   if (!fits_span(target)) {
     target.copy_(dithered(values, dtype_of(target), noise_key));
     return;
@@ -110,7 +114,7 @@ kernels::Weights Master::for_kernels() {
 }
 
 at::Tensor Master::value() const {
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   if (!hidden().defined()) return widen(weight_.detach());
   const at::Tensor extra = laid_out_like(hidden_, weight_, hidden_type());
   if (!fits_span(weight_)) return join(weight_.detach(), extra);
@@ -125,7 +129,7 @@ at::Tensor Master::value() const {
 
 at::Tensor Master::shared_value() {
   if (!wants_hidden() || weight_.scalar_type() != at::kHalf) return value();
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   make_hidden();
   return hidden_.copy_(value());
 }
@@ -142,12 +146,12 @@ void Master::write(const at::Tensor& values) {
 }
 
 void Master::update(const at::Tensor& values, std::uint32_t noise_key) {
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   wants_hidden() ? write(values) : round_at_random(values, weight_, noise_key);
 }
 
 void Master::load(const at::Tensor& values) {
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   const bool trained = weight_.requires_grad() || hidden().defined();
   if (wants_hidden() && trained && values.scalar_type() != weight_.scalar_type()) {
     write(values);
@@ -163,7 +167,7 @@ void Master::load(const at::Tensor& values) {
 }
 
 void Master::restore_hidden(const at::Tensor& hidden) {
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   if (!wants_hidden() || hidden.scalar_type() != hidden_type()) return;
   hidden_ = at::empty_like(weight_, hidden_type()).copy_(hidden);
   awaits_weights_ = true;
@@ -171,7 +175,7 @@ void Master::restore_hidden(const at::Tensor& hidden) {
 
 void Master::convert(at::ScalarType type) {
   if (weight_.scalar_type() == type) return;
-  const Bookkeeping guard;
+  const Bookkeeping guard(weight_);
   const at::Tensor values = weight_.is_meta() ? at::Tensor() : value();
   const at::Tensor gradient = std::exchange(weight_.mutable_grad(), {});
   weight_.set_data(at::empty_like(weight_, type));

@@ -90,17 +90,21 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Route>>({
     {"aten::gru", run_recomputed},
     {"aten::rnn_tanh", run_recomputed},
     {"aten::rnn_relu", run_recomputed},
-    // The CPU's backward kernels of the rest sum in 16 bits.
+    // The CPU's kernels of the rest sum in 16 bits.
     {"aten::layer_norm", run_in_parts},
     {"aten::native_layer_norm", run_layer_norm},
     {"aten::embedding", run_embedding},
     {"aten::embedding_bag", run_lookup},
-    {"aten::index", run_lookup},
+    {"aten::index", run_index},
     {"aten::index_select", run_lookup},
     {"aten::gather", run_lookup},
     {"aten::take", run_lookup},
     {"aten::take_along_dim", run_lookup},
     {"aten::repeat_interleave", run_lookup},
+    {"aten::index_add", run_accumulation},
+    {"aten::index_put", run_accumulation},
+    {"aten::put", run_accumulation},
+    {"aten::col2im", run_accumulation},
 });
 
 bool contains(Names names, std::string_view name) {
@@ -130,6 +134,9 @@ Route route_of(const c10::OperatorHandle& op, const OpFacts& facts) {
   if (facts.custom) return run_in_parts;
   const auto* const listed =
       std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
+  const bool in_place = op.schema().name().ends_with('_');
+  if (in_place && listed != kRoutes.end() && listed->second == run_accumulation)
+    return listed->second;
   if (op.schema().is_mutable()) return nullptr;
   // An overload that takes a type for its result chooses its own kernel.
   if (facts.multiplies && op.schema().argumentIndexWithName("out_dtype")) return nullptr;

@@ -105,10 +105,11 @@ Optimizer::~Optimizer() = default;
 
 Autocast Optimizer::autocast(const std::string& scope) {
   if (current_region() == nullptr && at::GradMode::is_enabled()) {
+    impl_->synchronize();
     for_each_module(*impl_->model, "", [&](const torch::nn::Module& module, const std::string&) {
       if (!module.is_training()) return;
       for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-        impl_->backup->remember(item.key(), item.value());
+        impl_->backup->show(reinterpret_cast<std::uintptr_t>(&module), item.key(), item.value());
       }
     });
   }

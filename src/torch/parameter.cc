@@ -1,10 +1,11 @@
 #include "torch/parameter.h"
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
+
+#include <cmath>
 
 #include "core/formats.h"
 #include "kernels/gradients.h"
@@ -37,6 +38,7 @@ bool Parameter::Seen::is(const at::Tensor& tensor) const {
 }
 
 bool Parameter::Seen::is_unchanged(const at::Tensor& tensor) const {
+  if (!tensor.defined()) return tensor_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
   return is(tensor) && (tensor.is_inference() || tensor._version() == version_);
 }
 
@@ -66,8 +68,12 @@ void Parameter::use_fp32_gradients() {
 
 at::Tensor Parameter::receive(const at::Tensor& addend) {
   const NoAutocast no_autocast;
-  const at::Tensor& sum = weight().grad();
   const double scale = expected_scale_ == 0 ? 1 : expected_scale_;
+  if (!weight().grad().defined() && published() && stand_in_.grad().defined()) {
+    weight().mutable_grad() = at::zeros_like(weight(), addend.scalar_type());
+    source_.remember(weight().grad());
+  }
+  const at::Tensor& sum = weight().grad();
   // A gradient that was zeroed in place is as good as none.
   const bool suspect = overflowed_ || (unscaled_ && expected_scale_ != 0);
   if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
@@ -98,8 +104,7 @@ void Parameter::rescale(double scale) {
     sum.mul_(scale / scale_);
     carry_.reset();
   }
-  published_ = {};
-  if (stand_in_.defined()) stand_in_.mutable_grad().reset();
+  withdraw();
   scale_ = scale;
 }
 
@@ -123,13 +128,23 @@ void Parameter::add_with_carry(const at::Tensor& addend) {
 
 void Parameter::adopt_gradient(double scale) {
   const at::Tensor& sum = weight().grad();
-  if (pending_ || !sum.defined() || settled_.is_unchanged(sum)) return;
-  scale_ = scale;
+  const bool replaced = sum.defined() && !settled_.is_unchanged(sum);
+  if (pending_ || !(replaced || (published() && stand_in_.grad().defined()))) return;
+  if (replaced) scale_ = scale;
   pending_ = true;
   ++arrivals_;
 }
 
-bool Parameter::published() const { return published_.is_unchanged(weight().grad()); }
+bool Parameter::published() const {
+  const bool has_own = handed_out_ || (stand_in_.defined() && stand_in_.grad().defined());
+  return has_own && source_.is_unchanged(weight().grad());
+}
+
+void Parameter::withdraw() {
+  handed_out_ = false;
+  source_.remember(weight().grad());
+  if (stand_in_.defined()) stand_in_.mutable_grad().reset();
+}
 
 Gradient Parameter::gradient() const {
   if (published()) return {.values = stand_in_.grad()};
@@ -149,7 +164,8 @@ void Parameter::fill_stand_in() {
   stand_in_.mutable_grad() =
       sum.defined() ? sum.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier)
                     : sum;
-  published_.remember(sum);
+  source_.remember(sum);
+  handed_out_ = true;
 }
 
 at::Tensor Parameter::unscale() {
@@ -182,13 +198,13 @@ void Parameter::take_back_stand_in(std::uint32_t noise_key) {
 void Parameter::settle() {
   pending_ = unscaled_ = overflowed_ = false;
   settled_.remember(weight().grad());
-  published_ = {};
+  withdraw();
   carry_.reset();
   if (!stand_in_.defined()) return;
-  stand_in_.mutable_grad().reset();
   const at::Tensor hidden = master_.hidden();
   if (!hidden.defined() || !stand_in_.is_alias_of(hidden)) {
-    stand_in_.set_data(at::empty({0}, stand_in_.options()));
+    // Gives up its memory, but keeps its shape for a gradient that is set by hand.
+    stand_in_.set_data(stand_in_.new_full({}, NAN).expand(weight().sizes()));
   }
 }
 

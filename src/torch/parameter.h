@@ -64,6 +64,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] bool overflowed() const { return overflowed_ && weight().grad().defined(); }
   // Whether part of the gradient came from a loss that was not scaled.
   [[nodiscard]] bool arrived_unscaled() const { return unscaled_ && weight().grad().defined(); }
+  // Whether the gradient is new since the last step.
+  [[nodiscard]] bool pending() const { return pending_; }
   // Changes whenever a gradient arrives or is set by hand.
   [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
 
@@ -87,7 +89,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   at::Tensor receive(const at::Tensor& addend);
   void rescale(double scale);
   void add_with_carry(const at::Tensor& addend);
+  // Whether the stand-in's gradient is the one that counts, and the end of that.
   [[nodiscard]] bool published() const;
+  void withdraw();
   void fill_stand_in();
 
   Master master_;
@@ -96,10 +100,11 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   double scale_ = 1;
   at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
   at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
-  Seen published_;       // The `.grad` that the stand-in's was made from.
+  Seen source_;          // The stand-in's gradient counts only while `.grad` is still this.
   Seen settled_;         // The `.grad` at the end of the last step.
   std::uint64_t arrivals_ = 0;
-  bool pending_ = false;  // The gradient is new since the last step.
+  bool pending_ = false;
+  bool handed_out_ = false;
   bool lent_ = false;
   bool unscaled_ = false;
   bool overflowed_ = false;

@@ -27,8 +27,10 @@ at::ScalarType wanted_type(const Site& site, const Options& options) {
       weight_type(options.policy, options.dtype, site.classes, site.path, weight.dim()));
 }
 
-void require_fp16_range(const Site& site) {
-  const at::Tensor weight = site.parameter->weight().detach();
+}  // namespace
+
+void require_fp16_range(const at::Tensor& values, const std::string& path) {
+  const at::Tensor weight = values.detach();
   if (weight.scalar_type() == at::kHalf || weight.is_meta() || weight.numel() == 0) return;
   const auto [low, high] = at::aminmax(weight);
   if (low.to(at::kHalf).isfinite().logical_and(high.to(at::kHalf).isfinite()).item<bool>()) return;
@@ -37,10 +39,8 @@ void require_fp16_range(const Site& site) {
   throw InputError(std::format(
       R"(the parameter "{0}" reaches {1:.4g}, and fp16 ends at 65504; use bf16, or keep it in fp32 )"
       R"(with a rule of scope "{0}" and class "fp32")",
-      site.path, largest.item<double>()));
+      path, largest.item<double>()));
 }
-
-}  // namespace
 
 void validate(const Options& options) {
   require_16_bits(options.dtype);
@@ -69,7 +69,8 @@ void convert_weights(std::span<const Site> sites, const Options& options) {
     if (type == at::kFloat) entry->second = type;
   }
   for (const Site& site : sites) {
-    if (types[site.parameter.get()] == at::kHalf) require_fp16_range(site);
+    if (types[site.parameter.get()] == at::kHalf)
+      require_fp16_range(site.parameter->weight(), site.path);
   }
   for (const Site& site : sites) {
     site.parameter->master().convert(types[site.parameter.get()]);

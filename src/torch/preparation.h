@@ -22,6 +22,9 @@ struct Site {
 // Throws InputError, naming the option that is out of range.
 void validate(const Options& options);
 
+// Throws InputError if a finite value would become infinite in fp16.
+void require_fp16_range(const at::Tensor& values, const std::string& path);
+
 // Converts all the weights, one at a time, or throws InputError and converts none.
 void convert_weights(std::span<const Site> sites, const Options& options);
 

@@ -138,10 +138,10 @@ void run_product_widened(Call& call) {
     call.run();  // For PyTorch's own error message.
     return;
   }
-  const RouteGuard guard;
-  call.finish(widened_product(left, right, left.scalar_type(),
-                              adds ? arguments[4].toScalar().toDouble() : 1, addend,
-                              adds ? arguments[3].toScalar().toDouble() : 1));
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return widened_product(left, right, left.scalar_type(), adds ? a[4].toScalar().toDouble() : 1,
+                           addend, adds ? a[3].toScalar().toDouble() : 1);
+  });
 }
 
 }  // namespace mezzo

@@ -32,11 +32,11 @@ const void* running_node() { return torch::autograd::get_current_node().get(); }
 ThreadState enter(Region region) {
   intercept_ops();
   ThreadState outer = ThreadState::capture();
+  // Level O0 is plain PyTorch, while an fp32 region has to widen what it is given.
+  const bool casts = region.dtype != Dtype::fp32 || region.binds_models;
   for (const at::DeviceType device : kDevices) {
-    at::autocast::set_autocast_enabled(device, true);
-    if (region.dtype != Dtype::fp32) {
-      at::autocast::set_autocast_dtype(device, scalar_type(region.dtype));
-    }
+    at::autocast::set_autocast_enabled(device, casts);
+    if (casts) at::autocast::set_autocast_dtype(device, scalar_type(region.dtype));
   }
   // Custom ops may have autocast kernels of their own, whose cache would serve stale weights.
   at::autocast::set_autocast_cache_enabled(false);
@@ -93,6 +93,13 @@ ThreadState enter_fp32() {
   Region region = inherited();
   region.dtype = Dtype::fp32;
   region.binds_models = true;
+  return enter(std::move(region));
+}
+
+ThreadState enter_following() {
+  static const Policy policy = Policy::parse("[[rule]]\nclass = 'follow'");
+  Region region = inherited();
+  region.policy = policy;
   return enter(std::move(region));
 }
 

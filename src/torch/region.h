@@ -50,6 +50,8 @@ class ThreadState {
 [[nodiscard]] ThreadState enter_region(Dtype dtype, const Policy& policy,
                                        const std::string& scope = {});
 [[nodiscard]] ThreadState enter_fp32();
+// Lowers nothing, but lets 16-bit weights meet fp32 inputs.
+[[nodiscard]] ThreadState enter_following();
 [[nodiscard]] ThreadState enter_model(Region region);
 [[nodiscard]] ThreadState enter_scope(std::string scope);
 [[nodiscard]] ThreadState leave_regions();

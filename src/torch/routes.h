@@ -24,6 +24,10 @@ void run_math_attention_widened(Call& call);
 // These differ from the op's own kernel only in backward, where they sum in fp32.
 void run_layer_norm(Call& call);
 void run_embedding(Call& call);
-void run_lookup(Call& call);  // Any op that picks elements of its first argument.
+void run_index(Call& call);
+void run_lookup(Call& call);  // Any other op that picks elements of its first argument.
+
+// Any op that adds into its first argument, in place or not. Sums in fp32.
+void run_accumulation(Call& call);
 
 }  // namespace mezzo

@@ -58,6 +58,21 @@ std::vector<Parameter*> pointers_to(const Parameters& parameters) {
   return pointers;
 }
 
+// Whether they have gradients, but only ones that a step has used already.
+bool is_spent(const Parameters& parameters) {
+  const auto has_gradient = [](const auto& p) { return p->gradient().values.defined(); };
+  return std::ranges::none_of(parameters, &Parameter::pending) &&
+         std::ranges::any_of(parameters, has_gradient);
+}
+
+void require_scaled(std::span<Parameter* const> parameters) {
+  if (std::ranges::none_of(parameters, &Parameter::arrived_unscaled)) return;
+  throw TrainingError(
+      "backward was called on a loss that was not scaled for this optimizer, so small gradients "
+      "may have been lost. No step was taken. Clear the gradients, then call backward on what "
+      "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches");
+}
+
 }  // namespace
 
 StepControl::StepControl(const Options& options, size_t members)
@@ -78,44 +93,47 @@ void StepControl::add_backup(std::shared_ptr<BufferBackup> backup) {
   backups_.push_back(std::move(backup));
 }
 
-std::vector<Parameter*> StepControl::all_parameters() const {
-  if (members_.size() == 1) return pointers_to(members_[0].parameters);
-  std::vector<Parameter*> all;
-  std::unordered_set<Parameter*> seen;
-  for (const Member& member : members_) {
-    for (const auto& parameter : member.parameters) {
-      if (seen.insert(parameter.get()).second) all.push_back(parameter.get());
-    }
-  }
-  return all;
-}
-
-void StepControl::adopt_gradients(std::span<Parameter* const> parameters) const {
-  if (scales() && std::ranges::any_of(parameters, &Parameter::arrived_unscaled)) {
-    throw TrainingError(
-        "backward was called on a loss that was not scaled for this optimizer, so small gradients "
-        "may have been lost. No step was taken. Clear the gradients, then call backward on what "
-        "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss "
-        "reaches");
-  }
-  for (Parameter* parameter : parameters) parameter->adopt_gradient(latest_scale_);
+void StepControl::adopt_gradients(const Member& member) const {
+  for (const auto& parameter : member.parameters) parameter->adopt_gradient(scale_by_hand_);
 }
 
 std::uint64_t StepControl::arrivals() const {
   std::uint64_t count = 0;
-  for (const Parameter* parameter : all_parameters()) count += parameter->arrivals();
+  for (const Member& member : members_) {
+    for (const auto& parameter : member.parameters) count += parameter->arrivals();
+  }
   return count;
 }
 
 void StepControl::expect_scale(double scale) {
-  if (scale != 0) latest_scale_ = scale;
-  for (Parameter* parameter : all_parameters()) parameter->expect_scale(scale);
+  for (const Member& member : members_) {
+    for (const auto& parameter : member.parameters) parameter->expect_scale(scale);
+  }
 }
 
-Verdict StepControl::inspect() {
+void StepControl::begin_backward(double scale) {
+  arrivals_before_backward_ = arrivals();
+  scale_by_hand_ = scale;
+  expect_scale(scale);
+}
+
+void StepControl::end_backward() {
+  if (arrivals() != arrivals_before_backward_) scale_by_hand_ = 1;
+  expect_scale(0);
+}
+
+Verdict StepControl::inspect(size_t member) {
   expect_scale(0);  // A backward pass that threw did not say that it was over.
-  const std::vector<Parameter*> parameters = all_parameters();
-  adopt_gradients(parameters);
+  std::vector<Parameter*> parameters;
+  std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
+  for (const Member& other : members_) {
+    adopt_gradients(other);
+    if (&other != &members_.at(member) && is_spent(other.parameters)) continue;
+    for (const auto& parameter : other.parameters) {
+      if (seen.insert(parameter.get()).second) parameters.push_back(parameter.get());
+    }
+  }
+  if (scales()) require_scaled(parameters);
   const double norm = std::sqrt(sum_of_squares(parameters));
   // The constant is clip_grad_norm_'s.
   const double clip = max_grad_norm_ ? std::min(1.0, *max_grad_norm_ / (norm + 1e-6)) : 1;
@@ -125,23 +143,23 @@ Verdict StepControl::inspect() {
 void StepControl::conclude(size_t member, const Verdict& verdict) {
   verdict_ = verdict;
   judged_arrivals_ = arrivals();
-  latest_scale_ = 1;
+  scale_by_hand_ = 1;
   ++steps_;
   scaler_.update(!verdict.finite);
-  for (Member& other : members_) other.stepped = false;
+  for (Member& other : members_) other.stepped = is_spent(other.parameters);
   members_.at(member).stepped = true;
-  for (const auto& backup : backups_) verdict.finite ? backup->clear() : backup->roll_back();
+  for (const auto& backup : backups_) verdict.finite ? backup->commit() : backup->roll_back();
 }
 
 Verdict StepControl::judge(size_t member) {
   if (!members_.at(member).stepped) {
-    adopt_gradients(pointers_to(parameters(member)));
+    adopt_gradients(members_[member]);
     if (arrivals() == judged_arrivals_) {
       members_[member].stepped = true;
       return verdict_;
     }
   }
-  conclude(member, inspect());
+  conclude(member, inspect(member));
   return verdict_;
 }
 
@@ -156,7 +174,9 @@ void StepControl::forget_gradients(size_t member) {
 
 std::vector<at::Tensor> StepControl::master_params(size_t member) {
   const std::vector<Parameter*> own = pointers_to(parameters(member));
-  adopt_gradients(own);
+  if (scales()) require_scaled(own);
+  adopt_gradients(members_[member]);
+  scale_by_hand_ = 1;
   // Clipping by value would hide an overflow from the step.
   if (!std::isfinite(sum_of_squares(own))) {
     for (Parameter* parameter : own) parameter->mark_overflow();
@@ -196,15 +216,15 @@ at::Tensor scale_loss(const at::Tensor& loss,
   at::Tensor scaled = widen(loss).mul(scale);
   if (!scaled.requires_grad()) return scaled;
   // A hook and not the caller's word, so that calling backward on `loss` by mistake is noticed.
-  const auto announce = [targets = std::vector<std::weak_ptr<StepControl>>(
-                             controls.begin(), controls.end())](double value) {
+  const std::vector<std::weak_ptr<StepControl>> targets(controls.begin(), controls.end());
+  scaled.register_hook([targets, scale](const at::Tensor& /*gradient*/) {
     for (const auto& target : targets) {
-      if (const auto control = target.lock()) control->expect_scale(value);
+      const std::shared_ptr<StepControl> control = target.lock();
+      if (!control) continue;
+      control->begin_backward(scale);
+      torch::autograd::Engine::get_default_engine().queue_callback(
+          [control] { control->end_backward(); });
     }
-  };
-  scaled.register_hook([announce, scale](const at::Tensor& /*gradient*/) {
-    announce(scale);
-    torch::autograd::Engine::get_default_engine().queue_callback([announce] { announce(0); });
   });
   return scaled;
 }

@@ -41,10 +41,11 @@ class StepControl {
   // Its buffers are rolled back when a step is skipped.
   void add_backup(std::shared_ptr<BufferBackup> backup);
 
-  // Scans all members' gradients and moves the scale, unless another member has just done so.
+  // Scans this member's gradients and all others that wait for a step, and moves the scale,
+  // unless another member has just done so.
   Verdict judge(std::size_t member);
   // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
-  [[nodiscard]] Verdict inspect();
+  [[nodiscard]] Verdict inspect(std::size_t member);
   void conclude(std::size_t member, const Verdict& verdict);
   // Throws TrainingError if steps have been skipped for too long.
   void finish(std::size_t member);
@@ -60,8 +61,9 @@ class StepControl {
   [[nodiscard]] State state() const { return {.scaler = scaler_.state(), .steps = steps_}; }
   void restore(const State& state);
 
-  // Tells the parameters the scale of the backward pass that is starting; 0 when it is over.
-  void expect_scale(double scale);
+  // Bracket a backward pass from a scaled loss.
+  void begin_backward(double scale);
+  void end_backward();
 
  private:
   struct Member {
@@ -69,9 +71,8 @@ class StepControl {
     bool stepped = true;  // On the latest verdict.
   };
 
-  // Each once, although it may be in several members.
-  [[nodiscard]] std::vector<Parameter*> all_parameters() const;
-  void adopt_gradients(std::span<Parameter* const> parameters) const;
+  void expect_scale(double scale);
+  void adopt_gradients(const Member& member) const;
   [[nodiscard]] std::uint64_t arrivals() const;
 
   LossScaler scaler_;
@@ -81,7 +82,10 @@ class StepControl {
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   Verdict verdict_;
   std::uint64_t judged_arrivals_ = 0;
-  double latest_scale_ = 1;  // Of a backward pass since the last verdict.
+  std::uint64_t arrivals_before_backward_ = 0;
+  // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:
+  // then it is what `autograd.grad` returned from that pass.
+  double scale_by_hand_ = 1;
   std::int64_t steps_ = 0;
 };
 

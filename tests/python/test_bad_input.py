@@ -216,3 +216,10 @@ def test_an_optimizer_that_was_never_initialized():
 def test_copying_an_optimizer_whole():
     with pytest.raises(TypeError, match="state_dict"):
         copy.deepcopy(prepared(mlp())[1])
+
+
+def test_a_checkpoint_past_fp16s_range_loads_nothing():
+    model = mezzo.initialize(mlp(), dtype="fp16")
+    with pytest.raises(ValueError, match=r'"3\.bias" reaches'):
+        model.load_state_dict(mlp(seed=1).state_dict() | {"3.bias": torch.full((4,), 1e5)})
+    assert_identical(mezzo.fp32_state_dict(model), mlp().state_dict())

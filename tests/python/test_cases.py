@@ -62,15 +62,36 @@ def test_1000_micro_batches_add_up(opt_level, dtype):
         lambda table, rows: F.embedding(rows, table),
         lambda table, rows: F.embedding_bag(rows[None], table, mode="sum"),
         lambda table, rows: table[rows],
+        lambda table, rows: (table + 1)[rows],
         lambda table, rows: table.index_select(0, rows),
         lambda table, rows: table.gather(0, rows[:, None].expand(-1, 4)),
     ],
-    ids=["embedding", "embedding_bag", "index", "index_select", "gather"],
+    ids=["embedding", "embedding_bag", "index", "index of a result", "index_select", "gather"],
 )
 def test_1000_look_ups_of_one_row_add_up(look_up, opt_level):
     model, optimizer = prepared(Weight(torch.zeros(3, 4), look_up), opt_level=opt_level)
     backward(model(torch.ones(1000, dtype=torch.long)).sum(), optimizer)
     assert model.weight.grad.tolist() == [[0] * 4, [1000] * 4, [0] * 4]
+
+
+@pytest.mark.parametrize(
+    "add_up",
+    [
+        lambda total, rows, ones: total.index_add(0, rows, ones),
+        lambda total, rows, ones: (total.index_add_(0, rows, ones), total)[1],
+        lambda total, rows, ones: total.index_put_((rows,), ones, accumulate=True),
+        lambda total, rows, ones: total.put(rows, ones, accumulate=True),
+        lambda total, rows, ones: total.scatter_add(0, rows, ones),
+        lambda total, rows, ones: F.adaptive_avg_pool3d(ones.view(1, 10, 10, 10), (1, 1, 2)) * 1000,
+    ],
+    ids=["index_add", "index_add_", "index_put_", "put", "scatter_add", "adaptive_avg_pool3d"],
+)
+def test_1000_addends_in_a_forward_pass_add_up(add_up):
+    ones = torch.ones(1000, dtype=torch.bfloat16, requires_grad=True)
+    with mezzo.autocast("bf16"):
+        total = add_up(ones.new_zeros(1), torch.zeros(1000, dtype=torch.long), ones)
+    assert total.unique().tolist() == [1000]
+    assert torch.autograd.grad(total.mean(), ones)[0].tolist() == [1] * 1000
 
 
 def test_the_gradient_of_a_norms_bias_adds_up_over_many_rows(dtype):

@@ -233,3 +233,8 @@ def test_importing_mezzo_changes_nothing_and_using_it_leaves_torch_autocast_alon
             pass
         torch.testing.assert_close(observe(), before, rtol=0, atol=0)
     """)
+
+
+def test_an_fp32_region_reports_its_type_to_code_that_asks():
+    with mezzo.autocast("bf16"), mezzo.fp32():
+        assert torch.get_autocast_dtype("cpu") == FP32

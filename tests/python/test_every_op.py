@@ -15,11 +15,21 @@ with warnings.catch_warnings():
 
 # Banned; results that are uninitialized memory or depend on the storage; backward's own ops; and a
 # draw whose numbers depend on the type.
-LEFT_OUT = ("binary_cross_entropy.", "empty", "resize", "as_strided", "_backward", "normal.in_place")
+LEFT_OUT = (
+    "binary_cross_entropy.",
+    "empty",
+    "resize",
+    "as_strided",
+    "_backward",
+    "normal.in_place",
+)
 
 
 def is_fp32(value):
-    return isinstance(value, torch.Tensor) and (value.dtype, value.layout) == (torch.float, torch.strided)
+    return isinstance(value, torch.Tensor) and (value.dtype, value.layout) == (
+        torch.float,
+        torch.strided,
+    )
 
 
 def floating(tree):
@@ -65,16 +75,17 @@ def faults_of(op, sample, dtype):
 
 
 def test_every_op_that_works_in_fp32_works_in_a_region_with_any_mix_of_types(dtype):
-    faults, checked = {}, 0
+    faults, checked = [], 0
     for op in op_db:
         name = f"{op.name}.{op.variant_test_name}"
-        if torch.float32 not in op.supported_dtypes("cpu") or any(part in name for part in LEFT_OUT):
+        runs_on_the_cpu = torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in name
+        if not runs_on_the_cpu or any(part in name for part in LEFT_OUT):
             continue
         checked += 1
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
             for sample in itertools.islice(samples, 0, 12, 3):
-                faults |= {name: fault for fault in faults_of(op, sample, dtype)}
-    assert faults == {}
+                faults += [f"{name}: {fault}" for fault in faults_of(op, sample, dtype)]
+    assert faults == []
     assert checked > 600

@@ -241,3 +241,68 @@ def test_a_skipped_step_restores_other_buffers_only_if_they_are_spoilt():
     step(model(torch.tensor([math.nan])), optimizer)
     before["model"]["calls"] += 1
     assert_identical(snapshot(model, optimizer), before)
+
+
+@pytest.mark.parametrize("opt_level", ["O1", "O2", "O3"])
+@pytest.mark.parametrize("ask_again", [True, False])
+def test_gradients_can_be_set_through_master_params(opt_level, ask_again, dtype):
+    model, optimizer = descent(opt_level=opt_level, dtype=dtype, loss_scale=64)
+    parts = []
+    for gain in (1, 2):
+        backward(model() * gain, optimizer)
+        (master,) = mezzo.master_params(optimizer)
+        parts.append(master.grad.clone())
+        optimizer.zero_grad()
+    if ask_again:
+        (master,) = mezzo.master_params(optimizer)
+    master.grad = sum(parts)
+    step(model() * 4, optimizer) if ask_again else optimizer.step()
+    assert model.weight.item() == (-7 if ask_again else -3)
+
+
+def test_what_autograd_grad_returns_for_the_scaled_loss_can_be_assigned(dtype):
+    model, optimizer = descent(dtype=dtype, loss_scale=64)
+    with mezzo.scale_loss(model(), optimizer) as scaled:
+        (model.weight.grad,) = torch.autograd.grad(scaled, model.weight)
+    optimizer.step()
+    assert model.weight.item() == -1
+
+
+def test_a_peers_gradient_that_has_had_its_step_no_longer_counts(dtype):
+    models, optimizers = pair(together=True, dtype=dtype, loss_scale=4)
+    for turn, gain in ((0, math.inf), (1, 1), (1, 1)):
+        optimizers[turn].zero_grad()
+        backward(models[turn]() * gain, optimizers[turn])
+        optimizers[turn].step()
+    assert (models[1].weight.item(), mezzo.stats(optimizers[1]).grad_norm) == (-2, 1)
+    optimizers[0].step()
+    assert (models[0].weight.item(), mezzo.stats(optimizers[0]).skipped) == (0, True)
+
+
+def test_a_weight_that_was_thawed_is_watched_from_the_next_forward_pass():
+    model, optimizer = prepared(Weight(torch.zeros(1)).requires_grad_(False))
+    model.requires_grad_(True)
+    for _ in range(1000):
+        model().backward()
+    assert true_gradients(optimizer)[0].item() == 1000
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+def test_a_skipped_step_restores_a_buffer_that_forward_replaces(size):
+    def forward(weight, x):
+        model.codebook = (model.codebook + x) / 2
+        return weight.sum() * x
+
+    model = Weight(torch.ones(1), forward)
+    model.register_buffer("codebook", torch.ones(size))
+    model, optimizer = prepared(model)
+    for x in (3, math.nan):
+        step(model(x), optimizer)
+    assert model.codebook.unique().tolist() == [2]
+
+
+def test_statistics_that_another_models_pass_has_spoilt_are_put_back():
+    model, optimizer = prepared(nn.BatchNorm1d(1))
+    model(torch.full((2, 1), math.inf))  # As in the turn of a GAN's generator.
+    step(model(torch.randn(2, 1)).sum(), optimizer)
+    assert (model.running_mean.item(), model.running_var.item()) == (0, 1)

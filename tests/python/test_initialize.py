@@ -253,3 +253,37 @@ def test_a_change_of_memory_format_keeps_the_masters(dtype):
         return mezzo.fp32_state_dict(model)
 
     assert_identical(run(change=True), run(change=False))
+
+
+def test_a_layer_with_casts_turned_off_takes_fp32_inputs_at_o2_too():
+    def forward(weight, x):
+        with torch.autocast("cpu", enabled=False):
+            return model.inner(x)
+
+    model = Weight(torch.ones(1), forward)
+    model.inner = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.inner.weight)
+    assert mezzo.initialize(model)(torch.tensor([1001.5])).item() == 1001.5
+
+
+def test_the_hooks_of_the_outermost_module_run_in_the_region():
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(lambda module, args, output: output + args[0] @ module.weight)
+    x = torch.randn(3, 4)
+    expected = layer(x)
+    assert relative_error(mezzo.initialize(layer)(x), expected) < 0.01
+
+
+def test_at_o0_autocast_is_off():
+    model = Weight(torch.ones(1), lambda weight: torch.is_autocast_enabled("cpu"))
+    with torch.autocast("cpu"):
+        assert not mezzo.initialize(model, opt_level="O0")()
+
+
+def test_loading_under_inference_mode_leaves_the_model_trainable(dtype):
+    model, optimizer = prepared(mlp(), torch.optim.RMSprop, 1e-3, dtype=dtype, loss_scale=8)
+    with torch.inference_mode():
+        model.load_state_dict(mezzo.initialize(mlp(seed=1), dtype=dtype).state_dict())
+    before = loss_of(model)
+    train(model, optimizer, [0] * 3)
+    assert loss_of(model) < before

@@ -120,3 +120,40 @@ def test_a_meta_model_trains_like_one_that_was_converted(assign, optimizer_first
     train(*converted, range(3))
     assert_identical(mezzo.fp32_state_dict(model), mezzo.fp32_state_dict(converted[0]))
     assert loss_of(model) == loss_of(converted[0])
+
+
+def test_an_initializer_of_several_ops_is_rounded_once(dtype):
+    def build():
+        torch.manual_seed(0)
+        layer = nn.Linear(64, 64)
+        layer.weight.data.uniform_(-1, 1).erfinv_().mul_(0.02).clamp_(-2, 2)
+        return layer.weight
+
+    with mezzo.model_init(dtype):
+        born = build()
+    assert_identical(born, build().to(dtype))
+
+
+def tied_on_meta():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
+    model[1].weight = model[0].weight
+    return prepared(model)
+
+
+@pytest.mark.parametrize("stored", [FP32, torch.bfloat16])
+def test_a_tie_holds_when_a_checkpoint_is_assigned(stored):
+    model, optimizer = tied_on_meta()
+    model.load_state_dict(
+        dict.fromkeys(["0.weight", "1.weight"], torch.ones(5, 4, dtype=stored)), assign=True
+    )
+    assert model[0].weight is model[1].weight is mezzo.master_params(optimizer)[0]
+
+
+def test_a_tie_that_to_empty_has_broken_is_an_error_until_it_is_made_again():
+    model, optimizer = tied_on_meta()
+    model.to_empty(device="cpu")
+    with pytest.raises(ValueError, match="tie it again"):
+        model(torch.arange(5))
+    model[1].weight = model[0].weight
+    assert mezzo.master_params(optimizer)[0] is model[1].weight

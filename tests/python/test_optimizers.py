@@ -205,3 +205,18 @@ def test_a_graph_from_before_the_step_is_refused_as_in_fp32():
     train(model, optimizer, range(1))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def test_a_custom_optimizer_sees_the_attributes_of_the_weights():
+    class Scaled(optim.Optimizer):
+        def __init__(self, weights, lr):
+            super().__init__(weights, {"lr": lr})
+
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data -= weight.multiplier * weight.grad
+
+    model, optimizer = prepared(Weight(torch.zeros(1)), Scaled)
+    model.weight.multiplier = 3
+    step(model(), optimizer)
+    assert model.weight.item() == -3
