@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mezzo
 from toys import assert_identical, backward, loss_of, mlp, prepared, snapshot, step, train
@@ -83,8 +84,8 @@ def test_a_model_that_cannot_be_prepared(make, message):
         mezzo.initialize(make())
 
 
-def test_distributed_data_parallel_must_come_after_initialize(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+def test_distributed_data_parallel_must_come_after_initialize():
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
         with pytest.raises(ValueError, match="call initialize first"):
             mezzo.initialize(nn.parallel.DistributedDataParallel(mlp()))

@@ -40,6 +40,8 @@ class Gpt(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 256)
+        for table in (self.bytes, self.positions):
+            nn.init.normal_(table.weight, std=0.1)
 
     def forward(self, windows: torch.Tensor) -> torch.Tensor:
         inputs, targets = windows[:, :-1], windows[:, 1:]

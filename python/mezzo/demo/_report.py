@@ -18,7 +18,9 @@ def show_warnings_as_notes() -> None:
 
 def table(results: list[Result], steps: int) -> str:
     lines = [f"{'':<22}{'time per step':>15}{'peak memory':>14}{'final loss':>13}"]
-    notes = ["Peak memory is what training adds to the process. The loss is on held-out text."]
+    notes = [
+        "Peak memory is what the first steps add to the process. The loss is on held-out text."
+    ]
     for result in results:
         loss = "cut short" if result.held_out_loss is None else f"{result.held_out_loss:.4f}"
         lines.append(

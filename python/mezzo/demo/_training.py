@@ -20,6 +20,8 @@ LEARNING_RATE = 2e-3
 MAX_GRAD_NORM = 1.0
 # A run that cannot finish in time still gets this long, for a figure of its speed.
 SECONDS_FOR_A_SLOW_RUN = 15
+# Memory is read after this many steps, so that a run that is cut short compares with the others.
+STEPS_FOR_MEMORY = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,9 +95,10 @@ def train(
             losses.append(trainer.step(corpus.batch(generator)))
             times.append(time.perf_counter() - start)
             schedule.step()
+            if len(losses) <= STEPS_FOR_MEMORY:
+                peak = peak_memory() - baseline
             progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
             progress.update()
-    peak = peak_memory() - baseline
     held_out = None
     if len(losses) == steps:
         with torch.no_grad():
