@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 
 from mezzo import _core, _weights
 from mezzo._dtypes import parse_dtype
@@ -84,6 +85,8 @@ class ModuleState:
         return self._run(type(module)._call_impl.__get__(module), args, kwargs)
 
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _eagerly(self._run, function, args, kwargs)
         if native.current_model() != self.model.id:
             return self._run_as_outermost(function, args, kwargs)
         if self._needs_casts_that_are_off():
@@ -140,6 +143,12 @@ class ModuleState:
 
     def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
         self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
+
+
+@_disable_dynamo
+def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """torch.compile cannot follow a region, so it must leave the module alone."""
+    return function(*args)
 
 
 def _leads_to_backward() -> bool:

@@ -5,14 +5,20 @@
 
 namespace mezzo {
 
+// Python's dispatcher passes on the keys that have had their turn too.
+c10::DispatchKeySet Call::keys_after_autocast() const {
+  return (keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key_)) -
+         c10::autocast_dispatch_keyset;
+}
+
 void Call::run() {
   const NoAutocast no_autocast;
-  op_.redispatchBoxed(keys_ - c10::autocast_dispatch_keyset, stack_);
+  op_.redispatchBoxed(keys_after_autocast(), stack_);
 }
 
 void Call::run_in_parts() {
   const InsideOp inside;
-  op_.redispatchBoxed(keys_ - c10::autocast_dispatch_keyset, stack_);
+  op_.redispatchBoxed(keys_after_autocast(), stack_);
 }
 
 void Call::finish(c10::ArrayRef<at::Tensor> results) {

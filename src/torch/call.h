@@ -39,6 +39,8 @@ class Call {
   void finish(c10::ArrayRef<at::Tensor> results);
 
  private:
+  [[nodiscard]] c10::DispatchKeySet keys_after_autocast() const;
+
   const OpFacts* facts_;
   c10::OperatorHandle op_;
   c10::DispatchKeySet keys_;

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <cmath>
+#include <mutex>
 
 #include "core/formats.h"
 #include "kernels/gradients.h"
@@ -15,17 +16,29 @@ namespace mezzo {
 
 namespace autograd = torch::autograd;
 
+namespace {
+
+// The lock under which an accumulator adds to `.grad`, when several threads run backward passes.
+struct NodeMutex : autograd::Node {
+  static std::mutex& of(autograd::Node& node) { return node.*(&NodeMutex::mutex_); }
+};
+
+}  // namespace
+
 // On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
 struct Parameter::Hook final : autograd::FunctionPreHook {
-  explicit Hook(std::weak_ptr<Parameter> owner) : owner(std::move(owner)) {}
+  Hook(std::weak_ptr<Parameter> owner, autograd::Node& accumulator)
+      : owner(std::move(owner)), mutex(&NodeMutex::of(accumulator)) {}
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     const std::shared_ptr<Parameter> parameter = owner.lock();
     if (!parameter || !gradients[0].defined()) return gradients;
+    const std::scoped_lock lock(*mutex);
     return {parameter->receive(gradients[0])};
   }
 
   std::weak_ptr<Parameter> owner;
+  std::mutex* mutex;
 };
 
 void Parameter::Seen::remember(const at::Tensor& tensor) {
@@ -56,7 +69,7 @@ void Parameter::watch() {
   auto accumulator = autograd::impl::grad_accumulator(weight());
   if (accumulator == accumulator_) return;
   accumulator_ = std::move(accumulator);
-  accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this()));
+  accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this(), *accumulator_));
 }
 
 void Parameter::use_fp32_gradients() {
@@ -68,14 +81,15 @@ void Parameter::use_fp32_gradients() {
 
 at::Tensor Parameter::receive(const at::Tensor& addend) {
   const NoAutocast no_autocast;
-  const double scale = expected_scale_ == 0 ? 1 : expected_scale_;
+  const double expected = expected_scale_;
+  const double scale = expected == 0 ? 1 : expected;
   if (!weight().grad().defined() && published() && stand_in_.grad().defined()) {
     weight().mutable_grad() = at::zeros_like(weight(), addend.scalar_type());
     source_.remember(weight().grad());
   }
   const at::Tensor& sum = weight().grad();
   // A gradient that was zeroed in place is as good as none.
-  const bool suspect = overflowed_ || (unscaled_ && expected_scale_ != 0);
+  const bool suspect = overflowed_ || (unscaled_ && expected != 0);
   if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
     settle();
   } else {
@@ -84,7 +98,7 @@ at::Tensor Parameter::receive(const at::Tensor& addend) {
   }
   scale_ = scale;
   pending_ = true;
-  unscaled_ |= expected_scale_ == 0;
+  unscaled_ |= expected == 0;
   ++arrivals_;
   const bool needs_carry = sum.defined() && is_16_bit(sum.scalar_type()) &&
                            addend.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&

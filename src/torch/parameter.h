@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 
@@ -96,13 +97,13 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   Master master_;
   c10::intrusive_ptr<torch::autograd::Node> accumulator_;
-  double expected_scale_ = 0;
+  std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
   at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
   at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
   Seen source_;          // The stand-in's gradient counts only while `.grad` is still this.
   Seen settled_;         // The `.grad` at the end of the last step.
-  std::uint64_t arrivals_ = 0;
+  std::atomic<std::uint64_t> arrivals_ = 0;
   bool pending_ = false;
   bool handed_out_ = false;
   bool lent_ = false;

@@ -82,11 +82,13 @@ StepControl::StepControl(const Options& options, size_t members)
       members_(members) {}
 
 void StepControl::set_parameters(size_t member, Parameters parameters) {
+  const std::scoped_lock lock(mutex_);
   for (const auto& parameter : parameters) {
     if (grad_dtype_ == Dtype::fp32) parameter->use_fp32_gradients();
     parameter->watch();
   }
-  members_.at(member).parameters = std::move(parameters);
+  // The old ones are released after the lock, because freeing a tensor may wait for Python.
+  members_.at(member).parameters.swap(parameters);
 }
 
 void StepControl::add_backup(std::shared_ptr<BufferBackup> backup) {
@@ -112,18 +114,23 @@ void StepControl::expect_scale(double scale) {
 }
 
 void StepControl::begin_backward(double scale) {
-  arrivals_before_backward_ = arrivals();
+  const std::scoped_lock lock(mutex_);
+  if (running_passes_++ == 0) arrivals_before_backward_ = arrivals();
   scale_by_hand_ = scale;
   expect_scale(scale);
 }
 
 void StepControl::end_backward() {
+  const std::scoped_lock lock(mutex_);
+  if (--running_passes_ > 0) return;
   if (arrivals() != arrivals_before_backward_) scale_by_hand_ = 1;
   expect_scale(0);
 }
 
 Verdict StepControl::inspect(size_t member) {
-  expect_scale(0);  // A backward pass that threw did not say that it was over.
+  // A backward pass that threw did not say that it was over.
+  running_passes_ = 0;
+  expect_scale(0);
   std::vector<Parameter*> parameters;
   std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
   for (const Member& other : members_) {

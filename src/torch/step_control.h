@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -61,7 +62,8 @@ class StepControl {
   [[nodiscard]] State state() const { return {.scaler = scaler_.state(), .steps = steps_}; }
   void restore(const State& state);
 
-  // Bracket a backward pass from a scaled loss.
+  // Bracket a backward pass from a scaled loss. These two and `set_parameters` may be called from
+  // several threads at once.
   void begin_backward(double scale);
   void end_backward();
 
@@ -82,6 +84,8 @@ class StepControl {
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   Verdict verdict_;
   std::uint64_t judged_arrivals_ = 0;
+  std::mutex mutex_;
+  int running_passes_ = 0;
   std::uint64_t arrivals_before_backward_ = 0;
   // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:
   // then it is what `autograd.grad` returned from that pass.

@@ -238,3 +238,11 @@ def test_importing_mezzo_changes_nothing_and_using_it_leaves_torch_autocast_alon
 def test_an_fp32_region_reports_its_type_to_code_that_asks():
     with mezzo.autocast("bf16"), mezzo.fp32():
         assert torch.get_autocast_dtype("cpu") == FP32
+
+
+def test_a_model_that_is_compiled_inside_a_region_is_cast(route):
+    torch.compiler.reset()
+    model, x = mlp(), torch.randn(5, 8)
+    compiled = under(torch.compile(model, backend="aot_eager"), x)
+    assert compiled.dtype == BF16
+    assert relative_error(compiled, model(x)) < 2**-6

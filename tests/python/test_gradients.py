@@ -1,6 +1,7 @@
 """Loss scaling, and the gradients that users see between backward and the step."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -306,3 +307,15 @@ def test_statistics_that_another_models_pass_has_spoilt_are_put_back():
     model(torch.full((2, 1), math.inf))  # As in the turn of a GAN's generator.
     step(model(torch.randn(2, 1)).sum(), optimizer)
     assert (model.running_mean.item(), model.running_var.item()) == (0, 1)
+
+
+def test_backward_passes_on_several_threads_add_up(dtype):
+    model, optimizer = prepared(mlp(), dtype=dtype, loss_scale=4)
+
+    def work(_):
+        for _ in range(100):
+            backward(model(torch.ones(2, 8)).sum(), optimizer)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert true_gradients(optimizer)[-1].tolist() == [800] * 4
