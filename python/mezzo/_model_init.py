@@ -3,17 +3,16 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 from torch.nn.modules import module as hooks
-from torch.overrides import TorchFunctionMode
 
 from mezzo import _core
 from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
-from mezzo._extension import NARROW, TORCH_DTYPES
+from mezzo._extension import TORCH_DTYPES
+from mezzo._fp32_draws import Fp32Draws
 from mezzo._policy import Policy, PolicyLike, as_policy
 from mezzo._regions import Region
 from mezzo._scopes import join_path, module_paths
@@ -32,17 +31,15 @@ class model_init(Region):  # noqa: N801
         self._policy = as_policy(policy)
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
-        nursery = _Nursery(self._dtype, self._policy)
-        exits.enter_context(nursery.active())
-        exits.enter_context(_DrawInFp32())
+        exits.enter_context(_Nursery(self._dtype, self._policy).active())
 
 
 class _Nursery:
     """Gives each parameter its type when it is registered, which is before it is initialized.
 
     A module learns its path only as its ancestors take it in. So a weight that a scope rule keeps
-    in fp32 is widened as soon as the part of its path that is known matches, and all types are
-    settled at the end, when the paths are whole.
+    in fp32 is drawn again as soon as the part of its path that is known matches, and all types
+    are settled at the end, when the paths are whole.
     """
 
     _threads = threading.local()
@@ -50,6 +47,7 @@ class _Nursery:
     def __init__(self, dtype: _core.Dtype, policy: Policy) -> None:
         self._dtype = dtype
         self._policy = policy._native
+        self._draws = Fp32Draws(keep_histories=self._policy.has_scopes)
         self._born: weakref.WeakValueDictionary[int, nn.Parameter] = weakref.WeakValueDictionary()
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -61,6 +59,7 @@ class _Nursery:
             with (
                 hooks.register_module_parameter_registration_hook(self._on_parameter),
                 hooks.register_module_module_registration_hook(self._on_child),
+                self._draws,
             ):
                 yield
         finally:
@@ -91,7 +90,7 @@ class _Nursery:
         if self._policy.has_scopes:
             for weight, dtype in self._types_in(child, name).items():
                 if dtype == torch.float32:
-                    weight.data = weight.data.to(dtype)
+                    weight.data = self._draws.cast(weight.data, dtype)
 
     def _types_in(self, root: nn.Module, prefix: str) -> dict[nn.Parameter, torch.dtype]:
         types: dict[nn.Parameter, torch.dtype] = {}
@@ -106,56 +105,4 @@ class _Nursery:
         children = {child for module in self._modules for child in module.children()}
         for root in [module for module in self._modules if module not in children]:
             for weight, dtype in self._types_in(root, "").items():
-                weight.data = weight.data.to(dtype)
-
-
-class _DrawInFp32(TorchFunctionMode):
-    """Initializes one tensor at a time in fp32 and rounds it.
-
-    A uniform draw in bf16 has only 256 values and a bias, and QR has no 16-bit kernel. This way a
-    seed also gives the same weights as in fp32, rounded.
-    """
-
-    _DRAWS = frozenset(
-        {torch.Tensor.uniform_, torch.Tensor.normal_}
-        | {nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_}
-    )
-
-    _REFINEMENTS = frozenset(
-        getattr(torch.Tensor, f"{name}_")
-        for name in ("erfinv", "log", "exp", "mul", "div", "add", "sub", "clamp", "fmod")
-    )
-
-    def __init__(self) -> None:
-        super().__init__()
-        # The last draw, for the in-place ops that follow it: `uniform_(-1, 1).erfinv_()`.
-        self._drawn: torch.Tensor | None = None
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = dict(kwargs or {})
-        target = args[0] if args else kwargs.get("tensor")
-        if not isinstance(target, torch.Tensor) or target.dtype not in NARROW or target.is_meta:
-            self._drawn = None
-            return func(*args, **kwargs)
-        if func is torch.linalg.qr:
-            return func(target.float(), *args[1:], **kwargs)
-        if func in self._DRAWS:
-            self._drawn = None  # Freed first.
-            self._drawn = torch.empty_like(target, dtype=torch.float32)
-        elif func not in self._REFINEMENTS or not self._stands_for(target):
-            return func(*args, **kwargs)
-        kwargs.pop("tensor", None)
-        with torch.no_grad():
-            return target.copy_(func(self._drawn, *args[1:], **kwargs))
-
-    def _stands_for(self, target: torch.Tensor) -> bool:
-        drawn = self._drawn
-        return (
-            drawn is not None and drawn.device == target.device and drawn.to(target).equal(target)
-        )
+                weight.data = self._draws.cast(weight.data, dtype)

@@ -87,10 +87,15 @@ def test_a_scope_rule_decides_by_the_whole_path():
             nn.init.constant_(self.head.weight, 0.1)
 
     policy = mezzo.Policy(rules=[{"scope": ["head", "b.head"], "class": "fp32"}])
+    torch.manual_seed(0)
     with mezzo.model_init("bf16", policy):
         model = Whole()
     assert [weight.dtype for weight in model.parameters()] == [FP32, torch.bfloat16, FP32]
-    assert model.head.weight == torch.tensor(0.1)
+    after = torch.get_rng_state()
+    torch.manual_seed(0)
+    for born, plain in zip(model.parameters(), Whole().parameters(), strict=True):
+        assert_identical(born, plain.to(born.dtype))
+    assert_identical(after, torch.get_rng_state())
 
 
 def test_a_meta_model_gets_its_memory_in_16_bits(dtype):
