@@ -34,9 +34,24 @@ kernels::UpdateRule rule_of(const AdamOptions& o) {
                        .amsgrad = o.amsgrad()};
 }
 
+template <class State>
+void add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
+                std::unique_ptr<optim::OptimizerParamState>& entry) {
+  if (!entry) entry = std::make_unique<State>();
+  auto& state = dynamic_cast<State&>(*entry);
+  const std::vector<at::Tensor*> homes = moments_in(state);
+  FusedStep::Moments moments;
+  for (size_t i = 0; i < homes.size(); ++i) moments.at(i) = *homes[i];
+  if constexpr (std::is_same_v<State, optim::SGDParamState>) {
+    step.add(index, rule, moments, moments[0].defined() ? 1 : 0);
+  } else {
+    step.add(index, rule, moments, state.step()++);
+  }
+  for (size_t i = 0; i < homes.size(); ++i) *homes[i] = moments.at(i);
+}
+
 template <class Options, class State>
 void fused_update(optim::Optimizer& optimizer, StepControl& control, const Verdict& verdict) {
-  constexpr bool kCountsSteps = !std::is_same_v<State, optim::SGDParamState>;
   FusedStep step(control, 0, verdict);
   size_t next = 0;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
@@ -44,22 +59,10 @@ void fused_update(optim::Optimizer& optimizer, StepControl& control, const Verdi
     for (const at::Tensor& weight : group.params()) {
       const size_t index = next++;
       if (!control.parameters(0)[index]->gradient().values.defined()) continue;
-      FusedStep::Moments moments;
-      if (count_moments(rule) == 0) {
-        step.add(index, rule, moments, 0);
-        continue;
-      }
-      auto& entry = optimizer.state()[weight.unsafeGetTensorImpl()];
-      if (!entry) entry = std::make_unique<State>();
-      auto& state = dynamic_cast<State&>(*entry);
-      const std::vector<at::Tensor*> homes = moments_in(state);
-      for (size_t i = 0; i < homes.size(); ++i) moments.at(i) = *homes[i];
-      if constexpr (kCountsSteps) {
-        step.add(index, rule, moments, state.step()++);
-      } else {
-        step.add(index, rule, moments, moments[0].defined() ? 1 : 0);
-      }
-      for (size_t i = 0; i < homes.size(); ++i) *homes[i] = moments.at(i);
+      std::unique_ptr<optim::OptimizerParamState> stateless;
+      add_update<State>(
+          step, index, rule,
+          count_moments(rule) == 0 ? stateless : optimizer.state()[weight.unsafeGetTensorImpl()]);
     }
   }
   step.run();

@@ -72,13 +72,6 @@ void Parameter::watch() {
   accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this(), *accumulator_));
 }
 
-void Parameter::use_fp32_gradients() {
-  if (!is_16_bit(weight().scalar_type()) || weight().grad_dtype() == at::kFloat) return;
-  const at::Tensor gradient = std::exchange(weight().mutable_grad(), {});
-  weight().set_grad_dtype(at::kFloat);
-  weight().mutable_grad() = widen(gradient);
-}
-
 at::Tensor Parameter::receive(const at::Tensor& addend) {
   const NoAutocast no_autocast;
   const double expected = expected_scale_;
@@ -220,6 +213,13 @@ void Parameter::settle() {
     // Gives up its memory, but keeps its shape for a gradient that is set by hand.
     stand_in_.set_data(stand_in_.new_full({}, NAN).expand(weight().sizes()));
   }
+}
+
+void use_fp32_gradients(const at::Tensor& weight) {
+  if (!is_16_bit(weight.scalar_type()) || weight.grad_dtype() == at::kFloat) return;
+  const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
+  weight.set_grad_dtype(at::kFloat);
+  weight.mutable_grad() = widen(gradient);
 }
 
 }  // namespace mezzo

@@ -39,8 +39,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Makes sure that arriving gradients pass through this object.
   void watch();
 
-  void use_fp32_gradients();
-
   // The scale of the backward pass that is starting, or 0 once it is over.
   void expect_scale(double scale) { expected_scale_ = scale; }
 
@@ -110,6 +108,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   bool unscaled_ = false;
   bool overflowed_ = false;
 };
+
+void use_fp32_gradients(const at::Tensor& weight);
 
 using Parameters = std::vector<std::shared_ptr<Parameter>>;
 

@@ -75,7 +75,7 @@ void convert_weights(std::span<const Site> sites, const Options& options) {
   for (const Site& site : sites) {
     site.parameter->master().convert(types[site.parameter.get()]);
     // They are small, and PyTorch cannot add two of them in fp16.
-    if (site.sparse) site.parameter->use_fp32_gradients();
+    if (site.sparse) use_fp32_gradients(site.parameter->weight());
   }
 }
 

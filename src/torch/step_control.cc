@@ -84,7 +84,7 @@ StepControl::StepControl(const Options& options, size_t members)
 void StepControl::set_parameters(size_t member, Parameters parameters) {
   const std::scoped_lock lock(mutex_);
   for (const auto& parameter : parameters) {
-    if (grad_dtype_ == Dtype::fp32) parameter->use_fp32_gradients();
+    if (grad_dtype_ == Dtype::fp32) use_fp32_gradients(parameter->weight());
     parameter->watch();
   }
   // The old ones are released after the lock, because freeing a tensor may wait for Python.
@@ -176,7 +176,7 @@ void StepControl::finish(size_t member) {
 }
 
 void StepControl::forget_gradients(size_t member) {
-  for (const auto& parameter : parameters(member)) parameter->settle();
+  for (const auto& parameter : members_.at(member).parameters) parameter->settle();
 }
 
 std::vector<at::Tensor> StepControl::master_params(size_t member) {
