@@ -33,8 +33,9 @@ inline double magnitude(unsigned bits, Dtype dtype) {
 
 inline double decode(unsigned bits, Dtype dtype) {
   const unsigned rest = bits & 0x7FFFU;
-  if (rest > infinity_bits(dtype)) return kNan;
-  const double value = rest == infinity_bits(dtype) ? kInfinity : magnitude(rest, dtype);
+  if (rest > infinity_bits(dtype)) return std::numeric_limits<double>::quiet_NaN();
+  const double value = rest == infinity_bits(dtype) ? std::numeric_limits<double>::infinity()
+                                                    : magnitude(rest, dtype);
   return bits >= 0x8000 ? -value : value;
 }
 

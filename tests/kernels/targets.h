@@ -19,10 +19,12 @@ class OnEveryTarget : public testing::TestWithParam<int64_t> {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name of a type.
 #define MEZZO_ON_EVERY_TARGET(Suite)                                                            \
   using Suite = OnEveryTarget;                                                                  \
   INSTANTIATE_TEST_SUITE_P(Simd, Suite, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()), \
                            [](const auto& info) { return hwy::TargetName(info.param); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 inline Threads real_threads(size_t count) {
   return {.count = count, .run = [](size_t workers, const std::function<void()>& work) {
