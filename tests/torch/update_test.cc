@@ -116,7 +116,8 @@ TEST_P(FusedUpdate, MastersFollowTheFp32Optimizer) {
 TEST_P(FusedUpdate, WithoutMastersWeightsFollowItOnAverage) {
   for (const UpdateRule& rule : all_rules()) {
     for (const Dtype dtype : {Dtype::bf16, Dtype::fp16}) {
-      const Outcome outcome = train(rule, {dtype, false, dtype});
+      const Outcome outcome =
+          train(rule, {.weights = dtype, .has_master = false, .gradients = dtype});
       const auto moved = (outcome.expected - outcome.start).mean().item<double>();
       EXPECT_NEAR((outcome.master - outcome.start).mean().item<double>(), moved,
                   2e-3 * std::abs(moved));
@@ -125,7 +126,7 @@ TEST_P(FusedUpdate, WithoutMastersWeightsFollowItOnAverage) {
 }
 
 TEST_P(FusedUpdate, ResultsDoNotDependOnTheThreads) {
-  const Storage storage = {Dtype::bf16, false, Dtype::bf16};
+  const Storage storage = {.weights = Dtype::bf16, .has_master = false, .gradients = Dtype::bf16};
   EXPECT_TRUE(train(Adam{.lr = 0.01}, storage, 1)
                   .visible.equal(train(Adam{.lr = 0.01}, storage, 3).visible));
 }
