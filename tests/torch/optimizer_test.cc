@@ -25,8 +25,9 @@ MakeOptimizer maker(const TypeOptions& options) {
 
 nn::Sequential make_model(int64_t width = 8) {
   torch::manual_seed(0);
-  return nn::Sequential(nn::Linear(4, width), nn::BatchNorm1d(width), nn::Tanh(),
-                        nn::Linear(width, 2));
+  nn::Sequential model(nn::Linear(4, width), nn::BatchNorm1d(width), nn::Tanh(),
+                       nn::Linear(width, 2));
+  return model;
 }
 
 struct Training {
