@@ -3,8 +3,10 @@ name: mezzo
 channels:
   - conda-forge
 dependencies:
-  - python 3.12.*
+  - python 3.11.*
   - pytorch 2.13.* cpu_mkl*
+  - onnx 1.22.*
+  - onnxruntime 1.24.* *cpu
   # Build
   - gxx 14.*
   - cmake >=3.28
@@ -15,6 +17,12 @@ dependencies:
   - pybind11 3.0.*
   - libhwy 1.4.*
   - tomlplusplus >=3.3
+  - libonnx 1.22.*
+  - onnxruntime-cpp 1.24.* *cpu
+  - libboost-headers >=1.85
+  - libzip
+  - nlohmann_json >=3.11
+  - cli11 >=2.4
   # Demo and benchmarks
   - matplotlib-base
   - tqdm

@@ -1,0 +1,95 @@
+#pragma once
+
+// What a conversion decided and what a verification measured, as plain data.
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "mezzo/dtype.h"
+
+namespace mezzo::onnx {
+
+// A node with floating inputs or outputs.
+struct NodeReport {
+  std::string name;   // Its own, or else that of its first output.
+  std::string op;     // "MatMul", or with its domain, "com.microsoft::Gelu".
+  std::string graph;  // Empty in the main graph; else a path such as "loop/body".
+  Dtype dtype = Dtype::fp32;
+  std::string reason;  // A clause that can follow "because".
+};
+
+// Magnitudes of a tensor's finite, nonzero fp32 values. All are 0 if it has none.
+struct Range {
+  double smallest = 0;
+  double typical = 0;  // The root mean square.
+  double largest = 0;
+};
+
+struct TensorReport {
+  std::string name;
+  std::string graph;
+  std::string node;  // The one that writes it; empty for inputs and initializers.
+  Dtype dtype = Dtype::fp32;
+  bool weight = false;
+  std::optional<Range> range;   // Known for weights, and for the rest once the model has run.
+  std::optional<double> error;  // Its estimated distance from fp32, if the model has run.
+  // Of all the growth in squared error from a node's inputs to its outputs, this tensor's share.
+  double error_share = 0;
+};
+
+struct Conversion {
+  Dtype dtype = Dtype::fp16;
+  std::string target;
+  std::int64_t weight_bytes = 0;      // Of the floating weights in the result.
+  std::int64_t low_weight_bytes = 0;  // Of those that have 16 bits.
+  // The share of the multiplications in products and convolutions that have 16 bits, if there are
+  // any. Without data, sizes that the model leaves open are guessed.
+  std::optional<double> low_arithmetic;
+  std::int64_t casts = 0;  // Added.
+  std::int64_t bytes_before = 0;
+  std::int64_t bytes_after = 0;
+  std::int64_t runs = 0;  // How often the model was run over the data.
+};
+
+// An error is the relative L2 distance from the fp32 result, or for an output that is not floating
+// the share of elements that differ. It is infinite if NaNs, infinities or shapes differ.
+struct OutputError {
+  std::string name;
+  double error = 0;  // The worst over the samples.
+};
+
+struct Verification {
+  std::int64_t samples = 0;
+  bool synthetic = false;  // mezzo made the inputs up.
+  double error = 0;        // The worst over the outputs.
+  std::optional<double> tolerance;
+  std::vector<OutputError> outputs;
+  std::optional<std::string> first_overflow;  // A node, or an input that does not fit its type.
+  std::vector<std::string> branches_not_run;  // As in NodeReport::graph.
+};
+
+struct Report {
+  std::string model;  // The file's name, or the graph's.
+  std::optional<Conversion> conversion;
+  std::optional<Verification> verification;
+  std::vector<NodeReport> nodes;      // In running order.
+  std::vector<TensorReport> tensors;  // Likewise.
+  std::vector<std::string> warnings;
+
+  // False if a verification exceeded its tolerance.
+  [[nodiscard]] bool passed() const;
+
+  // A few lines for a terminal, without the warnings.
+  [[nodiscard]] std::string summary() const;
+
+  // Writes JSON or one self-contained HTML page, as the extension says, atomically.
+  void save(const std::filesystem::path& path) const;
+
+  // Reads the JSON that any release has saved.
+  static Report load(const std::filesystem::path& path);
+};
+
+}  // namespace mezzo::onnx
