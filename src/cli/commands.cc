@@ -1,0 +1,139 @@
+#include "cli/commands.h"
+
+#include <format>
+#include <sstream>
+#include <string>
+
+#include "cli/option_values.h"
+#include "cli/progress_bar.h"
+#include "cli/terminal.h"
+#include "core/embedded.h"
+#include "core/formats.h"
+#include "core/policy_changes.h"
+#include "mezzo/onnx.h"
+#include "report/printable.h"
+
+namespace mezzo::cli {
+namespace {
+
+Policy policy_of(const Arguments& arguments) {
+  return arguments.policy.empty() ? Policy() : Policy::load(arguments.policy);
+}
+
+onnx::Report convert_with_progress(const Arguments& arguments) {
+  ProgressBar bar;
+  onnx::ConvertOptions options = {
+      .policy = policy_of(arguments),
+      .low_io = parse_low_io(arguments.low_io),
+      .data = arguments.data,
+      .report = arguments.report,
+      .onnxruntime = arguments.onnxruntime,
+      .progress = [&bar](const onnx::Progress& progress) { bar.show(progress); },
+  };
+  if (!arguments.dtype.empty()) options.dtype = parse_low_dtype(arguments.dtype);
+  if (!arguments.target.empty()) options.target = parse_target(arguments.target);
+  if (!arguments.tolerance.empty()) options.tolerance = parse_tolerance(arguments.tolerance);
+  return onnx::convert_file(arguments.input, arguments.output, options);
+}
+
+onnx::Report verify_with_progress(const Arguments& arguments) {
+  ProgressBar bar;
+  onnx::VerifyOptions options = {
+      .data = arguments.data,
+      .shapes = parse_shapes(arguments.shapes),
+      .values = parse_values(arguments.values),
+      .report = arguments.report,
+      .onnxruntime = arguments.onnxruntime,
+      .progress = [&bar](const onnx::Progress& progress) { bar.show(progress); },
+  };
+  if (!arguments.tolerance.empty()) options.tolerance = parse_tolerance(arguments.tolerance);
+  return onnx::verify(arguments.input, arguments.converted, options);
+}
+
+ExitStatus print_report(const onnx::Report& report) {
+  for (const std::string& warning : report.warnings) print_warning(warning);
+  print_result(report.summary());
+  return report.passed() ? ExitStatus::done : ExitStatus::tolerance_not_met;
+}
+
+ExitStatus convert(const Arguments& arguments) {
+  try {
+    return print_report(convert_with_progress(arguments));
+  } catch (const onnx::ToleranceError& error) {
+    print_report(error.report());
+    print_error(error.what());
+    return ExitStatus::tolerance_not_met;
+  }
+}
+
+void restore(const Arguments& arguments) {
+  for (const std::string& warning : onnx::restore_file(arguments.input, arguments.output)) {
+    print_warning(warning);
+  }
+  print_result(std::format("Wrote {} in fp32.", report::printable(arguments.output)));
+}
+
+std::string printable_lines(const std::string& text, std::string_view prefix = {}) {
+  std::istringstream lines(text);
+  std::string result;
+  for (std::string line; std::getline(lines, line);) {
+    result += std::format("{}{}\n", prefix, report::printable(line));
+  }
+  return result;
+}
+
+void show_policy(const Arguments& arguments) {
+  if (arguments.policy.empty()) {
+    print_result(default_policy_toml());
+  } else {
+    // What the canonical form leaves raw gets a \u escape, which TOML reads back.
+    print_result(printable_lines(policy_of(arguments).changes()->toml));
+  }
+}
+
+void check_policy(const Arguments& arguments) {
+  Policy::load(arguments.policy);
+  print_result(std::format("{} is a valid policy.", report::printable(arguments.policy)));
+}
+
+void explain_policy(const Arguments& arguments) {
+  const Policy policy = policy_of(arguments);
+  const std::vector<Dtype> dtypes = arguments.dtype.empty()
+                                        ? std::vector{Dtype::fp16, Dtype::bf16}
+                                        : std::vector{parse_low_dtype(arguments.dtype)};
+  std::string text;
+  for (const Dtype dtype : dtypes) {
+    text += printable_lines(policy.explain(arguments.op, dtype, arguments.scope),
+                            dtypes.size() > 1 ? std::format("{}  ", name_of(dtype)) : "");
+  }
+  print_result(text);
+}
+
+}  // namespace
+
+ExitStatus run(const Arguments& arguments) {
+  switch (arguments.command) {
+    case Command::convert:
+      return convert(arguments);
+    case Command::verify:
+      return print_report(verify_with_progress(arguments));
+    case Command::restore:
+      restore(arguments);
+      break;
+    case Command::policy_show:
+      show_policy(arguments);
+      break;
+    case Command::policy_check:
+      check_policy(arguments);
+      break;
+    case Command::policy_explain:
+      explain_policy(arguments);
+      break;
+    case Command::print:
+      print_result(arguments.text);
+      break;
+  }
+  return ExitStatus::done;
+}
+
+}  // namespace mezzo::cli
