@@ -46,6 +46,12 @@ Html name_in(std::string_view graph, std::string_view name) {
   return graph.empty() ? html("{}", name) : html("{} <small>in {}</small>", name, graph);
 }
 
+Html tensor_name(const TensorReport& tensor) {
+  Html name = name_in(tensor.graph, tensor.name);
+  if (tensor.weight) name += html(" <small>weight</small>");
+  return name;
+}
+
 std::string subtitle(const Report& report) {
   if (!report.conversion) return "Compared with the original model";
   return std::format("In {}, for the {} target", name_of(report.conversion->dtype),
@@ -119,7 +125,7 @@ Html outputs(const Report& report) {
   const Verification& verification = *report.verification;
   const double limit = verification.tolerance.value_or(verification.error);
   Table table({column("Output", Content::name), column("Error", Content::number),
-               column(verification.tolerance ? "Against the tolerance" : "Against the worst",
+               column(verification.tolerance ? "Share of the tolerance" : "Share of the worst",
                       Content::plot)},
               10);
   for (const OutputError* output : worst_outputs(verification)) {
@@ -151,23 +157,24 @@ Html error_along_the_run(const Report& report) {
   const Html chart = report::sequence_chart(errors, level, report::abridged(first, kLongestLabel),
                                             report::abridged(last, kLongestLabel));
   if (chart.markup.empty()) return {};
+  const bool finite = std::ranges::all_of(errors, [](double e) { return std::isfinite(e); });
   return html("{}{}",
-              note("Each tensor's estimated error, in running order. Red columns are not finite."),
+              note(std::format("Each tensor's estimated error, in running order.{}",
+                               finite ? "" : " In the red columns it is not finite.")),
               chart);
 }
 
 Html sources_of_error(const Report& report) {
   const std::vector<const TensorReport*> sources = error_sources(report);
   if (sources.empty()) return error_along_the_run(report);
-  Table table({column("Tensor", Content::name), column("Written by", Content::name),
-               column("Type", Content::badge), column("Error", Content::number),
-               column("Share", Content::number), column("", Content::plot)},
+  Table table({column("Tensor", Content::name), column("Type", Content::badge),
+               column("Error", Content::number), column("Share", Content::number),
+               column("", Content::plot)},
               10);
   for (const TensorReport* tensor : sources) {
-    const std::string_view kind = tensor->weight ? "a weight" : "an input";
-    table.add_row(name_in(tensor->graph, tensor->name),
-                  tensor->node.empty() ? html("<small>{}</small>", kind) : html("{}", tensor->node),
-                  dtype_badge(tensor->dtype), tensor->error ? scientific(*tensor->error) : "",
+    Html name = tensor_name(*tensor);
+    if (!tensor->node.empty()) name += html("<br><small> from {}</small>", tensor->node);
+    table.add_row(name, dtype_badge(tensor->dtype), tensor->error ? scientific(*tensor->error) : "",
                   percent(tensor->error_share),
                   share_bar(tensor->error_share / sources.front()->error_share));
   }
@@ -178,11 +185,11 @@ Html sources_of_error(const Report& report) {
 }
 
 Html kept_in_fp32(const Report& report) {
-  Table table({column("Because", Content::text), column("Nodes", Content::number),
+  Table table({column("Nodes", Content::number), column("Because", Content::text),
                column("Ops", Content::text), column("Example", Content::name)});
   for (const Fp32Group& group : fp32_groups(report)) {
     const NodeReport& example = *group.nodes.front();
-    table.add_row(group.reason, grouped(std::ssize(group.nodes)), list_ops(group.nodes, kMostOps),
+    table.add_row(grouped(std::ssize(group.nodes)), group.reason, list_ops(group.nodes, kMostOps),
                   name_in(example.graph, example.name));
   }
   return table.render();
@@ -207,9 +214,7 @@ Html ranges(const Report& report) {
                {.heading = axis.heading(), .content = Content::plot}},
               20);
   for (const auto& [tensor, range] : measured) {
-    Html name = name_in(tensor->graph, tensor->name);
-    if (tensor->weight) name += html(" <small>weight</small>");
-    table.add_row(name, dtype_badge(tensor->dtype), scientific(range.smallest),
+    table.add_row(tensor_name(*tensor), dtype_badge(tensor->dtype), scientific(range.smallest),
                   scientific(range.typical), scientific(range.largest),
                   axis.bar(range.smallest, range.typical, range.largest));
   }

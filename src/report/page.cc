@@ -86,7 +86,7 @@ Html figure_cards(std::span<const Figure> figures) {
 Html dtype_badge(Dtype dtype) { return html(R"(<b class="{0}">{0}</b>)", name_of(dtype)); }
 
 Html share_bar(double share, Tone tone) {
-  return html(R"(<i class="share {}" style="width:{:.1f}%"></i>)", class_of(tone),
+  return html(R"(<i class="share {}" style="--share:{:.1f}%"></i>)", class_of(tone),
               share < 1 ? 100 * std::max(share, 0.0) : 100.0);
 }
 
