@@ -1,0 +1,14 @@
+"""The processor's name, for benchmarks that must not import torch."""
+
+import re
+from pathlib import Path
+
+
+def name():
+    info = Path("/proc/cpuinfo").read_text()
+
+    def field(key):
+        found = re.search(rf"^{key}\s*: (.*)$", info, re.MULTILINE)
+        return found[1] if found else "unknown"
+
+    return f"{field('model name')} (family {field('cpu family')}, model {field('model')})"
