@@ -36,9 +36,8 @@ std::optional<std::size_t> number_between(std::string_view prefix, std::string_v
   if (!name.starts_with(prefix)) return std::nullopt;
   name.remove_prefix(prefix.size());
   std::size_t number = 0;
-  const char* const last = name.data() + name.size();
-  const auto [end, error] = std::from_chars(name.data(), last, number);
-  if (error != std::errc() || std::string_view(end, last) != suffix) return std::nullopt;
+  const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), number);
+  if (error != std::errc() || name.substr(end - name.data()) != suffix) return std::nullopt;
   return number;
 }
 

@@ -6,6 +6,7 @@
 #include <format>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include "mezzo/error.h"
 #include "tune/npy.h"
@@ -47,7 +48,7 @@ std::string read_exactly(zip_file_t* entry, std::size_t count) {
     bytes = std::move(larger);
     const zip_int64_t got = zip_fread(entry, bytes.data() + done, step);
     if (got < 0) fail(zip_file_strerror(entry));
-    if (static_cast<std::size_t>(got) < step) fail("an entry is shorter than it claims");
+    if (std::cmp_less(got, step)) fail("an entry is shorter than it claims");
   }
   return bytes;
 }
