@@ -175,8 +175,7 @@ Html sources_of_error(const Report& report) {
     Html name = tensor_name(*tensor);
     if (!tensor->node.empty()) name += html("<br><small> from {}</small>", tensor->node);
     table.add_row(name, dtype_badge(tensor->dtype), tensor->error ? scientific(*tensor->error) : "",
-                  percent(tensor->error_share),
-                  share_bar(tensor->error_share / sources.front()->error_share));
+                  percent(tensor->error_share), share_bar(tensor->error_share));
   }
   return html("{}{}{}", error_along_the_run(report),
               note("Each tensor's share of all the growth in squared error, from a node's inputs "
