@@ -27,6 +27,13 @@ target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 mezzo_add_test(kernels convert_test.cc gemm_test.cc gradients_test.cc weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 
+if(MEZZO_ONNX)
+  mezzo_add_test(report document_test.cc page_test.cc summary_test.cc text_test.cc)
+  mezzo_add_test(tune feeds_test.cc npz_test.cc synthetic_test.cc)
+  find_package(libzip REQUIRED CONFIG)
+  target_link_libraries(test_tune PRIVATE mezzo_onnx mezzo_protobuf libzip::zip)
+endif()
+
 if(MEZZO_TORCH)
   mezzo_add_test(torch optimizer_test.cc update_test.cc)
   target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)

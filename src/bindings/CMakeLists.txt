@@ -11,6 +11,11 @@ endfunction()
 mezzo_add_module(_core core_module.cc)
 target_link_libraries(_core PRIVATE mezzo_core)
 
+if(MEZZO_ONNX)
+  mezzo_add_module(_onnx onnx_module.cc)
+  target_link_libraries(_onnx PRIVATE mezzo_tune mezzo_onnx)
+endif()
+
 if(MEZZO_TORCH)
   find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${torch_package}/lib REQUIRED)
   mezzo_add_module(_torch torch_module.cc)

@@ -4,8 +4,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include <cerrno>
-
+#include "bindings/file_errors.h"
 #include "core/decision.h"
 #include "core/formats.h"
 #include "core/loss_scaler.h"
@@ -16,16 +15,6 @@ namespace py = pybind11;
 
 namespace mezzo {
 namespace {
-
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
-void translate_file_errors(std::exception_ptr pending) {
-  try {
-    if (pending) std::rethrow_exception(pending);
-  } catch (const std::filesystem::filesystem_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
-  }
-}
 
 void bind_policy(py::module_& module) {
   py::class_<Policy>(module, "Policy")

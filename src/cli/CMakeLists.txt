@@ -12,3 +12,14 @@ target_include_directories(mezzo_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(mezzo_cli PRIVATE MEZZO_VERSION="${PROJECT_VERSION}")
 target_link_libraries(mezzo_cli PRIVATE mezzo_tune mezzo_report mezzo_core CLI11::CLI11)
 mezzo_set_warnings(mezzo_cli)
+
+# In a Python environment the program lies among the scripts, and its libraries in the package.
+if(SKBUILD)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), s.get_path('scripts')))"
+    OUTPUT_VARIABLE packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set_target_properties(mezzo_cli PROPERTIES
+    INSTALL_RPATH $ORIGIN/${packages}/mezzo INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS mezzo_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+endif()

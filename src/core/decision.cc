@@ -33,8 +33,11 @@ bool value_matches(const ArgumentValue& wanted, const ArgumentValue& actual) {
   return !list->empty() && std::ranges::all_of(*list, [&](double item) { return item == *number; });
 }
 
-bool applies(const Rule& rule, std::string_view scope, const Arguments& arguments) {
-  const auto covers = [&](const std::string& glob) { return scope_matches(glob, scope); };
+bool applies(const Rule& rule, std::span<const std::string_view> scopes,
+             const Arguments& arguments) {
+  const auto covers = [&](const std::string& glob) {
+    return std::ranges::any_of(scopes, [&](auto scope) { return scope_matches(glob, scope); });
+  };
   if (!rule.scopes.empty() && std::ranges::none_of(rule.scopes, covers)) return false;
   return std::ranges::all_of(rule.when, [&](const auto& condition) {
     const auto actual = arguments ? arguments(condition.first) : std::nullopt;
@@ -65,15 +68,25 @@ OpPolicy::OpPolicy(Policy policy, std::string_view op, Dtype dtype) : policy_(st
 }
 
 Decision OpPolicy::decide(std::string_view scope, const Arguments& arguments) const {
+  return decide_among({&scope, 1}, arguments);
+}
+
+Decision OpPolicy::decide_among(std::span<const std::string_view> scopes,
+                                const Arguments& arguments) const {
   for (const Rule* rule : rules_) {
-    if (!applies(*rule, scope, arguments)) continue;
+    if (!applies(*rule, scopes, arguments)) continue;
     return {.op_class = rule->op_class.value_or(listed_.op_class),
             .accumulate = rule->accumulate,
             .output = rule->output,
             .unknown = listed_.unknown && !rule->op_class,
+            .scoped = !rule->scopes.empty() && rule->op_class,
             .reason = rule->reason};
   }
   return listed_;
+}
+
+std::string as_clause(std::string_view reason) {
+  return (reason.starts_with("rule") ? "of " : "") + std::string(reason);
 }
 
 bool scope_matches(std::string_view glob, std::string_view path) {

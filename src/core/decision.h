@@ -8,6 +8,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,7 @@ struct Decision {
   Width accumulate = Width::fp32;
   std::optional<Width> output;  // Without a value, what the class gives.
   bool unknown = false;         // No list or rule gives the op a class.
+  bool scoped = false;          // A rule that has a scope gives it.
   std::string_view reason;      // Lives as long as the policy.
 };
 
@@ -37,6 +39,10 @@ class OpPolicy {
   // Without `arguments`, no rule with a `when` matches.
   [[nodiscard]] Decision decide(std::string_view scope, const Arguments& arguments = {}) const;
 
+  // For an op that goes by several names, any of which a rule's scope may match.
+  [[nodiscard]] Decision decide_among(std::span<const std::string_view> scopes,
+                                      const Arguments& arguments) const;
+
   // The rules that name this op, strongest first.
   [[nodiscard]] const std::vector<const Rule*>& rules() const { return rules_; }
   [[nodiscard]] const Policy& policy() const { return policy_; }
@@ -46,6 +52,9 @@ class OpPolicy {
   Decision listed_;
   std::vector<const Rule*> rules_;
 };
+
+// A decision's reason, as it reads after "because".
+std::string as_clause(std::string_view reason);
 
 // A scope's glob covers the module that it matches and all that is inside it.
 bool scope_matches(std::string_view glob, std::string_view path);

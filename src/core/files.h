@@ -1,6 +1,6 @@
 #pragma once
 
-// Both functions throw std::filesystem::filesystem_error.
+// Everything here throws std::filesystem::filesystem_error.
 
 #include <filesystem>
 #include <string>
@@ -9,6 +9,31 @@
 namespace mezzo {
 
 std::string read_file(const std::filesystem::path& path);
+
+// A file that is written under another name. Until `commit` returns, `path` holds what it held
+// before, and a draft that is dropped leaves nothing behind.
+class Draft {
+ public:
+  explicit Draft(std::filesystem::path path);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  void write(std::string_view bytes);
+
+  // Waits for the disk, so that a power cut cannot lose both the old file and the new one.
+  void sync();
+
+  void commit();
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path path_;
+  std::filesystem::path target_;
+  std::filesystem::path draft_;  // Empty if `path` is a device or a pipe, and after `commit`.
+  int descriptor_ = -1;
+};
 
 // Afterwards `path` holds all of `contents`, or what it held before.
 void write_file_atomically(const std::filesystem::path& path, std::string_view contents);

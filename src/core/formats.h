@@ -33,6 +33,8 @@ constexpr double largest_finite(Dtype dtype) {
   }
 }
 
+constexpr double smallest_normal(Dtype dtype) { return dtype == Dtype::fp16 ? 0x1p-14 : 0x1p-126; }
+
 // The largest relative error of rounding a normal number to nearest.
 constexpr double unit_roundoff(Dtype dtype) {
   switch (dtype) {

@@ -29,8 +29,7 @@ std::string describe(const Decision& decision) {
   if (decision.output) {
     text += std::format(" with {} output", kWidthNames.at(static_cast<size_t>(*decision.output)));
   }
-  text += std::format(", because {}{}", decision.reason.starts_with("rule") ? "of " : "",
-                      decision.reason);
+  text += ", because " + as_clause(decision.reason);
   if (decision.accumulate == Width::low) {
     text += R"(; accumulate = "low" is unused, since every back end here sums in fp32)";
   }

@@ -12,6 +12,10 @@ namespace mezzo {
 std::string lowercase(std::string_view text);
 std::string_view trim(std::string_view text);
 
+// For other libraries' messages.
+std::string first_line(std::string_view text);
+std::string one_line(std::string_view text);
+
 // `*` matches any run of characters and `?` any one.
 bool glob_matches(std::string_view pattern, std::string_view text);
 bool is_glob(std::string_view pattern);

@@ -12,7 +12,7 @@
 
 #include "kernels/convert.h"
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 
 namespace mezzo::onnx {
 namespace {

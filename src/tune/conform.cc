@@ -2,8 +2,8 @@
 #include <utility>
 
 #include "mezzo/error.h"
+#include "onnx/elements.h"
 #include "tune/cast_array.h"
-#include "tune/elements.h"
 #include "tune/feeds.h"
 #include "tune/inputs.h"
 

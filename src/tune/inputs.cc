@@ -5,7 +5,7 @@
 
 #include "core/text.h"
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 
 namespace mezzo::onnx {
 

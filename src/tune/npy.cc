@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 
 namespace mezzo::onnx {
 namespace {

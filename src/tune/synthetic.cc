@@ -6,8 +6,8 @@
 
 #include "core/text.h"
 #include "mezzo/error.h"
+#include "onnx/elements.h"
 #include "tune/cast_array.h"
-#include "tune/elements.h"
 #include "tune/feeds.h"
 #include "tune/inputs.h"
 #include "tune/synthetic_shapes.h"

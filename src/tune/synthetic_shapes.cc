@@ -14,7 +14,7 @@
 
 #include "core/text.h"
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 #include "tune/inputs.h"
 
 namespace mezzo::onnx {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 #include "tune/inputs.h"
 
 namespace mezzo::onnx {

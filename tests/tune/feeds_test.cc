@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "feed_files.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 
 namespace mezzo::onnx {
 namespace {

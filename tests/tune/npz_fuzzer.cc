@@ -1,7 +1,7 @@
 // A libFuzzer target for the .npy and .npz readers. It is not part of the build:
 //
 //   clang++ -std=c++20 -g -O1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all
-//     -Iinclude -Isrc tests/tune/npz_fuzzer.cc src/tune/{elements,npy,npz}.cc -lzip
+//     -Iinclude -Isrc tests/tune/npz_fuzzer.cc src/tune/{npy,npz}.cc src/onnx/elements.cc -lzip
 //   ./a.out -malloc_limit_mb=256 FOLDER_OF_NPY_AND_NPZ_FILES
 
 #include <sys/mman.h>
@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "mezzo/error.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 #include "tune/npy.h"
 #include "tune/npz.h"
 

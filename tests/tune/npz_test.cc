@@ -1,7 +1,7 @@
 #include "tune/npz.h"
 
 #include "feed_files.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 #include "tune/npy.h"
 
 namespace mezzo::onnx {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "feed_files.h"
-#include "tune/elements.h"
+#include "onnx/elements.h"
 #include "tune/feeds.h"
 
 namespace mezzo::onnx {

@@ -1,4 +1,4 @@
-#include "tune/elements.h"
+#include "onnx/elements.h"
 
 #include <algorithm>
 #include <array>

@@ -1,0 +1,54 @@
+import enum
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+from mezzo._core import Dtype, Policy
+
+class Target(enum.Enum):
+    generic = 0
+    cpu = 1
+
+class Array:
+    def __init__(
+        self, type: int, shape: Sequence[int], data: bytes, strings: list[bytes], /
+    ) -> None: ...
+
+class _Options:
+    data: Path
+    onnxruntime: Path
+    def on_progress(self, listener: Callable[[int, int], None], /) -> None: ...
+
+class ConvertOptions(_Options):
+    dtype: Dtype
+    policy: Policy
+    target: Target
+    low_io: list[str]
+    keep_io: list[str]
+    tolerance: float | None
+
+class VerifyOptions(_Options):
+    shapes: dict[str, list[int]]
+    values: dict[str, float]
+    tolerance: float
+
+class Report:
+    @staticmethod
+    def load(path: str, /) -> Report: ...
+    def save(self, path: str, /) -> None: ...
+    def passed(self) -> bool: ...
+    def summary(self) -> str: ...
+    def json(self) -> str: ...
+    def warnings(self) -> list[str]: ...
+
+_Source: TypeAlias = bytes | str
+_Feeds: TypeAlias = list[dict[str, list[Array]]] | None
+
+def convert(model: _Source, options: ConvertOptions, feeds: _Feeds, /) -> tuple[bytes, Report]: ...
+def convert_to_file(
+    model: _Source, output: str | None, options: ConvertOptions, feeds: _Feeds, /
+) -> Report: ...
+def verify(
+    original: _Source, converted: _Source, options: VerifyOptions, feeds: _Feeds, /
+) -> Report: ...
+def restore(model: _Source, output: str | None, /) -> tuple[bytes, Report]: ...

@@ -1,0 +1,142 @@
+"""Converts ONNX models to 16 bits and back, and measures what that does to their results.
+
+A model is an `onnx.ModelProto` or a path. Give a path for one with external data or past 2 GB.
+`data` is a list of feeds as ONNX Runtime takes them, or the path of an .npz, a folder of those, or
+a folder of `test_data_set_*` folders. Bad input raises ValueError or OSError, and writes nothing.
+"""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, overload
+
+from mezzo import _onnx
+from mezzo._dtypes import DtypeLike
+from mezzo._onnx_arguments import (
+    Data,
+    ModelLike,
+    PathLike,
+    convert_options,
+    model_source,
+    running,
+)
+from mezzo._onnx_report import Report, ToleranceError
+from mezzo._policy import PolicyLike
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+__all__ = ["Report", "ToleranceError", "convert", "convert_file", "plan", "restore", "verify"]
+
+
+def convert(
+    model: ModelLike,
+    dtype: DtypeLike = "fp16",
+    *,
+    policy: PolicyLike = None,
+    target: str = "generic",
+    keep_io_types: bool | str | Iterable[str] = True,
+    data: Data = None,
+    tolerance: float | None = None,
+) -> "ModelProto":
+    """Returns a new model that computes in `dtype` wherever that is safe.
+
+    `target` is "generic", for whatever the ONNX schemas allow, or "cpu", for what ONNX Runtime's
+    CPU provider loads. `keep_io_types` may be globs of the inputs and outputs that stay fp32. With
+    `data`, tensors that are seen to overflow stay fp32. With a `tolerance` too, a search finds a
+    plan that meets it, or raises `ToleranceError`.
+    """
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
+    with running(options, data) as feeds:
+        converted, report = _onnx.convert(model_source(model), options, feeds)
+    _warn(report)
+    return _parse(converted)
+
+
+def convert_file(
+    model: ModelLike,
+    output: PathLike,
+    dtype: DtypeLike = "fp16",
+    *,
+    policy: PolicyLike = None,
+    target: str = "generic",
+    keep_io_types: bool | str | Iterable[str] = True,
+    data: Data = None,
+    tolerance: float | None = None,
+) -> Report:
+    """As `convert`, but writes the result, atomically and in bounded memory."""
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
+    with running(options, data) as feeds:
+        report = _onnx.convert_to_file(model_source(model), _output_path(output), options, feeds)
+    _warn(report)
+    return Report(report)
+
+
+def plan(
+    model: ModelLike,
+    dtype: DtypeLike = "fp16",
+    *,
+    policy: PolicyLike = None,
+    target: str = "generic",
+    keep_io_types: bool | str | Iterable[str] = True,
+    data: Data = None,
+    tolerance: float | None = None,
+) -> Report:
+    """What `convert` would do: a type and a reason for each node. Its warnings are in the report."""
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
+    with running(options, data) as feeds:
+        return Report(_onnx.convert_to_file(model_source(model), None, options, feeds))
+
+
+def verify(
+    original: ModelLike,
+    converted: ModelLike,
+    *,
+    data: Data = None,
+    tolerance: float = 1e-2,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    values: Mapping[str, float] | None = None,
+) -> Report:
+    """Runs both models in emulated 16-bit arithmetic and compares them; see `Report.passed`.
+
+    Without `data` the inputs are synthetic. Then `shapes` sets an input's shape or a named
+    dimension's size, and `values` fills an input.
+    """
+    options = _onnx.VerifyOptions()
+    options.tolerance = float(tolerance)
+    options.shapes = {
+        name: list(shape) if isinstance(shape, Iterable) else [shape]
+        for name, shape in (shapes or {}).items()
+    }
+    options.values = {name: float(value) for name, value in (values or {}).items()}
+    with running(options, data) as feeds:
+        return Report(_onnx.verify(model_source(original), model_source(converted), options, feeds))
+
+
+@overload
+def restore(model: ModelLike) -> "ModelProto": ...
+@overload
+def restore(model: ModelLike, output: PathLike) -> None: ...
+def restore(model: ModelLike, output: PathLike | None = None) -> "ModelProto | None":
+    """Returns the model in plain fp32 with no precision casts, or writes that to `output`."""
+    path = None if output is None else _output_path(output)
+    restored, report = _onnx.restore(model_source(model), path)
+    _warn(report)
+    return _parse(restored) if output is None else None
+
+
+def _output_path(output: PathLike) -> str:
+    if not os.fspath(output):
+        raise ValueError("the output's path is empty")
+    return os.fspath(output)
+
+
+def _warn(report: _onnx.Report) -> None:
+    for warning in report.warnings():
+        warnings.warn(warning, stacklevel=3)
+
+
+def _parse(serialized: bytes) -> "ModelProto":
+    from onnx import ModelProto  # Work on files needs no onnx package.
+
+    return ModelProto.FromString(serialized)

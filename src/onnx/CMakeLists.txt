@@ -1,0 +1,44 @@
+find_package(ONNX 1.22 REQUIRED CONFIG)
+find_package(Protobuf REQUIRED CONFIG)
+find_path(BOOST_GRAPH_INCLUDE_DIR boost/graph/adjacency_list.hpp REQUIRED)
+
+add_library(mezzo_protobuf INTERFACE)
+target_link_libraries(mezzo_protobuf INTERFACE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+
+mezzo_add_library(onnx
+  # Files and weights
+  blob.cc
+  elements.cc
+  load.cc
+  model.cc
+  proto.cc
+  save.cc
+  weights.cc
+  wire.cc
+  # The graph and its types
+  casts.cc
+  functions.cc
+  graph.cc
+  index.cc
+  inference.cc
+  names.cc
+  order.cc
+  prepare.cc
+  schemas.cc
+  # Planning
+  claims.cc
+  idioms.cc
+  magnitudes.cc
+  min_cut.cc
+  plan.cc
+  sizes.cc
+  targets.cc
+  ties.cc
+  # Rewriting
+  emulate.cc
+  opset.cc
+  restore.cc
+  rewrite.cc)
+target_include_directories(mezzo_onnx SYSTEM PRIVATE ${BOOST_GRAPH_INCLUDE_DIR})
+target_link_libraries(mezzo_onnx PUBLIC mezzo_core mezzo_kernels PRIVATE mezzo_protobuf)
+target_compile_options(mezzo_onnx PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -1,0 +1,35 @@
+# ONNX Runtime is loaded at run time, so only its header is needed here.
+find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h REQUIRED
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+find_package(libzip REQUIRED CONFIG)
+
+mezzo_add_library(tune
+  # Samples
+  cast_array.cc
+  conform.cc
+  feeds.cc
+  inputs.cc
+  npy.cc
+  npz.cc
+  synthetic.cc
+  synthetic_shapes.cc
+  test_data.cc
+  # Running and comparing
+  distance.cc
+  judge.cc
+  probe.cc
+  runtime.cc
+  session.cc
+  values.cc
+  # <mezzo/onnx.h>
+  describe.cc
+  jobs.cc
+  search.cc
+  tuning.cc)
+target_include_directories(mezzo_tune SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
+target_link_libraries(mezzo_tune
+  PUBLIC mezzo_core mezzo_report
+  PRIVATE mezzo_onnx mezzo_protobuf libzip::zip ${CMAKE_DL_LIBS})
+target_compile_options(mezzo_tune PRIVATE $<$<CONFIG:Release>:-O2>)
+# Its loops are written for the compiler to vectorise.
+set_source_files_properties(probe.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

@@ -1,0 +1,148 @@
+#include "tune/describe.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/decision.h"
+#include "core/formats.h"
+#include "onnx/sizes.h"
+#include "onnx/weights.h"
+
+namespace mezzo::onnx {
+namespace {
+
+// Sketches differ by chance. A squared error that grows by less than this factor has not grown.
+constexpr double kNoise = 1.15;
+
+std::optional<Dtype> type_of(const Graph& graph, const Plan* plan, ValueId value) {
+  if (value == kNone) return std::nullopt;
+  return plan != nullptr && plan->low_values[value] ? plan->dtype
+                                                    : dtype_of(graph.values[value].type);
+}
+
+// Nothing for a node that only looks at a floating tensor's shape, or has none.
+std::optional<Dtype> type_of_node(const Graph& graph, const Plan* plan, NodeId id) {
+  const Node& node = graph.nodes[id];
+  if (in_families(node, "query")) return std::nullopt;
+  const bool casts = in_families(node, "conversion");
+  for (const auto* operands : {casts ? &node.outputs : &node.inputs, &node.outputs}) {
+    for (const Operand& operand : *operands) {
+      const auto dtype = type_of(graph, nullptr, operand.value);
+      if (dtype)
+        return plan != nullptr && plan->nodes[id].low && dtype == Dtype::fp32 ? plan->dtype : dtype;
+    }
+  }
+  // The types around an unknown op may be unknown too.
+  return node.family.empty() && node.proto != nullptr ? std::optional(Dtype::fp32) : std::nullopt;
+}
+
+Range range_of(const kernels::Extent& extent) {
+  if (largest_magnitude(extent) == 0) return {};
+  return {.smallest = extent.smallest,
+          .typical = std::sqrt(extent.sum_of_squares / static_cast<double>(extent.finite)),
+          .largest = largest_magnitude(extent)};
+}
+
+std::vector<std::optional<double>> errors_of(const Graph& graph, const Evidence& evidence) {
+  std::vector<std::optional<double>> errors(graph.values.size());
+  for (std::size_t id = 0; evidence.reference != nullptr && id < errors.size(); ++id) {
+    const Observation* expected = evidence.reference->find(graph.values[id]);
+    const Observation* seen = evidence.converted->find(graph.values[id]);
+    if (expected != nullptr && seen != nullptr)
+      errors[id] = seen->sketch.distance_from(expected->sketch);
+  }
+  return errors;
+}
+
+// A cast that only one of the models has passes its input's error on.
+double error_before(const Graph& graph, const Node& node,
+                    const std::vector<std::optional<double>>& errors) {
+  double worst = 0;
+  for (const Operand& input : node.inputs) {
+    if (input.value == kNone) continue;
+    ValueId value = input.value;
+    const Node& producer = graph.nodes[graph.values[value].producer];
+    if (!errors[value] && is_any_of(producer, "Cast")) value = producer.inputs[0].value;
+    worst = std::max(worst, errors[value].value_or(0));
+  }
+  return worst;
+}
+
+TensorReport describe_tensor(const Graph& graph, const Evidence& evidence, const Value& value) {
+  const Node& producer = graph.nodes[value.producer];
+  TensorReport tensor = {.name = value.name,
+                         .graph = graph.graphs[value.graph].path,
+                         .node = producer.proto == nullptr ? "" : name_of(graph, producer),
+                         .weight = producer.role == Role::weight};
+  if (const auto& extent = (*evidence.extents)[value.producer]) tensor.range = range_of(*extent);
+  for (const Observations* observations : {evidence.converted, evidence.reference}) {
+    const Observation* seen = observations == nullptr ? nullptr : observations->find(value);
+    if (seen != nullptr) tensor.range = range_of(seen->extent);
+  }
+  return tensor;
+}
+
+void describe_tensors(const Graph& graph, const Evidence& evidence, Report& report) {
+  const auto errors = errors_of(graph, evidence);
+  double growth = 0;
+  report.tensors.reserve(graph.values.size());
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    const auto dtype = type_of(graph, evidence.plan, id);
+    if (!dtype) continue;
+    TensorReport& tensor =
+        report.tensors.emplace_back(describe_tensor(graph, evidence, graph.values[id]));
+    tensor.dtype = *dtype;
+    tensor.error = errors[id];
+    if (!tensor.error) continue;
+    const double before = error_before(graph, graph.nodes[graph.values[id].producer], errors);
+    tensor.error_share =
+        std::max(0.0, (*tensor.error * *tensor.error) - (kNoise * before * before));
+    growth += tensor.error_share;
+  }
+  for (TensorReport& tensor : report.tensors) tensor.error_share /= growth > 0 ? growth : 1;
+}
+
+}  // namespace
+
+void describe(const Graph& graph, const Evidence& evidence, Report& report) {
+  report.nodes.reserve(graph.nodes.size());
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    const auto dtype = type_of_node(graph, evidence.plan, id);
+    if (node.proto == nullptr || !dtype) continue;
+    std::string_view reason = "the model has it so";
+    if (evidence.plan != nullptr && (dtype == Dtype::fp32 || evidence.plan->nodes[id].low))
+      reason = evidence.plan->nodes[id].reason;
+    report.nodes.push_back({.name = name_of(graph, node),
+                            .op = std::string(short_op(node)),
+                            .graph = graph.graphs[node.graph].path,
+                            .dtype = *dtype,
+                            .reason = as_clause(reason)});
+  }
+  describe_tensors(graph, evidence, report);
+}
+
+Conversion sum_up(const Graph& graph, const Plan& plan) {
+  Conversion conversion = {.dtype = plan.dtype};
+  const std::vector<double> elements = estimate_elements(graph);
+  double work = 0;
+  double low_work = 0;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    if (const auto dtype = is_product(node) ? type_of_node(graph, &plan, id) : std::nullopt) {
+      work += estimate_work(graph, node, elements);
+      if (dtype != Dtype::fp32) low_work += estimate_work(graph, node, elements);
+    }
+    if (node.tensor == nullptr || node.role == Role::op) continue;
+    if (const auto dtype = type_of(graph, &plan, node.outputs[0].value)) {
+      const std::int64_t bytes =
+          count_of(*node.tensor) * static_cast<std::int64_t>(mezzo::size_of(*dtype));
+      conversion.weight_bytes += bytes;
+      if (dtype != Dtype::fp32) conversion.low_weight_bytes += bytes;
+    }
+  }
+  if (work > 0) conversion.low_arithmetic = low_work / work;
+  return conversion;
+}
+
+}  // namespace mezzo::onnx

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "tune/samples.h"
+
+namespace mezzo::onnx {
+
+// The error of one output, as OutputError defines it. Where the expected numbers are all zero, the
+// distance is absolute.
+double distance(const Arrays& expected, const Arrays& actual);
+
+}  // namespace mezzo::onnx

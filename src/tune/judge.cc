@@ -1,0 +1,151 @@
+#include "tune/judge.h"
+
+#include <algorithm>
+#include <format>
+
+#include "core/text.h"
+#include "onnx/elements.h"
+#include "onnx/emulate.h"
+#include "onnx/weights.h"
+#include "tune/distance.h"
+#include "tune/feeds.h"
+#include "tune/runtime.h"
+#include "tune/session.h"
+
+namespace mezzo::onnx {
+namespace {
+
+// The error of each tensor is measured on the first few samples, which is most of a probe's time.
+constexpr std::size_t kSketchedSamples = 8;
+
+std::vector<Input> inputs_of(const Graph& graph) {
+  std::vector<Input> inputs;
+  for (const Node& node : graph.nodes) {
+    if (node.role != Role::input) continue;
+    const Value& value = graph.values[node.outputs[0].value];
+    const Container container = value.container;
+    Input& input = inputs.emplace_back(Input{
+        .name = value.name,
+        .type = container == Container::other
+                    ? 0
+                    : (has_16_bits(value.type) ? element::kFloat : value.type),
+        .sequence = container == Container::sequence || container == Container::optional_sequence,
+        .optional = container == Container::optional || container == Container::optional_sequence,
+        .has_default = node.tensor != nullptr});
+    const auto declared = declared_shape(node.outputs[0]);
+    if (!declared) continue;
+    auto& shape = input.shape.emplace();
+    for (const auto& [size, name] : *declared) {
+      shape.push_back({.size = size < 0 ? std::nullopt : std::optional(size), .name = name});
+    }
+  }
+  return inputs;
+}
+
+std::vector<std::string> outputs_of(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const Node& node : graph.nodes) {
+    if (node.role == Role::output) names.push_back(name_of(graph, node));
+  }
+  return names;
+}
+
+// The node that writes an output in 16 bits leaves the output's name to a cast.
+const Observation* counterpart(const Observations& reference, const Graph& graph,
+                               const Value& value) {
+  if (const Observation* same = reference.find(value)) return same;
+  for (const NodeId consumer : value.consumers) {
+    const Node& node = graph.nodes[consumer];
+    if (is_any_of(node, "Cast")) return reference.find(graph.values[node.outputs[0].value]);
+  }
+  return nullptr;
+}
+
+// A division by a number that has underflowed counts too.
+bool breaks(const Site& site, const Observation& seen, const Observation* reference) {
+  return overflows(seen.extent, site.dtype) ||
+         (reference != nullptr && seen.extent.not_finite > reference->extent.not_finite);
+}
+
+template <class Work>
+auto in_runtime(std::string_view action, const Model& model, const Work& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError(
+        std::format("ONNX Runtime cannot {} {}: {}", action, model.name, one_line(error.what())));
+  }
+}
+
+}  // namespace
+
+Judge::Judge(Model original, JudgeOptions options) : options_(std::move(options)) {
+  const Graph graph = index(original);
+  samples_ = options_.samples(inputs_of(graph));
+  output_names_ = outputs_of(graph);
+  load_runtime(options_.onnxruntime);
+  const auto keep = [&](std::size_t, Outputs outputs) { expected_.push_back(std::move(outputs)); };
+  reference_ = run(original, graph, keep).observations;
+}
+
+Verdict Judge::judge(Model converted) {
+  const Graph graph = index(converted);
+  const std::vector<std::string> names = outputs_of(graph);
+  std::vector<OutputError> errors;
+  for (const std::string& name : output_names_) {
+    if (std::ranges::count(names, name) == 0) {
+      throw InputError(std::format(R"({} is no conversion of the original: it has no output "{}")",
+                                   converted.name, name));
+    }
+    errors.push_back({.name = name});
+  }
+  conform(samples_.front(), inputs_of(graph),
+          converted.name + " does not take the original's inputs");
+  Verdict verdict = run(converted, graph, [&](std::size_t sample, const Outputs& outputs) {
+    for (auto& [name, error] : errors)
+      error = std::max(error, distance(expected_[sample].at(name), outputs.at(name)));
+  });
+  for (const OutputError& output : errors)
+    verdict.verification.error = std::max(verdict.verification.error, output.error);
+  verdict.verification.outputs = std::move(errors);
+  return verdict;
+}
+
+Verdict Judge::run(Model& model, const Graph& graph, const Listener& listener) {
+  const std::vector<Input> inputs = inputs_of(graph);
+  const std::vector<std::string> names = outputs_of(graph);
+  const std::vector<Site> sites = emulate(model, graph);
+  const auto session = in_runtime(
+      "load", model, [&] { return std::make_unique<Session>(model, sites, options_.onnxruntime); });
+  ++runs_;
+  for (std::size_t i = 0; i < samples_.size(); ++i) {
+    auto results = in_runtime(std::format("run sample {} through", i + 1), model, [&] {
+      return session->run(samples_[i], inputs, i < kSketchedSamples);
+    });
+    Outputs outputs;
+    for (std::size_t k = 0; k < names.size(); ++k) outputs[names[k]] = std::move(results.at(k));
+    listener(i, std::move(outputs));
+    if (!options_.progress) continue;
+    options_.progress({.run = runs_,
+                       .most_runs = options_.most_runs,
+                       .sample = static_cast<std::int64_t>(i + 1),
+                       .samples = std::ssize(samples_)});
+  }
+  Verdict verdict = {.verification = {.samples = std::ssize(samples_)}};
+  for (std::size_t i = 0; i < sites.size(); ++i) {
+    Observation& seen = session->observations()[i];
+    if (sites[i].value == kNone && seen.visits == 0) {
+      verdict.verification.branches_not_run.push_back(graph.graphs[sites[i].graph].path);
+    }
+    if (sites[i].value == kNone || seen.visits == 0) continue;
+    const Value& value = graph.values[sites[i].value];
+    if (!verdict.verification.first_overflow &&
+        breaks(sites[i], seen, counterpart(reference_, graph, value))) {
+      verdict.verification.first_overflow = name_of(graph, graph.nodes[value.producer]);
+    }
+    verdict.observations.add(value, std::move(seen));
+  }
+  return verdict;
+}
+
+}  // namespace mezzo::onnx

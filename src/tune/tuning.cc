@@ -1,0 +1,150 @@
+#include "tune/tuning.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include "core/formats.h"
+#include "onnx/elements.h"
+#include "onnx/rewrite.h"
+#include "onnx/sizes.h"
+#include "tune/search.h"
+
+namespace mezzo::onnx {
+namespace {
+
+// Other inputs than the samples will reach further.
+constexpr double kHeadroom = 2;
+
+class Tuner {
+ public:
+  Tuner(const Model& model, const Graph& graph, const Claims& claims, Judge& judge,
+        double tolerance)
+      : model_(model), graph_(graph), claims_(claims), judge_(judge), tolerance_(tolerance) {
+    const std::vector<double> elements = estimate_elements(graph);
+    for (const Node& node : graph.nodes) work_.push_back(estimate_work(graph, node, elements));
+  }
+
+  Tuned run() && {
+    const double largest = largest_finite(claims_.dtype) / kHeadroom;
+    pin_where([&](double seen) { return seen > largest; },
+              "the data takes its values too high for 16 bits");
+    Tuned first = evaluate(make_plan(graph_, claims_, pins_));
+    if (first.verdict.verification.error <= tolerance_) return first;
+    double error = first.verdict.verification.error;
+    best_ = std::move(first);
+    const double least = smallest_normal(claims_.dtype);
+    pin_where([&](double seen) { return seen > 0 && seen < least; },
+              "the data takes its values too low for 16 bits");
+    const Plan base = make_plan(graph_, claims_, pins_);
+    if (types_of(base) != types_of(best_->plan)) error = propose(base, true);
+    if (error > tolerance_) search_from(base, error);
+    return std::move(*best_);
+  }
+
+ private:
+  void pin_where(const auto& out_of_range, std::string_view reason) {
+    for (const Value& value : graph_.values) {
+      const Observation* seen = judge_.reference().find(value);
+      if (value.type != element::kFloat || seen == nullptr ||
+          !out_of_range(largest_magnitude(seen->extent)))
+        continue;
+      pins_.push_back({.node = value.producer, .reason = reason});
+      for (const NodeId consumer : value.consumers)
+        pins_.push_back({.node = consumer, .reason = reason});
+    }
+  }
+
+  // Whether the node computes on 16-bit numbers, and a pin can change that.
+  [[nodiscard]] bool is_unit(const Plan& plan, NodeId id) const {
+    return graph_.nodes[id].proto != nullptr && !claims_.nodes[id].creates &&
+           std::ranges::count(plan.nodes[id].reads, std::optional(true)) > 0;
+  }
+
+  [[nodiscard]] std::vector<bool> types_of(const Plan& plan) const {
+    std::vector<bool> types;
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) types.push_back(is_unit(plan, id));
+    return types;
+  }
+
+  // In products, and then in the rest.
+  [[nodiscard]] std::pair<double, double> low_work(const Plan& plan) const {
+    std::pair<double, double> work;
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (is_unit(plan, id))
+        (is_product(graph_.nodes[id]) ? work.first : work.second) += std::max(1.0, work_[id]);
+    }
+    return work;
+  }
+
+  Tuned evaluate(Plan plan) {
+    Model copy(model_);
+    rewrite(copy, index(copy), plan);
+    Tuned tuned = {.plan = std::move(plan), .verdict = judge_.judge(std::move(copy))};
+    errors_[types_of(tuned.plan)] = tuned.verdict.verification.error;
+    return tuned;
+  }
+
+  // Giving up on every node meets any tolerance. That counts only where ranges demand it.
+  double propose(Plan plan, bool may_be_fp32 = false) {
+    if (const auto known = errors_.find(types_of(plan)); known != errors_.end())
+      return known->second;
+    if (!may_be_fp32 && low_work(plan) == std::pair(0.0, 0.0)) return 0;
+    Tuned tuned = evaluate(std::move(plan));
+    const double error = tuned.verdict.verification.error;
+    const double best = best_->verdict.verification.error;
+    if (best > tolerance_ ? error < best
+                          : error <= tolerance_ && low_work(tuned.plan) > low_work(best_->plan)) {
+      best_ = std::move(tuned);
+    }
+    return error;
+  }
+
+  void search_from(const Plan& base, double error) {
+    std::vector<NodeId> nodes;
+    std::vector<Unit> units;
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (!is_unit(base, id)) continue;
+      nodes.push_back(id);
+      units.push_back({.work = work_[id], .product = is_product(graph_.nodes[id])});
+    }
+    // A measurement pins every unit. A proposal leaves those that are not moved to the cut.
+    const auto plan_for = [&](const std::vector<bool>& low, bool exactly) {
+      std::vector<Pin> pins = pins_;
+      for (std::size_t i = 0; i < nodes.size(); ++i) {
+        if (low[i] && !exactly) continue;
+        pins.push_back({.node = nodes[i],
+                        .low = low[i],
+                        .reason = low[i] ? "the search found it harmless"
+                                         : "the search moved it to meet the tolerance"});
+      }
+      return make_plan(graph_, claims_, pins);
+    };
+    search(units, error, tolerance_, kMostRuns - static_cast<int>(judge_.runs()),
+           {.measure = [&](const auto& low) { return propose(plan_for(low, true)); },
+            .propose = [&](const auto& low) { return propose(plan_for(low, false)); }});
+  }
+
+  const Model& model_;
+  const Graph& graph_;
+  const Claims& claims_;
+  Judge& judge_;
+  double tolerance_;
+  std::vector<double> work_;
+  std::vector<Pin> pins_;
+  std::map<std::vector<bool>, double> errors_;
+  std::optional<Tuned> best_;
+};
+
+}  // namespace
+
+Tuned tune(const Model& model, const Graph& graph, const Claims& claims, Judge& judge,
+           std::optional<double> tolerance) {
+  Tuned tuned = Tuner(model, graph, claims, judge,
+                      tolerance.value_or(std::numeric_limits<double>::infinity()))
+                    .run();
+  tuned.verdict.verification.tolerance = tolerance;
+  return tuned;
+}
+
+}  // namespace mezzo::onnx
