@@ -23,6 +23,7 @@ dependencies:
   - libzip
   - nlohmann_json >=3.11
   - cli11 >=2.4
+  - mimalloc
   # Demo and benchmarks
   - matplotlib-base
   - tqdm
@@ -33,9 +34,9 @@ dependencies:
   - pytest
   - hypothesis
   # Linters
-  - clang-21 # For the compiler headers that clang-tidy reads.
-  - clang-format 21.*
-  - clang-tools 21.*
+  - clang-22 # For the compiler headers that clang-tidy reads.
+  - clang-format 22.*
+  - clang-tools 22.*
   - ruff 0.16.*
   - mypy >=1.19
   - types-tqdm

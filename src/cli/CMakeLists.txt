@@ -13,6 +13,12 @@ target_compile_definitions(mezzo_cli PRIVATE MEZZO_VERSION="${PROJECT_VERSION}")
 target_link_libraries(mezzo_cli PRIVATE mezzo_tune mezzo_report mezzo_core CLI11::CLI11)
 mezzo_set_warnings(mezzo_cli)
 
+find_package(mimalloc CONFIG)
+if(mimalloc_FOUND)
+  target_sources(mezzo_cli PRIVATE allocator.cc)
+  target_link_libraries(mezzo_cli PRIVATE mimalloc)
+endif()
+
 # In a Python environment the program lies among the scripts, and its libraries in the package.
 if(SKBUILD)
   execute_process(

@@ -3,7 +3,8 @@ find_package(Protobuf REQUIRED CONFIG)
 find_path(BOOST_GRAPH_INCLUDE_DIR boost/graph/adjacency_list.hpp REQUIRED)
 
 add_library(mezzo_protobuf INTERFACE)
-target_link_libraries(mezzo_protobuf INTERFACE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+target_link_libraries(mezzo_protobuf INTERFACE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf
+  absl::flat_hash_map absl::flat_hash_set)
 
 mezzo_add_library(onnx
   # Files and weights

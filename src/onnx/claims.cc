@@ -75,7 +75,8 @@ class Claimer {
       return claim;
     }
     const Decision decision = decide(node);
-    const bool runs = node.proto == nullptr || target_runs(options_.target, node, options_.dtype);
+    const bool runs =
+        node.proto == nullptr || target_runs(options_.target, graph_, node, options_.dtype);
     if (!runs) std::ranges::replace(claim.inputs, Tie::any, Tie::fp32);
     const Hold& hold = holds_[id];
     const bool low = decision.op_class == OpClass::low;

@@ -1,8 +1,8 @@
 // Builds a Graph. See Note [Everything is a node].
 
+#include <absl/container/flat_hash_map.h>
 #include <format>
 #include <ranges>
-#include <unordered_map>
 
 #include "core/op_table.h"
 #include "mezzo/error.h"
@@ -71,7 +71,7 @@ class Indexer {
   struct Scope {
     GraphId graph;
     const Inference::Types* types;
-    std::unordered_map<std::string_view, ValueId> values;
+    absl::flat_hash_map<std::string_view, ValueId> values;
   };
 
   [[noreturn]] void refuse(const std::string& problem) const {
@@ -87,6 +87,7 @@ class Indexer {
       describe(value, *type->second);
     }
     scope.values[*name] = id;
+    if (!has_subgraphs_) return {.value = id, .name = name, .declaration = declaration};
     if (const auto [last, fresh] = last_named_.emplace(*name, id); !fresh) {
       Value& earlier = graph_.values[std::exchange(last->second, id)];
       value.ambiguous = earlier.ambiguous = true;
@@ -253,10 +254,11 @@ class Indexer {
 
   Model& model_;
   Inference inference_;
+  bool has_subgraphs_ = inference_.types.size() > 1;
   Graph graph_;
   std::vector<Scope> scopes_;
-  std::unordered_map<std::string_view, ValueId> last_named_;
-  std::unordered_map<std::string, Node> kinds_;
+  absl::flat_hash_map<std::string_view, ValueId> last_named_;
+  absl::flat_hash_map<std::string, Node> kinds_;
 };
 
 // Calls `visit(a, b)` for pairs of values that the node gives one type.

@@ -4,10 +4,10 @@
 
 #include <onnx/onnx_pb.h>
 
+#include <absl/container/flat_hash_map.h>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 
 #include "onnx/model.h"
 
@@ -15,8 +15,8 @@ namespace mezzo::onnx {
 
 // It is valid for as long as the model is.
 struct Inference {
-  using Types = std::unordered_map<std::string_view, const proto::TypeProto*>;
-  std::unordered_map<const proto::GraphProto*, Types> types;
+  using Types = absl::flat_hash_map<std::string_view, const proto::TypeProto*>;
+  absl::flat_hash_map<const proto::GraphProto*, Types> types;
   std::optional<std::string> complaint;
 };
 

@@ -1,11 +1,13 @@
 #include <charconv>
 #include <format>
 #include <map>
+#include <thread>
 
 #include "mezzo/error.h"
 #include "onnx/elements.h"
 #include "onnx/model.h"
 #include "onnx/proto.h"
+#include "onnx/schemas.h"
 #include "onnx/weights.h"
 #include "onnx/wire.h"
 
@@ -163,6 +165,8 @@ std::string cause_of(WireError::Kind kind, std::string_view bytes) {
 }
 
 void parse(Model& model, std::string_view bytes, const std::shared_ptr<const MappedFile>& file) {
+  // ONNX builds its schemas on first use, which takes as long as parsing a large graph.
+  const std::jthread schemas([] { find_schema("Cast", "", newest_opset()); });
   model.size = bytes.size();
   try {
     Detacher detacher(model, file);

@@ -14,7 +14,13 @@ bool is_mark(const proto::StringStringEntryProto& entry) { return entry.key() ==
 
 // An arena makes a large graph several times cheaper to build and to free.
 struct Model::Storage {
-  google::protobuf::Arena arena;
+  static google::protobuf::ArenaOptions options() {
+    google::protobuf::ArenaOptions options;
+    options.max_block_size = std::size_t{1} << 23;
+    return options;
+  }
+
+  google::protobuf::Arena arena{options()};
   proto::ModelProto* proto = google::protobuf::Arena::Create<proto::ModelProto>(&arena);
 };
 

@@ -22,11 +22,9 @@ Names::Names(Model& model) {
 }
 
 std::string Names::fresh(const std::string& wish) {
-  const auto [entry, free] = taken_.try_emplace(wish, 1);
-  if (free) return wish;
-  int& number = entry->second;
+  if (taken_.try_emplace(wish, 1).second) return wish;
   while (true) {
-    std::string name = std::format("{}_{}", wish, ++number);
+    std::string name = std::format("{}_{}", wish, ++taken_[wish]);
     if (taken_.try_emplace(name, 1).second) return name;
   }
 }

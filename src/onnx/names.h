@@ -1,7 +1,7 @@
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
 #include <string>
-#include <unordered_map>
 
 #include "onnx/model.h"
 
@@ -17,7 +17,7 @@ class Names {
   std::string fresh(const std::string& wish);
 
  private:
-  std::unordered_map<std::string, int> taken_;  // With the last number that was tried.
+  absl::flat_hash_map<std::string, int> taken_;  // With the last number that was tried.
 };
 
 }  // namespace mezzo::onnx

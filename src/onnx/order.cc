@@ -1,8 +1,8 @@
 #include "onnx/order.h"
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <format>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "mezzo/error.h"
 #include "onnx/proto.h"
@@ -52,7 +52,7 @@ Names sort_graph(const Model& model, proto::GraphProto& graph);
 
 // Returns the names that the nodes, or `results`, read and no node writes.
 Names sort_list(const Model& model, Nodes& nodes, const Names& results = {}) {
-  std::unordered_map<std::string_view, int> producers;
+  absl::flat_hash_map<std::string_view, int> producers;
   producers.reserve(nodes.size());
   for (int i = 0; i < nodes.size(); ++i) {
     for (const std::string& name : nodes[i].output()) producers.emplace(name, i);
@@ -84,7 +84,7 @@ Names sort_graph(const Model& model, proto::GraphProto& graph) {
   Names results;
   for (const auto& output : graph.output()) results.emplace_back(output.name());
   Names free = sort_list(model, *graph.mutable_node(), results);
-  std::unordered_set<std::string_view> known;
+  absl::flat_hash_set<std::string_view> known;
   for (const auto& input : graph.input()) known.insert(input.name());
   for (const auto& dense : graph.initializer()) known.insert(dense.name());
   for (const auto& sparse : graph.sparse_initializer()) known.insert(sparse.values().name());

@@ -1,7 +1,7 @@
 #include "onnx/prepare.h"
 
+#include <absl/container/flat_hash_set.h>
 #include <format>
-#include <unordered_set>
 
 #include "mezzo/error.h"
 #include "onnx/functions.h"
@@ -35,7 +35,7 @@ void require_supported(Model& model) {
 
 // Before IR version 4 every initializer had to be listed as an input, though none could be fed.
 void unlist_initializers(proto::GraphProto& graph) {
-  std::unordered_set<std::string_view> weights;
+  absl::flat_hash_set<std::string_view> weights;
   for (const auto& weight : graph.initializer()) weights.insert(weight.name());
   google::protobuf::erase_if(*graph.mutable_input(),
                              [&](const auto& input) { return weights.contains(input.name()); });
@@ -79,7 +79,7 @@ void spell_as_tensor(proto::NodeProto& node) {
 void rename_namesakes(Model& model) {
   std::optional<Names> names;
   for_each_graph(*model.proto().mutable_graph(), [&](proto::GraphProto& graph) {
-    std::unordered_set<std::string_view> seen(graph.node_size());
+    absl::flat_hash_set<std::string_view> seen(graph.node_size());
     for (proto::NodeProto& node : *graph.mutable_node()) {
       if (node.name().empty() || seen.insert(node.name()).second) continue;
       if (!names) names.emplace(model);

@@ -8,6 +8,6 @@
 namespace mezzo::onnx {
 
 // Asked only of a node whose schema allows the type.
-bool target_runs(Target target, const Node& node, Dtype dtype);
+bool target_runs(Target target, const Graph& graph, const Node& node, Dtype dtype);
 
 }  // namespace mezzo::onnx

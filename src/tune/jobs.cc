@@ -11,6 +11,7 @@
 #include "onnx/prepare.h"
 #include "onnx/restore.h"
 #include "onnx/rewrite.h"
+#include "onnx/targets.h"
 #include "onnx/weights.h"
 #include "report/document.h"
 #include "tune/describe.h"
@@ -82,6 +83,18 @@ void warn_of_little(const Graph& graph, const ConvertOptions& options, Report& r
   }
 }
 
+// That provider is where most people first try a model.
+void warn_of_the_cpu(const Graph& graph, const Plan& plan, Report& report) {
+  for (NodeId id = 0; id < std::ssize(graph.nodes) && plan.dtype == Dtype::fp16; ++id) {
+    const Node& node = graph.nodes[id];
+    if (!plan.nodes[id].low || target_runs(Target::cpu, graph, node, plan.dtype)) continue;
+    report.warnings.push_back(std::format(
+        R"(ONNX Runtime's CPU provider fails on the {} node "{}" in fp16; to run it there, convert for the cpu target)",
+        short_op(node), name_of(graph, node)));
+    return;
+  }
+}
+
 [[noreturn]] void give_up(Report report, const ConvertOptions& options) {
   const std::string message = std::format(
       "no plan with 16 bits keeps {} within {:g}; the closest has an error of {:.3g}. Raise the "
@@ -131,6 +144,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
   }
   describe(graph, evidence, report);
   warn_of_little(graph, options, report);
+  warn_of_the_cpu(graph, tuned.plan, report);
 
   Conversion& conversion = report.conversion.emplace(sum_up(graph, tuned.plan));
   conversion.target = options.target == Target::cpu ? "cpu" : "generic";

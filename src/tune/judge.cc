@@ -1,6 +1,7 @@
 #include "tune/judge.h"
 
 #include <algorithm>
+#include <cmath>
 #include <format>
 
 #include "core/text.h"
@@ -101,12 +102,20 @@ Verdict Judge::judge(Model converted) {
   }
   conform(samples_.front(), inputs_of(graph),
           converted.name + " does not take the original's inputs");
+  double worst = 0;
+  double squares = 0;
   Verdict verdict = run(converted, graph, [&](std::size_t sample, const Outputs& outputs) {
-    for (auto& [name, error] : errors)
-      error = std::max(error, distance(expected_[sample].at(name), outputs.at(name)));
+    double worst_here = 0;
+    for (auto& [name, error] : errors) {
+      const double here = distance(expected_[sample].at(name), outputs.at(name));
+      error = std::max(error, here);
+      worst_here = std::max(worst_here, here);
+    }
+    worst = std::max(worst, worst_here);
+    squares += worst_here * worst_here;
   });
-  for (const OutputError& output : errors)
-    verdict.verification.error = std::max(verdict.verification.error, output.error);
+  verdict.typical_error = std::sqrt(squares / static_cast<double>(samples_.size()));
+  verdict.verification.error = worst;
   verdict.verification.outputs = std::move(errors);
   return verdict;
 }

@@ -37,6 +37,7 @@ class Observations {
 struct Verdict {
   Verification verification;
   Observations observations;
+  double typical_error = 0;  // The root mean square over the samples, where `error` is the worst.
 };
 
 using SampleSource = std::function<std::vector<Sample>(std::span<const Input>)>;

@@ -1,6 +1,7 @@
 #include "tune/tuning.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 
@@ -15,6 +16,15 @@ namespace {
 
 // Other inputs than the samples will reach further.
 constexpr double kHeadroom = 2;
+
+struct Errors {
+  double worst = 0;
+  double typical = 0;
+};
+
+Errors errors_of(const Verdict& verdict) {
+  return {.worst = verdict.verification.error, .typical = verdict.typical_error};
+}
 
 class Tuner {
  public:
@@ -31,14 +41,14 @@ class Tuner {
               "the data takes its values too high for 16 bits");
     Tuned first = evaluate(make_plan(graph_, claims_, pins_));
     if (first.verdict.verification.error <= tolerance_) return first;
-    double error = first.verdict.verification.error;
+
     best_ = std::move(first);
     const double least = smallest_normal(claims_.dtype);
     pin_where([&](double seen) { return seen > 0 && seen < least; },
               "the data takes its values too low for 16 bits");
     const Plan base = make_plan(graph_, claims_, pins_);
-    if (types_of(base) != types_of(best_->plan)) error = propose(base, true);
-    if (error > tolerance_) search_from(base, error);
+    const Errors errors = propose(base, true);
+    if (errors.worst > tolerance_) search_from(base, errors);
     return std::move(*best_);
   }
 
@@ -81,26 +91,27 @@ class Tuner {
     Model copy(model_);
     rewrite(copy, index(copy), plan);
     Tuned tuned = {.plan = std::move(plan), .verdict = judge_.judge(std::move(copy))};
-    errors_[types_of(tuned.plan)] = tuned.verdict.verification.error;
+    errors_[types_of(tuned.plan)] = errors_of(tuned.verdict);
     return tuned;
   }
 
   // Giving up on every node meets any tolerance. That counts only where ranges demand it.
-  double propose(Plan plan, bool may_be_fp32 = false) {
+  Errors propose(Plan plan, bool may_be_fp32 = false) {
     if (const auto known = errors_.find(types_of(plan)); known != errors_.end())
       return known->second;
-    if (!may_be_fp32 && low_work(plan) == std::pair(0.0, 0.0)) return 0;
+    if (!may_be_fp32 && low_work(plan) == std::pair(0.0, 0.0)) return {};
     Tuned tuned = evaluate(std::move(plan));
-    const double error = tuned.verdict.verification.error;
+    const Errors errors = errors_of(tuned.verdict);
+    const double error = errors.worst;
     const double best = best_->verdict.verification.error;
     if (best > tolerance_ ? error < best
                           : error <= tolerance_ && low_work(tuned.plan) > low_work(best_->plan)) {
       best_ = std::move(tuned);
     }
-    return error;
+    return errors;
   }
 
-  void search_from(const Plan& base, double error) {
+  void search_from(const Plan& base, const Errors& errors) {
     std::vector<NodeId> nodes;
     std::vector<Unit> units;
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
@@ -120,9 +131,12 @@ class Tuner {
       }
       return make_plan(graph_, claims_, pins);
     };
-    search(units, error, tolerance_, kMostRuns - static_cast<int>(judge_.runs()),
-           {.measure = [&](const auto& low) { return propose(plan_for(low, true)); },
-            .propose = [&](const auto& low) { return propose(plan_for(low, false)); }});
+    // The worst sample is too much a matter of chance to tell a region's share by.
+    const double spread = std::isfinite(errors.worst) ? errors.worst / errors.typical : 1;
+    search(
+        units, errors.worst, tolerance_, kMostRuns - static_cast<int>(judge_.runs()),
+        {.measure = [&](const auto& low) { return spread * propose(plan_for(low, true)).typical; },
+         .propose = [&](const auto& low) { return propose(plan_for(low, false)).worst; }});
   }
 
   const Model& model_;
@@ -132,7 +146,7 @@ class Tuner {
   double tolerance_;
   std::vector<double> work_;
   std::vector<Pin> pins_;
-  std::map<std::vector<bool>, double> errors_;
+  std::map<std::vector<bool>, Errors> errors_;
   std::optional<Tuned> best_;
 };
 
