@@ -12,7 +12,7 @@ SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
 
-.PHONY: setup demo test lint format bench clean
+.PHONY: setup demo test lint format bench bench-training bench-onnx clean
 
 setup: .env/.installed
 
@@ -36,11 +36,18 @@ format: .env/.created
 	ruff check --fix-only --quiet
 	ruff format
 
-bench: setup
+bench: bench-training bench-onnx
+
+bench-training: setup
 	python benchmarks/optimizer_step.py
 	python benchmarks/training_step.py
 	python benchmarks/bytes_per_parameter.py
 	python benchmarks/convergence.py
+
+bench-onnx: setup
+	python -m pip install --quiet --root-user-action=ignore -r benchmarks/requirements.txt
+	python benchmarks/onnx_speed.py
+	python benchmarks/onnx_accuracy.py
 
 clean:
 	rm -rf build .env/.installed

@@ -39,6 +39,7 @@ dependencies:
   - clang-tools 22.*
   - ruff 0.16.*
   - mypy >=1.19
+  - types-protobuf
   - types-tqdm
   # What conda-forge lacks
   - pip:

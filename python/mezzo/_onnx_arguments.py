@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -47,16 +47,47 @@ def convert_options(
     if target not in _onnx.Target.__members__:
         raise ValueError(f'target must be "generic" or "cpu", but got {target!r}')
     options = _onnx.ConvertOptions()
-    options.dtype = parse_16_bit_dtype(dtype)
+    options.dtype = parse_16_bit_dtype(getattr(dtype, "__name__", dtype))  # numpy.float16
     options.policy = as_policy(policy)._native
     options.target = _onnx.Target.__members__[target]
     options.tolerance = None if tolerance is None else float(tolerance)
-    if isinstance(keep_io_types, Iterable):
-        options.keep_io = [keep_io_types] if isinstance(keep_io_types, str) else list(keep_io_types)
+    if keep_io_types is not True:
         options.low_io = ["*"]
-    elif not keep_io_types:
-        options.low_io = ["*"]
+        options.keep_io = _globs(keep_io_types)
     return options
+
+
+def _globs(keep: bool | str | Iterable[str]) -> list[str]:
+    if keep is False:
+        return []
+    globs = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"keep_io_types is a bool or globs of names, but got {keep!r}")
+    return list(map(str, globs))
+
+
+def verify_options(
+    tolerance: float,
+    shapes: Mapping[str, int | Sequence[int]] | None,
+    values: Mapping[str, float] | None,
+) -> _onnx.VerifyOptions:
+    options = _onnx.VerifyOptions()
+    options.tolerance = float(tolerance)
+    options.values = {name: float(value) for name, value in (values or {}).items()}
+    try:
+        options.shapes = {
+            name: list(shape) if isinstance(shape, Iterable) else [shape]
+            for name, shape in (shapes or {}).items()
+        }
+    except TypeError:
+        raise TypeError(f'shapes look like {{"x": (1, 128)}}, but got {shapes!r}') from None
+    return options
+
+
+def path_of(path: PathLike, what: str) -> str:
+    if not os.fspath(path):
+        raise ValueError(f"the path of {what} is empty")
+    return os.fspath(path)
 
 
 @contextlib.contextmanager
@@ -80,7 +111,7 @@ def running(
         options.onnxruntime = library
     samples = None
     if isinstance(data, str | os.PathLike):
-        options.data = Path(data)
+        options.data = Path(path_of(data, "the data"))
     elif data is not None:
         samples = [_sample(feed) for feed in ([data] if isinstance(data, Mapping) else data)]
         if not samples:

@@ -5,7 +5,6 @@ A model is an `onnx.ModelProto` or a path. Give a path for one with external dat
 a folder of `test_data_set_*` folders. Bad input raises ValueError or OSError, and writes nothing.
 """
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, overload
@@ -18,7 +17,9 @@ from mezzo._onnx_arguments import (
     PathLike,
     convert_options,
     model_source,
+    path_of,
     running,
+    verify_options,
 )
 from mezzo._onnx_report import Report, ToleranceError
 from mezzo._policy import PolicyLike
@@ -67,7 +68,9 @@ def convert_file(
     """As `convert`, but writes the result, atomically and in bounded memory."""
     options = convert_options(dtype, policy, target, keep_io_types, tolerance)
     with running(options, data) as feeds:
-        report = _onnx.convert_to_file(model_source(model), _output_path(output), options, feeds)
+        report = _onnx.convert_to_file(
+            model_source(model), path_of(output, "the output"), options, feeds
+        )
     _warn(report)
     return Report(report)
 
@@ -82,7 +85,7 @@ def plan(
     data: Data = None,
     tolerance: float | None = None,
 ) -> Report:
-    """What `convert` would do: a type and a reason for each node. Its warnings are in the report."""
+    """What `convert` would do: a type and a reason for each node. It holds the warnings too."""
     options = convert_options(dtype, policy, target, keep_io_types, tolerance)
     with running(options, data) as feeds:
         return Report(_onnx.convert_to_file(model_source(model), None, options, feeds))
@@ -102,13 +105,7 @@ def verify(
     Without `data` the inputs are synthetic. Then `shapes` sets an input's shape or a named
     dimension's size, and `values` fills an input.
     """
-    options = _onnx.VerifyOptions()
-    options.tolerance = float(tolerance)
-    options.shapes = {
-        name: list(shape) if isinstance(shape, Iterable) else [shape]
-        for name, shape in (shapes or {}).items()
-    }
-    options.values = {name: float(value) for name, value in (values or {}).items()}
+    options = verify_options(tolerance, shapes, values)
     with running(options, data) as feeds:
         return Report(_onnx.verify(model_source(original), model_source(converted), options, feeds))
 
@@ -119,16 +116,10 @@ def restore(model: ModelLike) -> "ModelProto": ...
 def restore(model: ModelLike, output: PathLike) -> None: ...
 def restore(model: ModelLike, output: PathLike | None = None) -> "ModelProto | None":
     """Returns the model in plain fp32 with no precision casts, or writes that to `output`."""
-    path = None if output is None else _output_path(output)
+    path = None if output is None else path_of(output, "the output")
     restored, report = _onnx.restore(model_source(model), path)
     _warn(report)
     return _parse(restored) if output is None else None
-
-
-def _output_path(output: PathLike) -> str:
-    if not os.fspath(output):
-        raise ValueError("the output's path is empty")
-    return os.fspath(output)
 
 
 def _warn(report: _onnx.Report) -> None:

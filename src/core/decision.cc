@@ -86,7 +86,7 @@ Decision OpPolicy::decide_among(std::span<const std::string_view> scopes,
 }
 
 std::string as_clause(std::string_view reason) {
-  return (reason.starts_with("rule") ? "of " : "") + std::string(reason);
+  return std::string(reason) + (reason.starts_with("rule") ? " says so" : "");
 }
 
 bool scope_matches(std::string_view glob, std::string_view path) {

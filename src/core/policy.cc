@@ -29,7 +29,8 @@ std::string describe(const Decision& decision) {
   if (decision.output) {
     text += std::format(" with {} output", kWidthNames.at(static_cast<size_t>(*decision.output)));
   }
-  text += ", because " + as_clause(decision.reason);
+  text += std::format(", because {}{}", decision.reason.starts_with("rule") ? "of " : "",
+                      decision.reason);
   if (decision.accumulate == Width::low) {
     text += R"(; accumulate = "low" is unused, since every back end here sums in fp32)";
   }

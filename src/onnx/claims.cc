@@ -51,6 +51,8 @@ class Claimer {
     claims_.extents = extents_of(model_, graph_);
     hold_by_magnitude(graph_, claims_.extents, options_.dtype, holds_);
     hold_by_idiom(graph_, holds_);
+    claims_.bonds = find_bonds(graph_);
+    claims_.bonds_hold = options_.target == Target::cpu;
     claims_.nodes.reserve(graph_.nodes.size());
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) claims_.nodes.push_back(claim(id));
     require_matches();
@@ -59,7 +61,7 @@ class Claimer {
   }
 
  private:
-  bool any_operand(const Node& node, const auto& wanted) const {
+  [[nodiscard]] bool any_operand(const Node& node, const auto& wanted) const {
     const auto is = [&](const Operand& operand) {
       return operand.value != kNone && wanted(graph_.values[operand.value]);
     };

@@ -11,6 +11,7 @@
 #include "mezzo/onnx.h"
 #include "onnx/graph.h"
 #include "onnx/holds.h"
+#include "onnx/targets.h"
 
 namespace mezzo::onnx {
 
@@ -37,6 +38,8 @@ struct Claim {
 struct Claims {
   Dtype dtype = Dtype::fp16;
   std::vector<Claim> nodes;
+  std::vector<Bond> bonds;
+  bool bonds_hold = false;  // Even against a demand for 16 bits.
   Extents extents;
   int wanted_opset = 0;  // If a later opset would let more of the `low` nodes have 16 bits.
   std::vector<std::string> warnings;

@@ -89,6 +89,10 @@ std::vector<Site> emulate(Model& model, const Graph& graph) {
     sites.push_back({.graph = id});
   }
   set_opset(model.proto(), kProbeDomain, 1);
+  // ONNX Runtime lacks some ops in opset 22, which added only bf16 and a rule for `ceil_mode`.
+  const auto ceils = [](const Node& node) { return number_of(node, "ceil_mode").value_or(0) != 0; };
+  if (opset_of(model) == 22 && std::ranges::none_of(graph.nodes, ceils))
+    set_opset(model.proto(), "", 21);
   sort_nodes(model);
   return sites;
 }

@@ -96,13 +96,17 @@ std::string_view short_op(const Node& node) {
 
 std::vector<std::string> scopes_of(const Graph& graph, const Node& node) {
   std::vector<std::string> scopes;
-  if (node.proto != nullptr) {
-    scopes = {node.proto->name(), module_in_name(node.proto->name()),
-              module_in_metadata(*node.proto)};
-  }
-  for (const Operand& output : node.outputs) {
-    if (output.value != kNone) scopes.push_back(graph.values[output.value].name);
-  }
+  const auto add = [&](const proto::NodeProto& named) {
+    const std::string& name = named.name();
+    scopes.insert(scopes.end(), {name, module_in_name(name), module_in_metadata(named)});
+    scopes.insert(scopes.end(), named.output().begin(), named.output().end());
+    for (std::size_t end = name.find('/'); end != std::string::npos;
+         end = name.find('/', end + 1)) {
+      scopes.push_back(name.substr(0, end));
+    }
+  };
+  if (node.proto != nullptr) add(*node.proto);
+  for (GraphId id = node.graph; id != 0; id = graph.graphs[id].parent) add(*graph.graphs[id].owner);
   std::erase(scopes, "");
   return scopes;
 }

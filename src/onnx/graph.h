@@ -72,6 +72,7 @@ struct Subgraph {
   proto::GraphProto* proto = nullptr;
   std::string path;  // Empty for the main graph, which is the first.
   GraphId parent = kNone;
+  const proto::NodeProto* owner = nullptr;
   int loops = 0;  // How many it lies in.
 };
 
@@ -92,7 +93,8 @@ std::string name_of(const Graph& graph, const Node& node);
 // "MatMul", or "com.microsoft::Gelu".
 std::string_view short_op(const Node& node);
 
-// Its name, its outputs' names, and the path of the module that it was exported from.
+// Its name, its outputs' names, and the path of the module that it was exported from. Then the same
+// for the calls and the control flow that it lies in.
 std::vector<std::string> scopes_of(const Graph& graph, const Node& node);
 
 // The attribute's value, or else its schema's default.

@@ -11,6 +11,8 @@
 namespace mezzo::onnx {
 namespace {
 
+constexpr std::string_view kNormalisation = "it is part of a normalisation";
+
 // What a value is made from. Each kind absorbs those before it.
 enum class Origin : std::uint8_t {
   constant,
@@ -37,7 +39,8 @@ class Idioms {
         holds_(holds),
         origins_(graph.values.size(), Origin::data),
         deep_(graph.values.size()),
-        squares_(graph.values.size()) {
+        squares_(graph.values.size()),
+        squares_held_(graph.nodes.size()) {
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) trace(id);
   }
 
@@ -131,7 +134,8 @@ class Idioms {
     return value != kNone && is_floating(graph_.values[value].type);
   }
 
-  std::vector<ValueId> operands_of(std::vector<Operand> Node::* side, const auto& wanted) const {
+  [[nodiscard]] std::vector<ValueId> operands_of(std::vector<Operand> Node::* side,
+                                                 const auto& wanted) const {
     std::vector<ValueId> values;
     for (const Node& node : graph_.nodes) {
       if (node.role != Role::op || !wanted(node)) continue;
@@ -184,6 +188,16 @@ class Idioms {
     return depth == 1 || (depth < 0 && first == Origin::constant && second == Origin::count);
   }
 
+  // A few coordinates times many frequencies.
+  [[nodiscard]] bool spreads_coordinates(const Node& node) const {
+    if (!is_any_of(node, "MatMul Gemm")) return false;
+    const auto& shape = input_of(graph_, node, 1)->shape;
+    if (!shape || shape->size() != 2) return false;
+    const bool transposed = number_of(node, "transB").value_or(0) != 0;
+    const std::int64_t depth = (*shape)[transposed ? 1 : 0];
+    return depth > 0 && depth <= 4 && (*shape)[transposed ? 0 : 1] >= 4 * depth;
+  }
+
   [[nodiscard]] Origin origin_of(const Node& node, Origin inputs) const {
     if (node.role == Role::weight || is_any_of(node, "ConstantOfShape EyeLike"))
       return Origin::constant;
@@ -194,7 +208,7 @@ class Idioms {
       if (graph_.nodes[first->producer].role == Role::weight) return Origin::constant;
       return element_bits(first->type) > 8 ? Origin::count : Origin::data;
     }
-    if (reduces(node)) return Origin::statistic;
+    if (reduces(node) || roots_squares(node)) return Origin::statistic;
     if (is_any_of(node, "Gather") && inputs == Origin::constant)
       return Origin::data;  // Embeddings.
     const bool keeps = moves_values(node) ||
@@ -208,15 +222,53 @@ class Idioms {
            (is_any_of(node, "AveragePool GlobalAveragePool") && squares_[node.inputs[0].value]);
   }
 
+  [[nodiscard]] bool roots_squares(const Node& node) const {
+    return is_any_of(node, "Sqrt Reciprocal Log") && squares_[node.inputs[0].value];
+  }
+
+  static bool squares_itself(const Node& node) {
+    return is_any_of(node, "Pow") || (is_any_of(node, "Mul Einsum") && node.inputs.size() == 2 &&
+                                      node.inputs[0].value == node.inputs[1].value);
+  }
+
+  // A square, or a sum of squares with constant weights.
+  [[nodiscard]] bool gives_squares(const Node& node) const {
+    if (squares_itself(node)) return true;
+    if (!moves_values(node) && !is_any_of(node, "Add Sum Mul Div MatMul Gemm Conv Max Clip"))
+      return false;
+    bool any = false;
+    for (const Operand& input : node.inputs) {
+      if (!is_float(input.value)) continue;
+      if (!squares_[input.value] && origins_[input.value] != Origin::constant) return false;
+      any |= squares_[input.value];
+    }
+    return any;
+  }
+
+  // Squares leave the range at both ends long before their root does.
+  void hold_squares(NodeId id, ValueId squares) {
+    const auto hold = [&](NodeId held) {
+      holds_.add(held, {.grip = is_product(graph_.nodes[held]) ? Grip::firm : Grip::soft,
+                        .reason = kNormalisation});
+    };
+    hold(id);
+    walk(Way::back, {squares}, [&](NodeId earlier) {
+      const Node& node = graph_.nodes[earlier];
+      if (node.outputs[0].value == kNone || !squares_[node.outputs[0].value] ||
+          std::exchange(squares_held_[earlier], 1) != 0)
+        return false;
+      hold(earlier);
+      return !squares_itself(node);
+    });
+  }
+
   void hold_statistic(NodeId id, Origin inputs, bool reads_statistic) {
     const Node& node = graph_.nodes[id];
-    const Hold hold = {.grip = Grip::soft, .reason = "it is part of a normalisation"};
-    if (reduces(node) && squares_[node.inputs[0].value]) {
-      holds_.add(id, hold);
-      walk(Way::back, {node.inputs[0].value}, [&](NodeId earlier) {
-        holds_.add(earlier, hold);
-        return moves_values(graph_.nodes[earlier]);
-      });
+    const Hold hold = {.grip = Grip::soft, .reason = kNormalisation};
+    if (const bool divides = is_any_of(node, "Div");
+        divides || reduces(node) || roots_squares(node)) {
+      const ValueId operand = node.inputs[divides ? 1 : 0].value;
+      if (squares_[operand]) hold_squares(id, operand);
     }
     // The op that brings the statistic back to the data is the last.
     const bool alone = inputs == Origin::statistic && in_families(node, "arithmetic pow log exp");
@@ -238,7 +290,7 @@ class Idioms {
     const Node& node = graph_.nodes[id];
     Origin inputs = Origin::constant;
     bool reads_statistic = false;
-    bool deep = is_product(node) && !is_outer_product(node);
+    bool deep = is_product(node) && !is_outer_product(node) && !spreads_coordinates(node);
     for (const Operand& input : node.inputs) {
       if (!is_float(input.value)) continue;
       inputs = std::max(inputs, origins_[input.value]);
@@ -251,10 +303,7 @@ class Idioms {
       holds_.add(id, {.grip = is_product(node) ? Grip::firm : Grip::soft,
                       .reason = "it computes with positions or sizes"});
     }
-    const bool square = is_any_of(node, "Pow") ||
-                        (is_any_of(node, "Mul") && node.inputs[0].value == node.inputs[1].value) ||
-                        (moves_values(node) && input_of(graph_, node, 0) != nullptr &&
-                         squares_[node.inputs[0].value]);
+    const bool square = gives_squares(node);
     for (const Operand& output : node.outputs) {
       if (!is_float(output.value)) continue;
       origins_[output.value] = origin;
@@ -268,6 +317,7 @@ class Idioms {
   std::vector<Origin> origins_;
   std::vector<bool> deep_;  // A sum of products went into it.
   std::vector<bool> squares_;
+  std::vector<char> squares_held_;
   std::vector<int> walked_;  // For each node, the last walk that came by.
   int walks_ = 0;
 };

@@ -193,6 +193,7 @@ class Indexer {
       bodies.push_back(add_graph({.proto = &inner,
                                   .path = id == 0 ? path : std::format("{}/{}", outer.path, path),
                                   .parent = id,
+                                  .owner = &proto,
                                   .loops = outer.loops + (is_op(proto, "If") ? 0 : 1)}));
     });
     for (std::string& name : *proto.mutable_output()) node.outputs.push_back(define(&name));

@@ -28,7 +28,7 @@ bool lies_in(const fs::path& file, const fs::path& folder) {
 
 // Shape inference reads small tensors, and longer lists of integers.
 bool is_large(const TensorProto& tensor, std::size_t bytes) {
-  return bytes >= (tensor.data_type() == TensorProto::INT64 ? 65536 : 1024);
+  return bytes >= (tensor.data_type() == TensorProto::INT64 ? 65536U : 1024U);
 }
 
 std::optional<std::string_view> entry_of(const TensorProto& tensor, std::string_view key) {
@@ -96,8 +96,8 @@ class Detacher {
     const auto text = entry_of(tensor, key);
     if (!text) return otherwise;
     std::size_t value = 0;
-    const char* end = text->data() + text->size();
-    if (const auto read = std::from_chars(text->data(), end, value);
+    const char* end = std::to_address(text->end());
+    if (const auto read = std::from_chars(std::to_address(text->begin()), end, value);
         read.ec != std::errc() || read.ptr != end) {
       refuse(tensor, std::format(R"(has the external {} "{}", which is no size)", key, *text));
     }

@@ -164,6 +164,10 @@ class Magnitudes {
       return around_zero(
           std::max({1.0, number("low"), number("high"), number("mean") + (6 * number("scale"))}));
     }
+    if (const auto alpha = is_product(node) ? number_of(node, "alpha") : std::nullopt;
+        alpha && alpha != 1) {
+      return around_zero(std::abs(*alpha));
+    }
     // The rest bring ordinary numbers to ordinary numbers, so only extremes are followed.
     const Interval b = in_families(node, "matmul conv") ? input(node, 1) : Interval{};
     if (!too_large(a) && !too_small(a) && !too_large(b) && !too_small(b)) return {};
@@ -209,7 +213,9 @@ void hold_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen, Hol
     const ValueId value = graph.nodes[id].outputs[0].value;
     for (const NodeId next : graph.values[value].consumers) {
       const Node& node = graph.nodes[next];
-      if (seen[next] || !is_light(node)) continue;
+      const bool passes = moves_values(node) || in_families(node, "sum mean pool") ||
+                          is_any_of(node, "ReduceMax ReduceMin Sqrt Abs Neg");
+      if (seen[next] || !(passes || is_light(node))) continue;
       seen[next] = true;
       holds.add(next, hold);
       // 1 / x is large until it is multiplied, whether Reciprocal or Div spells it.
@@ -217,11 +223,40 @@ void hold_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen, Hol
                               graph.nodes[input_of(graph, node, 0)->producer].role == Role::weight;
       if (reciprocal || is_any_of(node, "Reciprocal Pow")) {
         pending.emplace_back(next, true);
-      } else if (moves_values(node) ||
-                 is_any_of(node, inverted ? "Sqrt Abs Neg" : "Sqrt Abs Neg Mul")) {
+      } else if (passes || (!inverted && is_any_of(node, "Mul"))) {
         pending.emplace_back(next, inverted);
       }
     }
+  }
+}
+
+Hold hold_for(bool large, bool constant) {
+  if (large && constant)
+    return {.grip = Grip::hard, .reason = "it has a constant that is too large for 16 bits"};
+  if (large)
+    return {.grip = Grip::firm,
+            .reason = "a mask or factor makes its values too large for 16 bits"};
+  return {.grip = Grip::firm,
+          .reason = constant ? "it has a constant that is too small for 16 bits"
+                             : "a factor makes its values too small for 16 bits"};
+}
+
+// Only the differences between scores count, and an offset such as -10,000 rounds those away.
+void hold_offset_scores(const Graph& graph, const Magnitudes& magnitudes, Dtype dtype,
+                        Holds& holds) {
+  std::vector<bool> needs_digits(graph.values.size());
+  for (auto id = static_cast<NodeId>(graph.nodes.size()) - 1; id >= 0; --id) {
+    const Node& node = graph.nodes[id];
+    const bool passes = is_light(node) && !node.outputs.empty() && node.outputs[0].value != kNone &&
+                        needs_digits[node.outputs[0].value];
+    bool held = passes;
+    for (const Operand& input : node.inputs) {
+      if (input.value == kNone || !(passes || in_families(node, "softmax log_softmax"))) continue;
+      if (magnitude(magnitudes[input.value]) * unit_roundoff(dtype) <= 0.125) continue;
+      needs_digits[input.value] = held = true;
+    }
+    if (held)
+      holds.add(id, {.grip = Grip::soft, .reason = "a mask or offset would round its scores away"});
   }
 }
 
@@ -235,14 +270,7 @@ void hold_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype, 
     const Interval& interval = magnitudes[id];
     const bool large = magnitudes.too_large(interval);
     if (value.type != element::kFloat || (!large && !magnitudes.too_small(interval))) continue;
-    Hold hold = {.grip = Grip::firm,
-                 .reason = large ? "a mask or factor makes its values too large for 16 bits"
-                                 : "a factor makes its values too small for 16 bits"};
-    if (extents[value.producer]) {
-      hold = {.grip = large ? Grip::hard : Grip::firm,
-              .reason = large ? "a constant of its is too large for 16 bits"
-                              : "a constant of its is too small for 16 bits"};
-    }
+    const Hold hold = hold_for(large, extents[value.producer].has_value());
     if (large || graph.nodes[value.producer].role != Role::weight) holds.add(value.producer, hold);
     for (const NodeId consumer : value.consumers) {
       const Node& node = graph.nodes[consumer];
@@ -253,6 +281,7 @@ void hold_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype, 
       }
     }
   }
+  hold_offset_scores(graph, magnitudes, dtype, holds);
 }
 
 }  // namespace mezzo::onnx

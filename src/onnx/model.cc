@@ -48,7 +48,7 @@ bool was_converted(const Model& model) {
 void set_converted(Model& model, std::optional<Dtype> dtype) {
   auto& entries = *model.proto().mutable_metadata_props();
   if (!dtype) {
-    entries.erase(std::remove_if(entries.begin(), entries.end(), is_mark), entries.end());
+    google::protobuf::erase_if(entries, is_mark);
   } else if (!was_converted(model)) {
     proto::StringStringEntryProto& mark = *entries.Add();
     mark.set_key("mezzo.dtype");

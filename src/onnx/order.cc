@@ -94,11 +94,6 @@ Names sort_graph(const Model& model, proto::GraphProto& graph) {
 
 }  // namespace
 
-void sort_nodes(Model& model) {
-  sort_list(model, *model.proto().mutable_graph()->mutable_node());
-  for (proto::FunctionProto& function : *model.proto().mutable_functions()) {
-    sort_list(model, *function.mutable_node());
-  }
-}
+void sort_nodes(Model& model) { sort_list(model, *model.proto().mutable_graph()->mutable_node()); }
 
 }  // namespace mezzo::onnx

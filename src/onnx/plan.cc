@@ -72,10 +72,22 @@ class Planner {
 
   bool is_low(std::int32_t choice) { return low_[same_.find(choice)]; }
 
+  // A weight is placed by its readers, and the caller's word on an input or a result stands.
+  [[nodiscard]] bool can_yield(ValueId value, const std::vector<Demand>& demands) const {
+    const NodeId writer = graph_.values[value].producer;
+    return !ends_[value].empty() && ends_[value].front() != kLow &&
+           !claims_.nodes[writer].creates &&
+           (graph_.nodes[writer].role != Role::input || demands[writer] != Demand::low);
+  }
+
   void join_sides(const std::vector<Demand>& demands) {
     for (ValueId id = 0; id < std::ssize(ends_); ++id) {
       if (graph_.values[id].container == Container::tensor) continue;
       for (const std::int32_t end : ends_[id]) same_.join(ends_[id].front(), end);
+    }
+    for (const Bond& bond : claims_.bonds) {
+      if (!claims_.bonds_hold || !can_yield(bond.value, demands)) continue;
+      for (const NodeId node : bond.nodes) same_.join(ends_[bond.value].front(), choice_of(node));
     }
     for (NodeId id = 0; id < std::ssize(demands); ++id) {
       if (demands[id] == Demand::fp32) same_.join(choice_of(id), kFp32);
@@ -96,22 +108,30 @@ class Planner {
            });
   }
 
+  void add_net(std::vector<Net>& nets, std::vector<std::int32_t> members, double elements,
+               bool biased) {
+    for (std::int32_t& member : members) member = same_.find(member);
+    std::ranges::sort(members);
+    members.erase(std::ranges::unique(members).begin(), members.end());
+    // With members on both sides already, it costs the same whatever the others do.
+    if (members.size() < 2 || (members[0] == kFp32 && members[1] == kLow)) return;
+    const std::int64_t cost =
+        std::llround(std::clamp(elements, 1.0, kMostElements) * kCostOfAnElement);
+    nets.push_back({.members = std::move(members), .cost = cost + (biased ? 1 : 0)});
+  }
+
   std::vector<Net> nets() {
     const std::vector<double> elements = estimate_elements(graph_);
     std::vector<Net> nets;
-    std::vector<std::int32_t> members;
     for (ValueId id = 0; id < std::ssize(ends_); ++id) {
-      members.clear();
-      for (const std::int32_t end : ends_[id]) members.push_back(same_.find(end));
-      std::ranges::sort(members);
-      members.erase(std::ranges::unique(members).begin(), members.end());
-      // With members on both sides already, the value is cast whatever the others do.
-      if (members.size() < 2 || (members[0] == kFp32 && members[1] == kLow)) continue;
       const Value& value = graph_.values[id];
-      const double size = elements[id] * estimate_trips(graph_.graphs[value.graph]);
-      const std::int64_t cost =
-          std::llround(std::clamp(size, 1.0, kMostElements) * kCostOfAnElement);
-      nets.push_back({.members = members, .cost = cost + (is_biased(value) ? 1 : 0)});
+      add_net(nets, ends_[id], elements[id] * estimate_trips(graph_.graphs[value.graph]),
+              is_biased(value));
+    }
+    for (const Bond& bond : claims_.bonds) {
+      if (ends_[bond.value].empty()) continue;
+      for (const NodeId node : bond.nodes)
+        add_net(nets, {ends_[bond.value].front(), choice_of(node)}, kMostElements, false);
     }
     return nets;
   }
@@ -136,7 +156,8 @@ class Planner {
       const std::int32_t choice = choice_of(id, tie);
       node.reads.push_back(choice == kNone ? std::nullopt : std::optional(is_low(choice)));
     }
-    if (demand == Demand::low && !low) node.reason = "it shares a sequence with a node in fp32";
+    if (demand == Demand::low && !low)
+      node.reason = "it shares a sequence, or a norm that runtimes fuse, with a node in fp32";
     if (demand != Demand::either) return;
     if (claim.creates) {
       node.reason = low ? "all that read it have 16 bits" : "not all that read it have 16 bits";

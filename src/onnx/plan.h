@@ -2,6 +2,7 @@
 
 // Decides each node's type. Nothing is changed until the plan is whole.
 //   1. Nodes that share a sequence or an optional become one, since no Cast takes those.
+//      So do those of a Bond, or else parting them costs more than any cast.
 //   2. Each node with a demand joins its side. Where the two meet in one sequence, fp32 wins.
 //   3. A minimum cut places the rest, so that the fewest bytes pass through casts. Ties go to fp32.
 //   4. A weight, or an op that creates values, is born in 16 bits if all that read it want that.

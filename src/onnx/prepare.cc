@@ -92,8 +92,8 @@ void rename_namesakes(Model& model) {
 
 void normalize(Model& model) {
   require_supported(model);
-  sort_nodes(model);
   inline_functions(model);
+  sort_nodes(model);
   const bool lists_initializers = model.proto().ir_version() < 4;
   if (lists_initializers) model.proto().set_ir_version(4);
   for_each_graph(*model.proto().mutable_graph(), [&](proto::GraphProto& graph) {

@@ -51,10 +51,12 @@ bool is_input(const Model& model, const fs::path& path) {
                              [&](const auto& file) { return fs::equivalent(file, path, missing); });
 }
 
-// Two files cannot be replaced at once, so the input's weights are never replaced.
+// Two files cannot be replaced at once, so the input's weights are never replaced. Nor are those
+// that it had before an earlier conversion in place, which a copy of it may still need.
 fs::path weights_path(const Model& model, const fs::path& path) {
   fs::path candidate = path.string() + ".data";
-  for (int i = 2; is_input(model, candidate); ++i) {
+  for (int i = 2; is_input(model, candidate) || (is_input(model, path) && fs::exists(candidate));
+       ++i) {
     candidate = std::format("{}.{}.data", path.string(), i);
   }
   return candidate;

@@ -126,8 +126,8 @@ const OpSchema* fused_schema(const std::string& op, const std::string& domain) {
   return found == schemas.end() ? nullptr : &found->second;
 }
 
-// Runtimes put ops of their own in the standard domain. The checker is told that they take
-// anything.
+// Runtimes put ops of their own in the standard domain, and still run deprecated ones. The checker
+// is told that those take anything.
 class Registry : public proto::ISchemaRegistry {
  public:
   explicit Registry(bool for_checker) : for_checker_(for_checker) {}
@@ -135,9 +135,9 @@ class Registry : public proto::ISchemaRegistry {
   [[nodiscard]] const OpSchema* GetSchema(const std::string& op, int opset,
                                           const std::string& domain) const override {
     const OpSchema* schema = find_schema(op, domain, opset);
-    if (schema != nullptr || !for_checker_ || find_schema(op, domain, newest_opset()) != nullptr) {
-      return schema;
-    }
+    const bool unchecked = schema == nullptr ? find_schema(op, domain, newest_opset()) == nullptr
+                                             : schema->deprecated();
+    if (!for_checker_ || !unchecked) return schema;
     static const OpSchema anything = schema_of({});
     return &anything;
   }

@@ -65,7 +65,7 @@ std::optional<Rope> edit_message(std::string_view bytes, Message kind, int depth
                                  const TensorEdit& edit) {
   if (depth > kDeepestNesting + 1) throw WireError(WireError::Kind::too_deep);
   std::optional<Rope> result;
-  const char* kept = bytes.data();
+  std::string_view kept = bytes;
   while (!bytes.empty()) {
     const Field field = take_field(bytes);
     if (!field.payload) continue;
@@ -79,18 +79,18 @@ std::optional<Rope> edit_message(std::string_view bytes, Message kind, int depth
                             : edit_message(*field.payload, link->child, inner_depth, edit);
     if (!edited) continue;
     if (!result) result.emplace();
-    result->append({kept, field.whole.data()});
+    result->append(kept.substr(0, kept.size() - bytes.size() - field.whole.size()));
     result->append_field(field.number, *edited);
-    kept = bytes.data();
+    kept = bytes;
   }
-  if (result) result->append({kept, bytes.data()});
+  if (result) result->append(kept);
   return result;
 }
 
 }  // namespace
 
 Field take_field(std::string_view& message) {
-  const char* start = message.data();
+  const std::string_view start = message;
   const std::uint64_t tag = take_varint(message);
   Field field = {.number = tag >> 3};
   if (field.number == 0) throw WireError(WireError::Kind::malformed);
@@ -110,7 +110,7 @@ Field take_field(std::string_view& message) {
     default:
       throw WireError(WireError::Kind::malformed);
   }
-  field.whole = {start, message.data()};
+  field.whole = start.substr(0, start.size() - message.size());
   return field;
 }
 

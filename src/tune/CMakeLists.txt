@@ -16,12 +16,14 @@ mezzo_add_library(tune
   test_data.cc
   # Running and comparing
   distance.cc
+  growth.cc
   judge.cc
   probe.cc
   runtime.cc
   session.cc
   values.cc
   # <mezzo/onnx.h>
+  cautions.cc
   describe.cc
   jobs.cc
   search.cc

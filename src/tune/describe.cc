@@ -7,12 +7,10 @@
 #include "core/formats.h"
 #include "onnx/sizes.h"
 #include "onnx/weights.h"
+#include "tune/growth.h"
 
 namespace mezzo::onnx {
 namespace {
-
-// Sketches differ by chance. A squared error that grows by less than this factor has not grown.
-constexpr double kNoise = 1.15;
 
 std::optional<Dtype> type_of(const Graph& graph, const Plan* plan, ValueId value) {
   if (value == kNone) return std::nullopt;
@@ -43,31 +41,6 @@ Range range_of(const kernels::Extent& extent) {
           .largest = largest_magnitude(extent)};
 }
 
-std::vector<std::optional<double>> errors_of(const Graph& graph, const Evidence& evidence) {
-  std::vector<std::optional<double>> errors(graph.values.size());
-  for (std::size_t id = 0; evidence.reference != nullptr && id < errors.size(); ++id) {
-    const Observation* expected = evidence.reference->find(graph.values[id]);
-    const Observation* seen = evidence.converted->find(graph.values[id]);
-    if (expected != nullptr && seen != nullptr)
-      errors[id] = seen->sketch.distance_from(expected->sketch);
-  }
-  return errors;
-}
-
-// A cast that only one of the models has passes its input's error on.
-double error_before(const Graph& graph, const Node& node,
-                    const std::vector<std::optional<double>>& errors) {
-  double worst = 0;
-  for (const Operand& input : node.inputs) {
-    if (input.value == kNone) continue;
-    ValueId value = input.value;
-    const Node& producer = graph.nodes[graph.values[value].producer];
-    if (!errors[value] && is_any_of(producer, "Cast")) value = producer.inputs[0].value;
-    worst = std::max(worst, errors[value].value_or(0));
-  }
-  return worst;
-}
-
 TensorReport describe_tensor(const Graph& graph, const Evidence& evidence, const Value& value) {
   const Node& producer = graph.nodes[value.producer];
   TensorReport tensor = {.name = value.name,
@@ -83,7 +56,9 @@ TensorReport describe_tensor(const Graph& graph, const Evidence& evidence, const
 }
 
 void describe_tensors(const Graph& graph, const Evidence& evidence, Report& report) {
-  const auto errors = errors_of(graph, evidence);
+  const auto errors = evidence.reference == nullptr
+                          ? std::vector<ValueError>(graph.values.size())
+                          : errors_along(graph, *evidence.reference, *evidence.converted);
   double growth = 0;
   report.tensors.reserve(graph.values.size());
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
@@ -92,11 +67,8 @@ void describe_tensors(const Graph& graph, const Evidence& evidence, Report& repo
     TensorReport& tensor =
         report.tensors.emplace_back(describe_tensor(graph, evidence, graph.values[id]));
     tensor.dtype = *dtype;
-    tensor.error = errors[id];
-    if (!tensor.error) continue;
-    const double before = error_before(graph, graph.nodes[graph.values[id].producer], errors);
-    tensor.error_share =
-        std::max(0.0, (*tensor.error * *tensor.error) - (kNoise * before * before));
+    tensor.error = errors[id].error;
+    tensor.error_share = errors[id].growth;
     growth += tensor.error_share;
   }
   for (TensorReport& tensor : report.tensors) tensor.error_share /= growth > 0 ? growth : 1;

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/extent.h"
 #include "onnx/elements.h"
 
 namespace mezzo::onnx {
@@ -68,6 +69,14 @@ double distance(const Arrays& expected, const Arrays& actual) {
   const double scale = tally.squared_norm > 0 ? tally.squared_norm : 1;
   return std::max(std::sqrt(tally.squared_difference / scale),
                   tally.differing / std::max(1.0, tally.counted));
+}
+
+bool has_numbers(const Arrays& arrays) {
+  return std::ranges::any_of(arrays, [](const Array& array) {
+    const auto count = static_cast<std::size_t>(count_of(array.shape));
+    if (array.type != element::kFloat) return count > 0;
+    return kernels::extent_of({.data = array.bytes.data(), .size = count}).finite > 0;
+  });
 }
 
 }  // namespace mezzo::onnx

@@ -8,4 +8,7 @@ namespace mezzo::onnx {
 // distance is absolute.
 double distance(const Arrays& expected, const Arrays& actual);
 
+// False if the arrays are empty, or hold only NaNs and infinities.
+bool has_numbers(const Arrays& arrays);
+
 }  // namespace mezzo::onnx

@@ -11,9 +11,10 @@
 #include "onnx/prepare.h"
 #include "onnx/restore.h"
 #include "onnx/rewrite.h"
-#include "onnx/targets.h"
+
 #include "onnx/weights.h"
 #include "report/document.h"
+#include "tune/cautions.h"
 #include "tune/describe.h"
 #include "tune/feeds.h"
 #include "tune/tuning.h"
@@ -64,37 +65,6 @@ void use_observed_shapes(Graph& graph, const Observations& observations) {
   }
 }
 
-void warn_of_little(const Graph& graph, const ConvertOptions& options, Report& report) {
-  const auto has = [&](Dtype dtype) {
-    return std::ranges::count(report.nodes, dtype, &NodeReport::dtype) > 0;
-  };
-  const Dtype other = options.dtype == Dtype::fp16 ? Dtype::bf16 : Dtype::fp16;
-  if (has(other)) {
-    report.warnings.push_back(std::format("its {} nodes stay so; to change those, restore it first",
-                                          mezzo::name_of(other)));
-  }
-  if (options.dtype == Dtype::bf16 && options.target == Target::cpu &&
-      std::ranges::any_of(graph.nodes, is_product)) {
-    report.warnings.emplace_back(
-        "ONNX Runtime's CPU provider has no bf16 arithmetic, so products stay in fp32");
-  } else if (!has(options.dtype)) {
-    report.warnings.push_back(
-        std::format("no node has {}; the report gives the reasons", mezzo::name_of(options.dtype)));
-  }
-}
-
-// That provider is where most people first try a model.
-void warn_of_the_cpu(const Graph& graph, const Plan& plan, Report& report) {
-  for (NodeId id = 0; id < std::ssize(graph.nodes) && plan.dtype == Dtype::fp16; ++id) {
-    const Node& node = graph.nodes[id];
-    if (!plan.nodes[id].low || target_runs(Target::cpu, graph, node, plan.dtype)) continue;
-    report.warnings.push_back(std::format(
-        R"(ONNX Runtime's CPU provider fails on the {} node "{}" in fp16; to run it there, convert for the cpu target)",
-        short_op(node), name_of(graph, node)));
-    return;
-  }
-}
-
 [[noreturn]] void give_up(Report report, const ConvertOptions& options) {
   const std::string message = std::format(
       "no plan with 16 bits keeps {} within {:g}; the closest has an error of {:.3g}. Raise the "
@@ -134,6 +104,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
                                .onnxruntime = options.onnxruntime,
                                .progress = options.progress,
                                .most_runs = options.tolerance ? kMostRuns : 2});
+    caution_about_samples(*judge, report);
     use_observed_shapes(graph, judge->reference());
     tuned = tune(model, graph, claims, *judge, options.tolerance);
     report.verification = tuned.verdict.verification;
@@ -143,8 +114,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
     tuned.plan = make_plan(graph, claims);
   }
   describe(graph, evidence, report);
-  warn_of_little(graph, options, report);
-  warn_of_the_cpu(graph, tuned.plan, report);
+  caution_about_plan(graph, tuned.plan, options.target, report);
 
   Conversion& conversion = report.conversion.emplace(sum_up(graph, tuned.plan));
   conversion.target = options.target == Target::cpu ? "cpu" : "generic";
@@ -166,7 +136,10 @@ Report convert_to_file(Model model, const fs::path& output, const ConvertOptions
   std::vector<fs::path> files = model.files;
   files.push_back(output);
   require_writable_report(options.report, files);
-  if (!output.empty()) require_writable_model(output, model);
+  if (!output.empty()) {
+    require_apart(output, {&options.data, 1}, "the output");
+    require_writable_model(output, model);
+  }
   Report report = convert(model, options, std::move(samples));
   std::optional<ModelDraft> draft;
   if (!output.empty()) draft.emplace(model, output);
@@ -207,6 +180,7 @@ Report verify(Model original, Model converted, const VerifyOptions& options, Sam
                                     .progress = options.progress});
   const Verdict verdict = judge.judge(converted);
   Report report = {.model = converted.name, .warnings = converted.warnings};
+  caution_about_samples(judge, report);
   Verification& verification = report.verification.emplace(verdict.verification);
   verification.synthetic = !samples;
   verification.tolerance = options.tolerance;

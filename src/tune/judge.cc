@@ -25,11 +25,10 @@ std::vector<Input> inputs_of(const Graph& graph) {
     if (node.role != Role::input) continue;
     const Value& value = graph.values[node.outputs[0].value];
     const Container container = value.container;
+    const std::int32_t type = has_16_bits(value.type) ? element::kFloat : value.type;
     Input& input = inputs.emplace_back(Input{
         .name = value.name,
-        .type = container == Container::other
-                    ? 0
-                    : (has_16_bits(value.type) ? element::kFloat : value.type),
+        .type = container == Container::other ? 0 : type,
         .sequence = container == Container::sequence || container == Container::optional_sequence,
         .optional = container == Container::optional || container == Container::optional_sequence,
         .has_default = node.tensor != nullptr});
@@ -118,6 +117,13 @@ Verdict Judge::judge(Model converted) {
   verdict.verification.error = worst;
   verdict.verification.outputs = std::move(errors);
   return verdict;
+}
+
+bool Judge::has_nothing_to_compare() const {
+  return std::ranges::all_of(expected_, [](const Outputs& outputs) {
+    return std::ranges::none_of(outputs,
+                                [](const auto& output) { return has_numbers(output.second); });
+  });
 }
 
 Verdict Judge::run(Model& model, const Graph& graph, const Listener& listener) {

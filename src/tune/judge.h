@@ -59,6 +59,9 @@ class Judge {
   Verdict judge(Model converted);
 
   [[nodiscard]] const Observations& reference() const { return reference_; }
+  // Any model would pass on such samples.
+  [[nodiscard]] bool has_nothing_to_compare() const;
+
   [[nodiscard]] std::int64_t runs() const { return runs_; }
 
  private:

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 namespace mezzo::onnx {
 namespace {
 
 constexpr int kRunsForWholePlans = 7;
+constexpr int kRoundsOfSuspects = 4;
 
 // Less than this share of the work is not worth a run.
 constexpr double kNegligible = 0.002;
@@ -84,13 +86,22 @@ class Search {
     std::vector<std::size_t> others;
     for (std::size_t i = 0; i < units_.size(); ++i)
       (units_[i].product ? products : others).push_back(i);
-    if (products.empty() || others.empty()) {
-      regions_ = {region_of(products.empty() ? others : products, whole)};
-      return;
+    double share = whole;
+    if (!products.empty() && !others.empty()) {
+      // The others cannot be measured alone: they round the products' inputs and results as well.
+      share = squared(propose(others));
+      whole = std::max(whole - share, std::min(share, squared(tolerance_)) / 16);
     }
-    // The others cannot be measured alone: they round the products' inputs and results as well.
-    const double share = squared(propose(others));
-    regions_ = {region_of(products, share), region_of(others, std::max(whole - share, share / 16))};
+    if (!others.empty()) regions_.push_back(region_of(others, whole));
+    for (int round = 0; round < kRoundsOfSuspects && share > squared(tolerance_); ++round) {
+      const auto rest = std::ranges::stable_partition(products, trials_.suspects);
+      if (rest.empty() || rest.size() == products.size()) break;
+      const std::vector<std::size_t> suspects(products.begin(), rest.begin());
+      products.erase(products.begin(), rest.begin());
+      const double before = std::exchange(share, measure(products));
+      regions_.push_back(region_of(suspects, std::max(before - share, before / 16)));
+    }
+    if (!products.empty()) regions_.push_back(region_of(products, share));
   }
 
   // Leaves the moved regions first, and either kind in the order of its error for its work.

@@ -4,7 +4,8 @@
 // bits.
 //
 // Independent rounding errors add as squares, so each region of the model has a share of the error.
-//   1. The products form one region and the other nodes a second.
+//   1. The nodes that are no products form one region. The products are parted into those after
+//      which a run shows the error growing, and the rest; that is repeated on the rest.
 //   2. Choose the regions to move: those with the most error for their work, until the rest fit.
 //   3. Halve the chosen region with the most work, run one half alone in 16 bits to learn its
 //      share, and go back to 2. Culprits are cornered in a number of runs that is logarithmic.
@@ -28,6 +29,8 @@ struct Trials {
   std::function<double(const std::vector<bool>& low)> measure;
   // The best plan among those that were passed to this is the search's result.
   std::function<double(const std::vector<bool>& low)> propose;
+  // Whether the last run showed the error growing just after this unit.
+  std::function<bool(std::size_t unit)> suspects = [](std::size_t) { return false; };
 };
 
 // `error` is that of all units in 16 bits. Makes at most `runs` trials.

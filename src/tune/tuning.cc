@@ -9,6 +9,7 @@
 #include "onnx/elements.h"
 #include "onnx/rewrite.h"
 #include "onnx/sizes.h"
+#include "tune/growth.h"
 #include "tune/search.h"
 
 namespace mezzo::onnx {
@@ -49,7 +50,7 @@ class Tuner {
     const Plan base = make_plan(graph_, claims_, pins_);
     const Errors errors = propose(base, true);
     if (errors.worst > tolerance_) search_from(base, errors);
-    return std::move(*best_);
+    return std::move(best_);
   }
 
  private:
@@ -72,8 +73,8 @@ class Tuner {
   }
 
   [[nodiscard]] std::vector<bool> types_of(const Plan& plan) const {
-    std::vector<bool> types;
-    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) types.push_back(is_unit(plan, id));
+    std::vector<bool> types(graph_.nodes.size());
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) types[id] = is_unit(plan, id);
     return types;
   }
 
@@ -92,6 +93,7 @@ class Tuner {
     rewrite(copy, index(copy), plan);
     Tuned tuned = {.plan = std::move(plan), .verdict = judge_.judge(std::move(copy))};
     errors_[types_of(tuned.plan)] = errors_of(tuned.verdict);
+    suspects_ = suspects(tuned.verdict);
     return tuned;
   }
 
@@ -103,12 +105,32 @@ class Tuner {
     Tuned tuned = evaluate(std::move(plan));
     const Errors errors = errors_of(tuned.verdict);
     const double error = errors.worst;
-    const double best = best_->verdict.verification.error;
+    const double best = best_.verdict.verification.error;
     if (best > tolerance_ ? error < best
-                          : error <= tolerance_ && low_work(tuned.plan) > low_work(best_->plan)) {
+                          : error <= tolerance_ && low_work(tuned.plan) > low_work(best_.plan)) {
       best_ = std::move(tuned);
     }
     return errors;
+  }
+
+  // The last products before each place where the error grows by much. A product that cancels
+  // magnifies the rounding of the one before it, so that one counts too.
+  [[nodiscard]] std::vector<bool> suspects(const Verdict& verdict) const {
+    const auto errors = errors_along(graph_, judge_.reference(), verdict.observations);
+    const auto jumps = [&](const Operand& output) {
+      return output.value != kNone && errors[output.value].growth > tolerance_ * tolerance_ / 4;
+    };
+    std::vector<bool> suspect(graph_.nodes.size());
+    for (auto id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
+      const Node& node = graph_.nodes[id];
+      if (!std::ranges::any_of(node.outputs, jumps) && (!suspect[id] || is_product(node))) continue;
+      suspect[id] = true;
+      for (const Operand& input : node.inputs) {
+        if (input.value == kNone || !errors[input.value].error) continue;
+        suspect[graph_.values[input.value].producer] = true;
+      }
+    }
+    return suspect;
   }
 
   void search_from(const Plan& base, const Errors& errors) {
@@ -136,7 +158,8 @@ class Tuner {
     search(
         units, errors.worst, tolerance_, kMostRuns - static_cast<int>(judge_.runs()),
         {.measure = [&](const auto& low) { return spread * propose(plan_for(low, true)).typical; },
-         .propose = [&](const auto& low) { return propose(plan_for(low, false)).worst; }});
+         .propose = [&](const auto& low) { return propose(plan_for(low, false)).worst; },
+         .suspects = [&](std::size_t unit) -> bool { return suspects_[nodes[unit]]; }});
   }
 
   const Model& model_;
@@ -147,7 +170,8 @@ class Tuner {
   std::vector<double> work_;
   std::vector<Pin> pins_;
   std::map<std::vector<bool>, Errors> errors_;
-  std::optional<Tuned> best_;
+  std::vector<bool> suspects_;  // For each node, by the last run.
+  Tuned best_;
 };
 
 }  // namespace

@@ -230,3 +230,55 @@ def test_a_decoder_keeps_its_cache_in_16_bits():
         expected, past = session(original).run(None, {"x": token[None], "past_key": past})
         actual, narrow = session(converted).run(None, {"x": token[None], "past_key": narrow})
         assert error(expected, actual) < 0.002
+
+
+@pytest.mark.parametrize("opset", [13, 17])
+@pytest.mark.parametrize(
+    "policy",
+    [None, ALL_LOW, mezzo.Policy(fp32=["onnx::Mul"])],
+    ids=["default", "low", "fp32 scale"],
+)
+def test_a_layer_norm_that_onnx_runtime_fuses_still_loads(opset, policy):
+    original = parse(
+        """
+        h = MatMul(x, w)
+        mean = ReduceMean <axes = [-1]> (h)
+        centred = Sub(h, mean)
+        squares = Pow(centred, two)
+        variance = ReduceMean <axes = [-1]> (squares)
+        guarded = Add(variance, epsilon)
+        root = Sqrt(guarded)
+        normal = Div(centred, root)
+        scaled = Mul(normal, gain)
+        shifted = Add(scaled, shift)
+        y = MatMul(shifted, w)
+        """,
+        f"{W}, float two = {{2}}, float epsilon = {{1e-5}}, float[2] gain = {{1, 2}}, "
+        "float[2] shift = {0.5, 0}",
+        opset=opset,
+    )
+    assert_right(original, convert(original, policy=policy, target="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("opset", "node"),
+    [(10, 'Resize <mode = "linear"> (c, scales)'), (11, "Hardmax <axis = 1> (c)")],
+)
+def test_an_opset_is_not_raised_past_a_change_of_meaning(opset, node):
+    io = "(float[1,2,4,4] x) => (float[1,2,h,w] y)"
+    model = parse(f"c = Conv(x, k) y = {node}", "float[4] scales = {1, 1, 2, 2}", io, opset)
+    with pytest.warns(UserWarning, match="would compute something else|no node has") as caught:
+        converted = mezzo.onnx.convert(with_weights(model, k=np.ones((2, 2, 1, 1), "f")), "bf16")
+    assert "would compute something else" in str(caught[0].message)
+    assert converted == model
+
+
+def test_a_raised_opset_keeps_scopes_and_can_be_verified():
+    io = "(float[1,2,4,4] x) => (float[1,2,1,1] y)"
+    model = parse("a = Conv(x, k) b = Conv(a, k) y = GlobalLpPool(b)", "", io, opset=13)
+    model.graph.node[0].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['stem', 'op']")
+    with_weights(model, k=np.ones((2, 2, 1, 1), "f"))
+    policy = mezzo.Policy(rules=[{"scope": "stem", "class": "fp32"}])
+    converted = convert(model, "bf16", policy=policy)
+    assert op_types(converted, "Conv") == [FLOAT, BF16]
+    assert mezzo.onnx.verify(model, converted).passed

@@ -396,3 +396,50 @@ def test_the_plan_gives_each_node_a_type_and_a_reason():
 def test_conversion_imports_no_torch():
     code = "import sys, mezzo; mezzo.onnx.convert; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_batch_first_rnn_loads_in_the_cpu_provider():
+    model = parse(
+        """
+        h = GRU <hidden_size = 4> (x, wx, wh)
+        s = Squeeze(h, one)
+        t = Transpose <perm = [1, 0, 2]> (s)
+        y = MatMul(t, out)
+        """,
+        "int64[1] one = {1}",
+        "(float[n,b,4] x) => (float[b,n,4] y)",
+    )
+    shapes = {"wx": (1, 12, 4), "wh": (1, 12, 4), "out": (4, 4)}
+    with_weights(model, **{name: np.ones(shape, "f") for name, shape in shapes.items()})
+    with pytest.warns(UserWarning, match='fails on the Transpose node "t"'):
+        mezzo.onnx.convert(model)
+    converted = mezzo.onnx.convert(model, target="cpu")
+    assert [op_types(converted, op) for op in ("GRU", "Transpose", "MatMul")] == [
+        [FP16],
+        [FLOAT],
+        [FP16],
+    ]
+    session(converted)
+
+
+def test_a_scope_reaches_into_calls_and_branches():
+    original = parse(
+        """
+        [body] a = local.Outer(x, w)
+        [head] b, same = local.Outer <by = 2.0> (a, w)
+        [choice] y = If (yes) <then_branch = t () => (float[2,2] t) { t = MatMul(b, w) },
+                               else_branch = e () => (float[2,2] e) { e = Identity(same) }>
+        """,
+        f"{W}, bool yes = {{1}}",
+        domains=["local"],
+        tail="""
+        <domain: "local", opset_import: ["local" : 1]>
+        Outer <by> (p, q) => (r, p) { r = local.Inner <by: float = @by> (p, q) }
+        <domain: "local", opset_import: ["" : 17]>
+        Inner <by: float = 0.5> (p, q) => (r) { r = Gemm <alpha: float = @by> (p, q) }""",
+    )
+    converted = convert(original, policy=rules({"scope": ["head", "choice"], "class": "fp32"}))
+    assert [node.name for node in nodes(converted, "Gemm")] == ["body/r/r", "head/r/r"]
+    assert op_types(converted, "Gemm") + op_types(converted, "MatMul") == [FP16, FLOAT, FLOAT]
+    weight = np.float32([[0.5, 0.25], [-0.25, 1]])
+    assert error(X @ weight @ weight @ weight, run_exactly(converted, {"x": X})[0]) < 0.002

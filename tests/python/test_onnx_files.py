@@ -310,6 +310,7 @@ def test_an_invalid_graph_is_refused(tmp_path, model, message):
         ("convert in.onnx -o out.onnx --report absent/r.json", "absent/r.json"),
         ("convert in.onnx -o out.onnx --report r.txt", ".html"),
         ("convert in.onnx -o out.json --report out.json", "would replace"),
+        ("convert in.onnx -o feed.npz --data feed.npz", "would replace"),
         ("convert in.onnx -o out.onnx --dtype fp8", "fp8"),
         ("convert in.onnx -o out.onnx --low-io z", 'matches "z"'),
         ("convert in.onnx -o out.onnx --data wrong.npz", "wrong.npz"),

@@ -30,7 +30,7 @@ STEPS = [
     "{o} = Softmax({a})",
     "{o} = Cast <to = 1> ({a})",
     "{o} = CastLike({a}, {b})",
-    "{o}d = Cast <to = 11> ({a}) {o} = Cast <to = 1> ({o}d)",
+    "{o}d = Cast <to = 11> ({a}) {o}a = Abs({o}d) {o} = Cast <to = 1> ({o}a)",
     "{o}t = Tanh({a}) {o} = Exp({o}t)",
     "{o}l = Mul({a}, large) {o} = Div({o}l, large)",
     "{o}s = Mul({a}, tiny) {o} = Div({o}s, tiny)",
@@ -46,7 +46,7 @@ STEPS = [
 ]
 CONSTANTS = (
     "float large = {1e6}, float tiny = {1e-9}, float lowest = {-3.4e38}, int64 one = {1}, "
-    "int64 two = {2}, bool[4] mask = {1, 0, 0, 0}, bool yes = {1}, bool no = {0}"
+    "int64 two = {2}, bool[4] mask = {1, 0, 0, 0}"
 )
 DENSE = '<domain: "local", opset_import: ["" : 18]> Dense (p, q) => (r) { r = MatMul(p, q) }'
 
@@ -73,7 +73,8 @@ def block(random, prefix, visible, length):
         elif kind == 1:
             body, state = inner("b", [f"{name}h"])
             lines.append(
-                f"{name} = Loop (two, yes, {a}) <body = b (int64 {name}i, bool {name}c, "
+                f"{name}s = Abs({a}) "
+                f"{name} = Loop (two, yes, {name}s) <body = b (int64 {name}i, bool {name}c, "
                 f"float[4,4] {name}h) => (bool {name}g, float[4,4] {state}) "
                 f"{{ {name}g = Identity({name}c) {body} }}>"
             )
@@ -87,10 +88,17 @@ def random_model(seed):
     random = np.random.default_rng(seed)
     body, made = block(random, "v", ["x"], 10)
     outputs = ", ".join(f"float[4,4] {name}" for name in (made[-1], random.choice(made[:-1])))
-    model = parse(body, CONSTANTS, f"(float[4,4] x) => ({outputs})", domains=["local"], tail=DENSE)
+    model = parse(
+        body,
+        CONSTANTS,
+        f"(float[4,4] x, bool yes, bool no) => ({outputs})",
+        domains=["local"],
+        tail=DENSE,
+    )
     # Positive numbers never cancel.
     weights = {f"w{i}": random.uniform(0.1, 0.4, (4, 4)).astype("f") for i in range(3)}
-    return with_weights(model, **weights), {"x": random.uniform(0.5, 1.5, (4, 4)).astype("f")}
+    x = random.uniform(0.5, 1.5, (4, 4)).astype("f")
+    return with_weights(model, **weights), {"x": x, "yes": np.array(True), "no": np.array(False)}
 
 
 @pytest.mark.parametrize("seed", range(100))
@@ -107,7 +115,8 @@ def test_any_graph_converts_loads_and_restores(seed):
         assert interface(converted) == interface(original)
         assert convert(converted, dtype, policy=policy, target=target) == converted
         assert mezzo.onnx.verify(original, converted, data=feed, tolerance=tolerance).passed
-        assert error(expected, session(mezzo.onnx.restore(converted)).run(None, feed)) < tolerance
+        restored = session(mezzo.onnx.restore(converted))
+        assert error(expected, restored.run(None, feed)) < tolerance
         if target == "cpu":
             assert error(expected, session(converted).run(None, feed)) < tolerance
             assert error(expected, run_exactly(converted, feed)) < tolerance

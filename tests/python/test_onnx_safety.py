@@ -62,6 +62,21 @@ LAST = "int64[1] last = {-1}"
             "shape = Shape(m) e = Expand(r, shape) h = Div(a, e)",
             f"float k = {{250}}, {LAST}",
         ),
+        ("b = Mul(masked, k) s = Add(m, b) h = Softmax(s)", f"{LOWEST}, float k = {{-10000}}"),
+        ("s = Add(m, b) h = Softmax(s)", "float[2] b = {4000, 4001}"),
+        (
+            "z = Sub(m, m) g = Add(z, e) r = ReduceMax(g) q = Div(z, r) h = Add(q, m)",
+            "float e = {1e-12}",
+        ),
+        (
+            "z = Sub(m, m) g = Add(z, e) s = Mul(g, g) q = Div(z, s) h = Add(q, m)",
+            "float e = {1e-4}",
+        ),
+        ("a = Mul(m, k) p = Mul(a, a) q = Mul(m, m) s = Add(p, q) h = Sqrt(s)", "float k = {250}"),
+        (
+            'a = Mul(m, k) s = Einsum <equation = "ij,ij->j"> (a, a) r = Sqrt(s) h = Div(a, r)',
+            "float k = {250}",
+        ),
     ],
     ids=[
         "mask by product",
@@ -74,6 +89,12 @@ LAST = "int64[1] last = {-1}"
         "epsilon by Clip",
         "reciprocal square root",
         "L2 normalisation",
+        "mask that fits",
+        "position bias",
+        "epsilon through a maximum",
+        "epsilon that is squared",
+        "hypotenuse",
+        "norm by Einsum",
     ],
 )
 def test_the_idiom_survives_fp16(body, weights):
@@ -211,3 +232,17 @@ def test_a_spelled_out_norm_keeps_a_large_mean(dtype):
     feed = {"x": X + 3000}
     expected = session(original).run(None, feed)[0]
     assert error(expected, run_exactly(convert(original, dtype), feed)[0]) < 0.01
+
+
+def test_coordinates_times_frequencies_stay_in_fp32():
+    model = parse("a = MatMul(x, f) s = Sin(a) y = MatMul(s, out)", "")
+    random = np.random.default_rng(0)
+    with_weights(model, f=random.normal(0, 300, (2, 16)).astype("f"), out=np.ones((16, 2), "f"))
+    converted = convert(model)
+    assert op_types(converted, "MatMul") == [FLOAT, FP16]
+    assert true_error(model, converted) < 0.002
+
+
+def test_a_factor_in_an_attribute_counts():
+    original = parse("m = Gemm <alpha = 1e6> (x, w) y = Relu(m)")
+    assert true_error(original, convert(original)) < 0.002

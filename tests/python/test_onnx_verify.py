@@ -151,7 +151,8 @@ def layers(count, faults):
 
 
 @pytest.mark.parametrize(
-    ("count", "faults", "spare"), [(6, [2], 0), (60, [41], 1), (60, [7, 50], 6)]
+    ("count", "faults", "spare"),
+    [(6, [2], 0), (60, [41], 1), (60, [7, 50], 2), (100, [3, 30, 41, 77, 95], 8)],
 )
 def test_the_search_moves_the_culprits_and_little_else(count, faults, spare, tmp_path):
     original, feeds = layers(count, faults)
@@ -258,3 +259,15 @@ def test_restoring_keeps_the_bits_that_a_bitcast_reads():
     io = "(float16[1] x) => (int16[1] y)"
     restored = mezzo.onnx.restore(parse("y = BitCast <to = 5> (x)", "", io, opset=26))
     assert run_exactly(restored, {"x": np.float32([1])}) == [0x3C00]
+
+
+def test_outputs_without_numbers_are_said_to_prove_nothing():
+    model = parse("y = Relu(x) z = Neg(x)", "", "(float[2,2] x) => (float[2,2] z)")
+    (warning,) = mezzo.onnx.verify(model, model, data={"x": X * np.nan}).warnings
+    assert "tells nothing" in warning
+
+
+@pytest.mark.parametrize("keep", [None, [1]])
+def test_keep_io_types_takes_a_bool_or_globs(keep):
+    with pytest.raises(TypeError, match="bool or globs"):
+        mezzo.onnx.convert(case("rms_norm"), np.float16, keep_io_types=keep)

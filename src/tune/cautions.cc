@@ -1,0 +1,56 @@
+#include "tune/cautions.h"
+
+#include <algorithm>
+#include <format>
+
+#include "core/formats.h"
+#include "onnx/targets.h"
+
+namespace mezzo::onnx {
+namespace {
+
+// That provider is where most people first try a model.
+void caution_about_the_cpu(const Graph& graph, const Plan& plan, Report& report) {
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    if (!plan.nodes[id].low || target_runs(Target::cpu, graph, node, plan.dtype)) continue;
+    report.warnings.push_back(std::format(
+        R"(ONNX Runtime's CPU provider fails on the {} node "{}" in fp16; to run it there, )"
+        "convert for the cpu target",
+        short_op(node), name_of(graph, node)));
+    return;
+  }
+}
+
+}  // namespace
+
+void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Report& report) {
+  const auto has = [&](Dtype dtype) {
+    return std::ranges::count(report.tensors, dtype, &TensorReport::dtype) > 0;
+  };
+  const auto reads_low = [](const NodePlan& node) {
+    return std::ranges::count(node.reads, std::optional(true)) > 0;
+  };
+  const Dtype other = plan.dtype == Dtype::fp16 ? Dtype::bf16 : Dtype::fp16;
+  if (has(other)) {
+    report.warnings.push_back(std::format(
+        "its {} tensors stay so; to change those, restore it first", mezzo::name_of(other)));
+  }
+  if (plan.dtype == Dtype::bf16 && target == Target::cpu &&
+      std::ranges::any_of(graph.nodes, is_product)) {
+    report.warnings.emplace_back(
+        "ONNX Runtime's CPU provider has no bf16 arithmetic, so products stay in fp32");
+  } else if (!has(plan.dtype) && std::ranges::none_of(plan.nodes, reads_low)) {
+    report.warnings.push_back(
+        std::format("no node has {}; the report gives the reasons", mezzo::name_of(plan.dtype)));
+  }
+  if (plan.dtype == Dtype::fp16) caution_about_the_cpu(graph, plan, report);
+}
+
+void caution_about_samples(const Judge& judge, Report& report) {
+  if (!judge.has_nothing_to_compare()) return;
+  report.warnings.emplace_back(
+      "the original's outputs hold no finite number, so the error tells nothing; use other inputs");
+}
+
+}  // namespace mezzo::onnx

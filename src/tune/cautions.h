@@ -1,0 +1,16 @@
+#pragma once
+
+// Warnings about a result that is valid, but may not be what the user takes it for.
+
+#include "mezzo/onnx.h"
+#include "onnx/plan.h"
+#include "tune/judge.h"
+
+namespace mezzo::onnx {
+
+// The report must have its nodes.
+void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Report& report);
+
+void caution_about_samples(const Judge& judge, Report& report);
+
+}  // namespace mezzo::onnx
