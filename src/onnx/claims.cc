@@ -133,7 +133,10 @@ class Claimer {
     if (decision.unknown) return "mezzo does not know its op";
     if (settled_ && !claim.creates) return "an earlier conversion left it so";
     if (in_families(node, "quantize")) return "quantization scales must stay as they are";
-    if (claim.creates) return std::nullopt;
+    if (claim.creates) {
+      if (node.proto == nullptr || node.schema != nullptr) return std::nullopt;
+      return "nothing would tell its op to create another type";
+    }
     if (any_operand(node, [](const Value& value) { return value.type == 0; })) {
       return "the type of an operand is not known; add it to the model's value_info";
     }

@@ -92,7 +92,8 @@ class Detacher {
                                size, expected_size(tensor)));
   }
 
-  std::size_t number(const TensorProto& tensor, std::string_view key, std::size_t otherwise) const {
+  [[nodiscard]] std::size_t number(const TensorProto& tensor, std::string_view key,
+                                   std::size_t otherwise) const {
     const auto text = entry_of(tensor, key);
     if (!text) return otherwise;
     std::size_t value = 0;

@@ -39,7 +39,10 @@ std::string_view spelling(Container container, Dtype dtype) {
 }
 
 Tie usual_tie(const Node& node, Side side, std::size_t index) {
-  if (side == Side::output) return is_any_of(node, "BitCast") ? Tie::fp32 : Tie::node;
+  // A layer norm's statistics have the type that its `stash_type` says.
+  if (side == Side::output) {
+    return is_any_of(node, index == 0 ? "BitCast" : "LayerNormalization") ? Tie::fp32 : Tie::node;
+  }
   for (const Exception& exception : kExceptions) {
     if (exception.input == index && is_any_of(node, exception.ops)) return exception.tie;
   }

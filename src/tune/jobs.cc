@@ -11,7 +11,6 @@
 #include "onnx/prepare.h"
 #include "onnx/restore.h"
 #include "onnx/rewrite.h"
-
 #include "onnx/weights.h"
 #include "report/document.h"
 #include "tune/cautions.h"
@@ -59,6 +58,16 @@ void require_writable_model(const fs::path& output, const Model& model) {
     const Draft trial(output);
 }
 
+std::pair<Graph, Claims> survey(Model& model, const ConvertOptions& options) {
+  Graph graph = simplify_casts(model);
+  Claims claims = make_claims(model, graph, options);
+  if (claims.wanted_opset > opset_of(model) && raise_opset(model, claims.wanted_opset)) {
+    graph = simplify_casts(model);
+    claims = make_claims(model, graph, options);
+  }
+  return {std::move(graph), std::move(claims)};
+}
+
 void use_observed_shapes(Graph& graph, const Observations& observations) {
   for (Value& value : graph.values) {
     if (const Observation* seen = observations.find(value)) value.shape = seen->shape;
@@ -86,13 +95,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
     throw InputError("a tolerance needs data to measure the error on; give both");
   normalize(model);
   std::optional<Model> original = samples ? std::optional(Model(model)) : std::nullopt;
-  Graph graph = simplify_casts(model);
-  Claims claims = make_claims(model, graph, options);
-  if (claims.wanted_opset > opset_of(model) && raise_opset(model, claims.wanted_opset)) {
-    graph = simplify_casts(model);
-    claims = make_claims(model, graph, options);
-  }
-
+  auto [graph, claims] = survey(model, options);
   Report report = {.model = model.name, .warnings = model.warnings};
   std::ranges::copy(claims.warnings, std::back_inserter(report.warnings));
   Tuned tuned;

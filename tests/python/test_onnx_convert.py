@@ -443,3 +443,17 @@ def test_a_scope_reaches_into_calls_and_branches():
     assert op_types(converted, "Gemm") + op_types(converted, "MatMul") == [FP16, FLOAT, FLOAT]
     weight = np.float32([[0.5, 0.25], [-0.25, 1]])
     assert error(X @ weight @ weight @ weight, run_exactly(converted, {"x": X})[0]) < 0.002
+
+
+def test_a_layer_norms_statistics_keep_their_stash_type():
+    original = parse(
+        "n, mean = LayerNormalization(x, gain) a = Add(n, mean) y = MatMul(a, w)",
+        f"{W}, float[2] gain = {{1, 2}}",
+    )
+    kinds = types(convert(original, "bf16", policy=ALL_LOW))
+    assert (kinds["n"], kinds["mean"], kinds["a"]) == (BF16, FLOAT, BF16)
+
+
+def test_a_custom_op_that_reads_no_floats_is_not_expected_to_write_16_bits():
+    model = parse("u = acme.Magic() y = MatMul(u, w)", f"{W}, float[2,2] u", domains=["acme"])
+    assert types(convert(model, policy=mezzo.Policy(follow=["acme::Magic"])))["u"] == FLOAT
