@@ -35,6 +35,8 @@ def main() -> None:
     flags = [
         "-nostdlibinc",
         "-fno-openmp",
+        # With its usual budget the analyzer spends half of CI's lint time inside std::format.
+        *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
         *(f"-idirafter{f}" for f in compiler_includes(compiler)),
     ]
     command = ["clang-tidy", "--quiet", f"-p={build}", *(f"--extra-arg={flag}" for flag in flags)]
