@@ -18,7 +18,7 @@ constexpr std::size_t kOffsets = 4096;
 const std::array<float, kBuckets + kOffsets>& signs() {
   static const auto table = [] {
     std::array<float, kBuckets + kOffsets> all{};
-    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs must agree.
+    std::mt19937 random(1);
     // Scaled, so that sums of the largest floats stay finite.
     for (float& sign : all) sign = (random() & 1U) != 0 ? 0x1p-16F : -0x1p-16F;
     return all;

@@ -101,11 +101,12 @@ std::vector<UpdateRule> all_rules() {
 TEST_P(FusedUpdate, MastersFollowTheFp32Optimizer) {
   using enum Dtype;
   for (const UpdateRule& rule : all_rules()) {
-    for (const Storage& storage : std::vector<Storage>{{fp32, false, fp32},
-                                                       {bf16, true, bf16},
-                                                       {bf16, true, fp32},
-                                                       {fp16, true, fp16},
-                                                       {fp16, true, fp32}}) {
+    for (const Storage& storage :
+         std::vector<Storage>{{.weights = fp32, .has_master = false, .gradients = fp32},
+                              {.weights = bf16, .has_master = true, .gradients = bf16},
+                              {.weights = bf16, .has_master = true, .gradients = fp32},
+                              {.weights = fp16, .has_master = true, .gradients = fp16},
+                              {.weights = fp16, .has_master = true, .gradients = fp32}}) {
       const Outcome outcome = train(rule, storage);
       EXPECT_TRUE(outcome.master.allclose(outcome.expected, 1e-6, 1e-6));
       EXPECT_TRUE(outcome.visible.to(at::kFloat).allclose(outcome.master, 0x1p-8, 1e-7));
