@@ -1,4 +1,4 @@
-"""Bytes per parameter with AdamW, gradients included, as the C allocator counts them."""
+"""Bytes per parameter with AdamW, gradients included, as the allocators count them."""
 
 import ctypes
 import gc
@@ -9,6 +9,7 @@ from torch import nn
 
 import machine
 import mezzo
+from mezzo._extension import native
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
@@ -23,7 +24,7 @@ def allocated():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = MallocInfo
     info = mallinfo()
-    return info.uordblks + info.hblkhd
+    return info.uordblks + info.hblkhd + native.allocator_bytes_in_use()
 
 
 def measure(opt_level, dtype, micro_batches=1, width=2048):

@@ -21,7 +21,7 @@ function(mezzo_add_test folder)
   set_tests_properties(${folder} PROPERTIES ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-mezzo_add_test(core loss_scaler_test.cc policy_test.cc text_test.cc)
+mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.cc)
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
 mezzo_add_test(kernels convert_test.cc extent_test.cc gemm_test.cc gradients_test.cc weights_test.cc)

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "mezzo/allocator.h"
 #include "mezzo/error.h"
 #include "mezzo/options.h"
 

@@ -7,6 +7,7 @@ from mezzo._loss_scale import LossScale
 from mezzo._policy import Policy
 
 if TYPE_CHECKING:
+    from mezzo import allocator as allocator
     from mezzo import onnx as onnx
     from mezzo._initialize import initialize
     from mezzo._model_init import model_init
@@ -28,6 +29,8 @@ __all__ = [
     "stats",
 ]
 
+_SUBMODULES = ("allocator", "onnx")
+
 # These need torch, which is imported when one of them is first asked for.
 _MODULE_OF = {
     "autocast": "_regions",
@@ -44,8 +47,8 @@ _MODULE_OF = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "onnx":
-            return importlib.import_module("mezzo.onnx")
+        if name in _SUBMODULES:
+            return importlib.import_module(f"mezzo.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'mezzo' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"mezzo.{_MODULE_OF[name]}"), name)
@@ -53,4 +56,4 @@ if not TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "onnx"})
+    return sorted({*globals(), *__all__, *_SUBMODULES})

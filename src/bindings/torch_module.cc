@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/decision.h"
+#include "torch/allocator.h"
 #include "torch/fused_step.h"
 #include "torch/interception.h"
 #include "torch/preparation.h"
@@ -52,6 +53,12 @@ void bind_regions(py::module_& module) {
   module.def("force_widening", &force_widening);
   module.def("warn_once_of_widening",
              [](Dtype dtype) { warn_once_of_widening(scalar_type(dtype)); });
+}
+
+void bind_allocator(py::module_& module) {
+  module.def("release_memory", &allocator::release, ReleaseGil());
+  module.def("disable_allocator", &allocator::disable, ReleaseGil());
+  module.def("allocator_bytes_in_use", &allocator::bytes_in_use);
 }
 
 void bind_options(py::module_& module) {
@@ -239,6 +246,7 @@ PYBIND11_MODULE(_torch, module) {
   py::module_::import("mezzo._core");
   mezzo::set_warning_sink(&mezzo::warn_in_python);
   mezzo::bind_regions(module);
+  mezzo::bind_allocator(module);
   mezzo::bind_parameter(module);
   mezzo::bind_options(module);
   mezzo::bind_step_control(module);

@@ -8,6 +8,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
 configure_file(embedded.cc.in embedded.cc @ONLY)
 
 mezzo_add_library(core
+  arena.cc
   decision.cc
   files.cc
   formats.cc

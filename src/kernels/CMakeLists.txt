@@ -1,6 +1,22 @@
 find_package(hwy 1.2 REQUIRED)
 
-mezzo_add_library(kernels convert.cc extent.cc gemm.cc gradients.cc spans.cc update.cc weights.cc)
+mezzo_add_library(kernels
+  convert.cc
+  extent.cc
+  spans.cc
+  # Products
+  few_rows.cc
+  gemm.cc
+  # Ops
+  attention.cc
+  cross_entropy.cc
+  dropout.cc
+  norm.cc
+  recurrence.cc
+  # The step
+  gradients.cc
+  update.cc
+  weights.cc)
 target_link_libraries(mezzo_kernels PRIVATE hwy::hwy)
 
 # The kernels use nothing that tells the AVX-512 variants apart, and keep vectors in arrays, which

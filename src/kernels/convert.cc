@@ -21,6 +21,18 @@ void convert_chunk(const ConstSpan from, const Span to, const Chunk& chunk) {
   });
 }
 
+bool convert_chunk_exactly(const ConstSpan from, const Span to, const Chunk& chunk) {
+  auto differs = hn::MaskFalse(kF32);
+  with_format(to.dtype, [&]<class To>(To) HWY_ATTR {
+    for_each_vector(chunk.begin, chunk.end, [&](auto at) HWY_ATTR {
+      const Floats value = Fp32::load(from.data, at);
+      differs = hn::Or(differs, hn::Not(hn::Eq(To::round(value), value)));
+      To::store(value, to.data, at);
+    });
+  });
+  return hn::AllFalse(kF32, differs);
+}
+
 bool chunk_converts_to(const ConstSpan from, const ConstSpan converted, const Chunk& chunk) {
   auto differs = hn::MaskFalse(kF32);
   with_format(from.dtype, [&]<class From>(From) HWY_ATTR {
@@ -43,11 +55,20 @@ HWY_AFTER_NAMESPACE();
 namespace mezzo::kernels {
 
 HWY_EXPORT(convert_chunk);
+HWY_EXPORT(convert_chunk_exactly);
 HWY_EXPORT(chunk_converts_to);
 
 void convert(ConstSpan from, Span to, const Threads& threads) {
   for_each_chunk(threads, from.size,
                  [&](const Chunk& chunk) { HWY_DYNAMIC_DISPATCH(convert_chunk)(from, to, chunk); });
+}
+
+bool convert_exactly(ConstSpan from, Span to, const Threads& threads) {
+  std::atomic<bool> exact = true;
+  for_each_chunk(threads, from.size, [&](const Chunk& chunk) {
+    if (exact && !HWY_DYNAMIC_DISPATCH(convert_chunk_exactly)(from, to, chunk)) exact = false;
+  });
+  return exact;
 }
 
 bool converts_to(ConstSpan from, ConstSpan converted, const Threads& threads) {

@@ -43,6 +43,7 @@ struct Whole {
   HWY_INLINE void store(hn::Vec<Tag> value, Tag tag, void* array) const {
     hn::StoreU(value, tag, static_cast<hn::TFromD<Tag>*>(array) + index);
   }
+  [[nodiscard]] static HWY_INLINE Floats padded(Floats value, float /*padding*/) { return value; }
 };
 
 struct Tail {
@@ -57,6 +58,10 @@ struct Tail {
   template <class Tag>
   HWY_INLINE void store(hn::Vec<Tag> value, Tag tag, void* array) const {
     hn::StoreN(value, tag, static_cast<hn::TFromD<Tag>*>(array) + index, count);
+  }
+  // `value` with `padding` in the lanes past the end.
+  [[nodiscard]] HWY_INLINE Floats padded(Floats value, float padding) const {
+    return hn::IfThenElse(hn::FirstN(kF32, count), value, hn::Set(kF32, padding));
   }
 };
 

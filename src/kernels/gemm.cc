@@ -8,11 +8,13 @@
 #include <memory>
 #include <utility>
 
+#include "kernels/few_rows.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gemm.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "kernels/formats-inl.h"
+#include "kernels/rows-inl.h"
 
 // The result is cut into blocks, one task each. For each slice of the depth, a task
 //   1. widens its rows of `left`, which then stay in the L2 cache;
@@ -50,33 +52,6 @@ struct Operand {
   size_t lines;
   size_t depth;
 };
-
-constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
-
-// Widens `count` elements that lie `stride` apart.
-template <class Format>
-HWY_INLINE void widen(const void* data, size_t offset, size_t stride, size_t count, float* to) {
-  using Element = Format::Element;
-  const Element* from = static_cast<const Element*>(data) + offset;
-  if (stride == 1) {
-    for_each_vector(0, count,
-                    [&](auto at) HWY_ATTR { Fp32::store(Format::load(from, at), to, at); });
-    return;
-  }
-  std::array<Element, kLanes> gathered = {};
-  for_each_vector(0, count, [&](auto at) HWY_ATTR {
-    const size_t lanes = std::min(kLanes, count - at.index);
-    for (size_t i = 0; i < lanes; ++i) gathered[i] = from[(at.index + i) * stride];
-    Fp32::store(Format::load(gathered.data(), Whole{0}), to, at);
-  });
-}
-
-// Lines that lie far apart defeat the hardware's prefetcher.
-template <class Format>
-HWY_INLINE void prefetch(const void* data, size_t offset, size_t count) {
-  const auto* from = static_cast<const Format::Element*>(data) + offset;
-  for (size_t i = 0; i < count; i += 64 / sizeof(*from)) hwy::Prefetch(from + i);
-}
 
 // As left[row][depth].
 template <class Format>
@@ -223,12 +198,8 @@ void write_group(const Gemm& gemm, const Area area, const float* sums) {
   std::array<float, kGroupColumns> extra = {};
   for (size_t row = 0; row < area.rows; ++row) {
     if (addend.data != nullptr && (row == 0 || addend.row_stride != 0)) {
-      const size_t offset = (area.matrix * addend.batch_stride) +
-                            ((area.row + row) * addend.row_stride) +
-                            (area.column * addend.column_stride);
-      with_format(addend.dtype, [&]<class Addend>(Addend) HWY_ATTR {
-        widen<Addend>(addend.data, offset, addend.column_stride, area.columns, extra.data());
-      });
+      widen(addend.dtype, addend.data, addend.offset(area.matrix, area.row + row, area.column),
+            addend.column_stride, area.columns, extra.data());
     }
     auto* to = static_cast<Format::Element*>(gemm.result.data) +
                (((area.matrix * gemm.rows) + area.row + row) * gemm.columns) + area.column;
@@ -247,8 +218,7 @@ const std::array<TileKernel, kTileRows>& pack_left(const Gemm& gemm, const Area&
   const Matrices& m = gemm.left;
   const Operand from = {.data = m.data,
                         .dtype = m.dtype,
-                        .offset = (block.matrix * m.batch_stride) + (block.row * m.row_stride) +
-                                  (k * m.column_stride),
+                        .offset = m.offset(block.matrix, block.row, k),
                         .line_stride = m.row_stride,
                         .depth_stride = m.column_stride,
                         .lines = block.rows,
@@ -264,8 +234,7 @@ void pack_right(const Gemm& gemm, const Area& group, size_t k, size_t depth, Wor
   const Matrices& m = gemm.right;
   const Operand from = {.data = m.data,
                         .dtype = m.dtype,
-                        .offset = (group.matrix * m.batch_stride) + (k * m.row_stride) +
-                                  (group.column * m.column_stride),
+                        .offset = m.offset(group.matrix, k, group.column),
                         .line_stride = m.column_stride,
                         .depth_stride = m.row_stride,
                         .lines = group.columns,
@@ -355,8 +324,10 @@ void multiply(const Gemm& gemm, const Threads& threads) {
   if (results == 0) return;
   // Below this many multiplications, waking a thread costs more than it saves.
   constexpr size_t kWorthThreads = size_t{1} << 16;
-  HWY_DYNAMIC_DISPATCH(multiply_blocks)(gemm,
-                                        results * gemm.depth < kWorthThreads ? Threads{} : threads);
+  const Threads alone;
+  const Threads& used = results * gemm.depth < kWorthThreads ? alone : threads;
+  has_few_rows(gemm) ? multiply_few_rows(gemm, used)
+                     : HWY_DYNAMIC_DISPATCH(multiply_blocks)(gemm, used);
 }
 
 }  // namespace mezzo::kernels

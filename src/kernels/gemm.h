@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "kernels/spans.h"
 
@@ -13,7 +14,25 @@ struct Matrices {
   std::size_t batch_stride = 0;
   std::size_t row_stride = 0;
   std::size_t column_stride = 0;
+
+  [[nodiscard]] std::size_t offset(std::size_t matrix, std::size_t row, std::size_t column) const {
+    return (matrix * batch_stride) + (row * row_stride) + (column * column_stride);
+  }
+  [[nodiscard]] Matrices advanced(std::size_t elements) const {
+    Matrices moved = *this;
+    moved.data = static_cast<const std::byte*>(data) + (elements * (dtype == Dtype::fp32 ? 4 : 2));
+    return moved;
+  }
+  [[nodiscard]] Matrices transposed() const {
+    Matrices turned = *this;
+    std::swap(turned.row_stride, turned.column_stride);
+    return turned;
+  }
 };
+
+inline Matrices dense_matrix(const float* data, std::size_t columns) {
+  return {.data = data, .row_stride = columns, .column_stride = 1};
+}
 
 // result = alpha * left x right + beta * addend, for each of `batch` products.
 struct Gemm {
@@ -26,7 +45,7 @@ struct Gemm {
   Matrices addend;  // rows x columns; may have no data
   float alpha = 1;
   float beta = 1;
-  Span result;  // Dense and row-major.
+  Span result;  // Dense and row-major. May be the addend's memory.
 };
 
 // Multiplies and sums in fp32 and rounds once. A GEMM copies its operands into cache-sized blocks

@@ -19,9 +19,17 @@ void for_each_task(const Threads& threads, size_t tasks, const std::function<voi
   }
 }
 
+void for_each_row(const Threads& threads, size_t rows, size_t width,
+                  const std::function<void(size_t)>& task) {
+  const size_t run = divide_up(size_t{1} << 14, std::max<size_t>(width, 1));
+  for_each_task(threads, divide_up(rows, run), [&](size_t i) {
+    for (size_t row = i * run; row < std::min((i + 1) * run, rows); ++row) task(row);
+  });
+}
+
 size_t count_chunks(std::span<const size_t> sizes) {
   size_t count = 0;
-  for (const size_t size : sizes) count += (size + kChunkSize - 1) / kChunkSize;
+  for (const size_t size : sizes) count += divide_up(size, kChunkSize);
   return count;
 }
 
@@ -39,7 +47,7 @@ void for_each_chunk(const Threads& threads, std::span<const size_t> sizes,
   }
   // A task is a run of neighbouring chunks, because memory streams fastest in long runs.
   const size_t run = std::clamp<size_t>(chunks.size() / (8 * threads.count), 1, 16);
-  for_each_task(threads, (chunks.size() + run - 1) / run, [&](size_t task) {
+  for_each_task(threads, divide_up(chunks.size(), run), [&](size_t task) {
     const size_t end = std::min((task + 1) * run, chunks.size());
     for (size_t i = task * run; i < end; ++i) work(chunks[i]);
   });

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "mezzo/dtype.h"
 
@@ -32,6 +33,25 @@ struct Threads {
 // Calls `task(i)` for each i below `tasks`. Threads take the next task as they come free.
 void for_each_task(const Threads& threads, std::size_t tasks,
                    const std::function<void(std::size_t)>& task);
+
+// Calls `task(row)` for each row, with enough rows of `width` elements to a task to repay it.
+void for_each_row(const Threads& threads, std::size_t rows, std::size_t width,
+                  const std::function<void(std::size_t)>& task);
+
+constexpr std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
+
+// A thread's working memory, which it keeps from call to call.
+class Scratch {
+ public:
+  // Valid until the next call, and not cleared.
+  float* floats(std::size_t count) {
+    if (floats_.size() < count) floats_.resize(count);
+    return floats_.data();
+  }
+
+ private:
+  std::vector<float> floats_;
+};
 
 // A piece of one of several arrays. Arrays are cut at multiples of kChunkSize.
 struct Chunk {

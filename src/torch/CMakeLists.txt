@@ -5,16 +5,23 @@ mezzo_add_library(torch
   interception.cc
   op_facts.cc
   region.cc
+  shared_casts.cc
   tensors.cc
   warnings.cc
-  weight_copies.cc
   # Routes
   attention.cc
   convolution.cc
   exact_sums.cc
   general_routes.cc
   product.cc
+  recomputation.cc
   widening.cc
+  # Fused ops
+  cross_entropy.cc
+  dropout.cc
+  fused_attention.cc
+  norm.cc
+  recurrence.cc
   # Masters and the step
   buffer_backup.cc
   fused_step.cc
@@ -23,6 +30,7 @@ mezzo_add_library(torch
   preparation.cc
   step_control.cc
   # <mezzo/torch.h>
+  allocator.cc
   autocast.cc
   libtorch_checkpoint.cc
   libtorch_steps.cc

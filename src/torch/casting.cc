@@ -12,9 +12,9 @@
 #include "core/op_table.h"
 #include "mezzo/error.h"
 #include "torch/routes.h"
+#include "torch/shared_casts.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
-#include "torch/weight_copies.h"
 #include "torch/widening.h"
 
 namespace mezzo {
@@ -163,7 +163,7 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
     return saturated(tensor, dtype);
   }
-  return call.facts().multiplies ? cast_weight(tensor, type) : tensor.to(type);
+  return call.facts().multiplies ? shared_cast(tensor, type) : tensor.to(type);
 }
 
 // With `tensors` false, only numbers are brought into range.
@@ -245,26 +245,36 @@ void run_mixed(Call& call, at::ScalarType data) {
   }
 }
 
+// Returns whether it has. An fp32 region keeps PyTorch's own kernels, to the bit.
+bool run_fused(Call& call, const Decision& decision, at::ScalarType low) {
+  const Fused& fused = call.facts().fused;
+  if (fused.run == nullptr || fused.op_class != decision.op_class || call.device() != at::kCPU ||
+      low == at::kFloat || (decision.output == Width::fp32 && fused.op_class != OpClass::fp32)) {
+    return false;
+  }
+  if (call.facts().multiplies) warn_once_of_widening(low);
+  return fused.run(call);
+}
+
+// The arguments of a `low` op are cast already.
+void run_unfused(Call& call, const Decision& decision, const Arrivals& arrivals,
+                 at::ScalarType low) {
+  // No kernel returns fp32 from 16-bit inputs, so that is fp32 arithmetic on rounded inputs.
+  if (decision.op_class == OpClass::fp32 || decision.output == Width::fp32) {
+    run_in(call, at::kFloat);
+  } else if (decision.op_class == OpClass::low) {
+    run_cast(call, low);
+  } else if (decision.op_class == OpClass::mixed) {
+    run_mixed(call, arrivals.data);
+  } else {
+    run_following(call, arrivals);
+  }
+}
+
 void run_decided(Call& call, const Decision& decision, const Arrivals& arrivals,
                  at::ScalarType low) {
-  switch (decision.op_class) {
-    case OpClass::low:
-      cast_arguments(call, low);
-      // No kernel returns fp32 from 16-bit inputs, so that is fp32 arithmetic on rounded inputs.
-      decision.output == Width::fp32 ? run_in(call, at::kFloat) : run_cast(call, low);
-      break;
-    case OpClass::fp32:
-      run_in(call, at::kFloat);
-      break;
-    default:
-      if (decision.output == Width::fp32) {
-        run_in(call, at::kFloat);
-      } else if (decision.op_class == OpClass::mixed) {
-        run_mixed(call, arrivals.data);
-      } else {
-        run_following(call, arrivals);
-      }
-  }
+  if (decision.op_class == OpClass::low) cast_arguments(call, low);
+  if (!run_fused(call, decision, low)) run_unfused(call, decision, arrivals, low);
   if (decision.output == Width::low) cast_results(call, low);
 }
 

@@ -45,6 +45,24 @@ inline bool allows_functions(const Call& call) {
   return allowed;
 }
 
+// Whether mezzo's kernels, under a function, can take every tensor of the call.
+inline bool fits_kernels(const Call& call) {
+  bool fits = true;
+  for (const c10::IValue& argument : call.arguments()) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      fits = fits && allows_functions(tensor) && is_on_host(tensor);
+    });
+  }
+  return fits;
+}
+
+// See Note [Backward by formula].
+inline bool needs_formula(const variable_list& gradients) {
+  return at::GradMode::is_enabled() || !std::ranges::all_of(gradients, [](const at::Tensor& g) {
+    return is_on_host(g) && !g._fw_grad(0).defined();
+  });
+}
+
 inline std::optional<at::Tensor> optional_tensor(const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return std::nullopt;
   return value.toTensor();

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/op_table.h"
+#include "torch/fused.h"
 #include "torch/routes.h"
 
 namespace mezzo {
@@ -107,6 +108,17 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Route>>({
     {"aten::col2im", run_accumulation},
 });
 
+constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
+    {"aten::cross_entropy_loss", {.run = fuse_cross_entropy, .op_class = OpClass::fp32}},
+    {"aten::layer_norm", {.run = fuse_layer_norm, .op_class = OpClass::mixed}},
+    {"aten::rms_norm", {.run = fuse_rms_norm, .op_class = OpClass::mixed}},
+    {"aten::dropout", {.run = fuse_dropout, .op_class = OpClass::follow}},
+    {"aten::linear", {.run = fuse_linear, .op_class = OpClass::low}},
+    {"aten::scaled_dot_product_attention", {.run = fuse_attention, .op_class = OpClass::low}},
+    {"aten::lstm", {.run = fuse_recurrence, .op_class = OpClass::low}},
+    {"aten::gru", {.run = fuse_recurrence, .op_class = OpClass::low}},
+});
+
 bool contains(Names names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
@@ -146,6 +158,12 @@ Route route_of(const c10::OperatorHandle& op, const OpFacts& facts) {
                                                                                  : run_recomputed;
 }
 
+Fused fused_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  const auto* const listed =
+      std::ranges::find(kFused, facts.name, &decltype(kFused)::value_type::first);
+  return listed == kFused.end() || op.schema().is_mutable() ? Fused{} : listed->second;
+}
+
 }  // namespace
 
 std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
@@ -170,6 +188,7 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   facts->fp32_inside = contains(kFp32InsideFamilies, family);
   facts->random = op.hasTag(at::Tag::nondeterministic_seeded);
   facts->route = route_of(op, *facts);
+  facts->fused = fused_of(op, *facts);
   if (!facts->custom) facts->dtype_argument = schema.argumentIndexWithName("dtype");
   for (const c10::Argument& argument : schema.arguments()) {
     facts->roles.push_back(role_of(argument, *facts, family));

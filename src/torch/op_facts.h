@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "core/policy_changes.h"
+
 namespace c10 {
 class OperatorHandle;
 }
@@ -30,6 +32,12 @@ enum class Role : std::uint8_t {
 // How an op runs on the CPU once its inputs have 16 bits.
 using Route = void (*)(Call&);
 
+// A kernel of mezzo's own for the CPU, and the class whose contract it meets. See fused.h.
+struct Fused {
+  bool (*run)(Call&) = nullptr;
+  OpClass op_class = OpClass::follow;
+};
+
 struct OpFacts {
   std::size_t index = 0;  // Small, and different for each op.
   std::string name;       // As the policy knows it.
@@ -41,6 +49,7 @@ struct OpFacts {
   bool fp32_inside = false;  // Its 16-bit kernel computes in fp32, as `mixed` asks.
   bool random = false;
   Route route = nullptr;  // In place of the op's own kernel; for a product, only when widening.
+  Fused fused;
   mutable std::atomic<bool> reported_unknown = false;
   std::atomic<bool> withdrawn =
       false;  // The op was deregistered, and may be back with a new schema.

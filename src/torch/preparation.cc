@@ -9,6 +9,7 @@
 #include "core/loss_scaler.h"
 #include "core/weight_type.h"
 #include "mezzo/error.h"
+#include "torch/allocator.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -72,11 +73,13 @@ void convert_weights(std::span<const Site> sites, const Options& options) {
     if (types[site.parameter.get()] == at::kHalf)
       require_fp16_range(site.parameter->weight(), site.path);
   }
+  allocator::install();
   for (const Site& site : sites) {
     site.parameter->master().convert(types[site.parameter.get()]);
     // They are small, and PyTorch cannot add two of them in fp16.
     if (site.sparse) use_fp32_gradients(site.parameter->weight());
   }
+  allocator::trim_heap();
 }
 
 }  // namespace mezzo

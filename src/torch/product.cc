@@ -1,23 +1,18 @@
 #include "torch/product.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/matmul.h>
+#include <ATen/record_function.h>
 
-#include "kernels/gemm.h"
 #include "torch/functions.h"
+#include "torch/fused.h"
 #include "torch/routes.h"
+#include "torch/widening.h"
 
 namespace mezzo {
 namespace {
-
-kernels::Matrices matrices_of(const at::Tensor& tensor) {
-  return {.data = tensor.const_data_ptr(),
-          .dtype = dtype_of(tensor),
-          .batch_stride = tensor.dim() == 3 ? static_cast<size_t>(tensor.stride(0)) : 0,
-          .row_stride = static_cast<size_t>(tensor.stride(-2)),
-          .column_stride = static_cast<size_t>(tensor.stride(-1))};
-}
 
 at::DimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
   at::DimVector shape(left.sizes());
@@ -34,6 +29,7 @@ at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarT
     if (alpha != 1) sum = sum.mul(alpha);
     return (adds ? sum.add(*addend, beta) : sum).to(type);
   }
+  RECORD_FUNCTION("mezzo::gemm", {});
   at::Tensor result = at::empty(result_shape(left, right), left.options().dtype(type));
   kernels::multiply({.batch = left.dim() == 3 ? static_cast<size_t>(left.size(0)) : 1,
                      .rows = static_cast<size_t>(left.size(-2)),
@@ -100,6 +96,46 @@ struct Product : Function<Product> {
   }
 };
 
+at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+at::Tensor linear_output(const at::Tensor& input, const at::Tensor& weight,
+                  const std::optional<at::Tensor>& bias) {
+  at::DimVector shape(input.sizes());
+  shape.back() = weight.size(0);
+  return at::_unsafe_view(multiply(as_rows(input), weight.t(), input.scalar_type(), 1, bias, 1),
+                          shape);
+}
+
+// One node in place of four. Its gradients are not views, so the engine can add to them in place.
+struct Linear : Function<Linear> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+    context->save_for_backward({weight.requires_grad() ? input : at::Tensor(),
+                                input.requires_grad() ? weight : at::Tensor()});
+    save_notes(context, bias.has_value());
+    return linear_output(input, weight, bias);
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor rows = as_rows(gradients[0]);
+    variable_list result(3);
+    if (context->needs_input_grad(0)) {
+      at::DimVector shape(gradients[0].sizes());
+      shape.back() = saved[1].size(1);
+      result[0] = at::_unsafe_view(widened_product(rows, saved[1], rows.scalar_type()), shape);
+    }
+    if (context->needs_input_grad(1)) {
+      result[1] = widened_product(rows.t(), as_rows(saved[0]), rows.scalar_type());
+    }
+    if (saved_notes<bool>(context) && context->needs_input_grad(2)) {
+      result[2] = widened_product(rows.new_ones({1, rows.size(0)}), rows, rows.scalar_type())[0];
+    }
+    return result;
+  }
+};
+
 bool can_multiply(const at::Tensor& left, const at::Tensor& right, int64_t dimensions,
                   const std::optional<at::Tensor>& addend) {
   const auto like_left = [&](const at::Tensor& tensor) {
@@ -113,6 +149,14 @@ bool can_multiply(const at::Tensor& left, const at::Tensor& right, int64_t dimen
 
 }  // namespace
 
+kernels::Matrices matrices_of(const at::Tensor& tensor) {
+  return {.data = tensor.const_data_ptr(),
+          .dtype = dtype_of(tensor),
+          .batch_stride = tensor.dim() == 3 ? static_cast<size_t>(tensor.stride(0)) : 0,
+          .row_stride = static_cast<size_t>(tensor.stride(-2)),
+          .column_stride = static_cast<size_t>(tensor.stride(-1))};
+}
+
 at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
                            double alpha, const std::optional<at::Tensor>& addend, double beta) {
   const bool records =
@@ -121,6 +165,24 @@ at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::
   return records && allows_functions(left) && allows_functions(right)
              ? Product::apply(left, right, addend, type, alpha, beta)
              : multiply(left, right, type, alpha, addend, beta);
+}
+
+// (input, weight, bias)
+bool fuse_linear(Call& call) {
+  const at::Tensor& input = call.arguments()[0].toTensor();
+  const at::Tensor& weight = call.arguments()[1].toTensor();
+  const std::optional<at::Tensor> bias = optional_tensor(call.arguments()[2]);
+  const at::ScalarType type = input.scalar_type();
+  if (!is_16_bit(type) || !widens(type) || !fits_kernels(call) || input.dim() == 0 ||
+      weight.dim() != 2 || weight.numel() == 0 || weight.scalar_type() != type ||
+      input.size(-1) != weight.size(1) ||
+      (bias && (bias->sizes() != weight.sizes().slice(0, 1) || bias->scalar_type() != type))) {
+    return false;
+  }
+  run_with_functions(call, [&](auto /*arguments*/) {
+    return autograd_records() ? Linear::apply(input, weight, bias) : linear_output(input, weight, bias);
+  });
+  return true;
 }
 
 void run_product_widened(Call& call) {

@@ -4,7 +4,12 @@
 
 #include <optional>
 
+#include "kernels/gemm.h"
+
 namespace mezzo {
+
+// Of a matrix, or a batch of them, on the host.
+kernels::Matrices matrices_of(const at::Tensor& tensor);
 
 // alpha * left x right + beta * addend for two matrices or two equal batches of them, in any mix
 // of fp32, fp16 and bf16. Computed in fp32, rounded once to `type`, and differentiable to any

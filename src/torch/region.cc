@@ -6,9 +6,10 @@
 #include <utility>
 
 #include "core/formats.h"
+#include "torch/allocator.h"
 #include "torch/interception.h"
+#include "torch/shared_casts.h"
 #include "torch/tensors.h"
-#include "torch/weight_copies.h"
 
 namespace mezzo {
 namespace {
@@ -30,6 +31,7 @@ Current& current() {
 const void* running_node() { return torch::autograd::get_current_node().get(); }
 
 ThreadState enter(Region region) {
+  allocator::install();
   intercept_ops();
   ThreadState outer = ThreadState::capture();
   // Level O0 is plain PyTorch, while an fp32 region has to widen what it is given.
@@ -69,7 +71,7 @@ void ThreadState::restore() const {
     at::autocast::set_autocast_dtype(kDevices[i], autocast_[i].dtype);
   }
   at::autocast::set_autocast_cache_enabled(autocast_cache_);
-  if (!region_) forget_weight_copies();
+  if (!region_) forget_shared_casts();
 }
 
 ThreadState ThreadState::resume() const {

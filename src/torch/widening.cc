@@ -50,7 +50,7 @@ void warn_once_of_widening(c10::ScalarType type) {
   if (told || !widens(type) || told.exchange(true)) return;
   warn(std::format(
       "PyTorch has no fast {0} arithmetic on this CPU, so mezzo stores {0} and multiplies in "
-      "fp32: it will save memory but not time",
+      "fp32: it will save memory, but its products are no faster than fp32's",
       type == at::kBFloat16 ? "bf16" : "fp16"));
 }
 

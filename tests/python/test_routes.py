@@ -174,7 +174,7 @@ def test_a_recomputation_leaves_the_random_numbers_alone(widened):
     assert_identical(torch.get_rng_state(), state)
 
 
-def test_mezzo_says_once_that_the_route_saves_memory_but_not_time():
+def test_mezzo_says_once_that_the_routes_products_are_no_faster():
     result = run_python("""
         import warnings, torch, mezzo
         warnings.simplefilter("always")
@@ -183,4 +183,4 @@ def test_mezzo_says_once_that_the_route_saves_memory_but_not_time():
                 torch.ones(2, 2) @ torch.ones(2, 2)
             mezzo.initialize(torch.nn.Linear(2, 2), dtype="fp16")(torch.ones(2))
     """)
-    assert result.stderr.count("save memory but not time") == 1
+    assert result.stderr.count("no faster than fp32") == 1

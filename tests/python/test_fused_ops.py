@@ -1,0 +1,260 @@
+"""mezzo's own kernels, against PyTorch in fp32 on the same rounded inputs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import mezzo
+from toys import assert_identical, relative_error, saved_tensors
+
+sdpa = F.scaled_dot_product_attention
+pytestmark = pytest.mark.usefixtures("widened")
+
+CLASSES = 67
+TARGETS = torch.tensor([0, 66, -100, 5, 5, 31, -100, 64, 9, 1, 2, 3])
+WEIGHTS = torch.linspace(0.5, 2, CLASSES)
+PADDING = torch.arange(150) < torch.tensor([150, 31]).view(2, 1, 1, 1)
+BIAS = torch.linspace(-3, 0, 150 * 141).view(150, 141).T
+
+
+def entropy(**options):
+    return lambda logits: F.cross_entropy(logits, TARGETS, **options), [(12, CLASSES)]
+
+
+def recurrent(kind, lengths=None, **options):
+    """The module as a function of its input, first states and weights."""
+    module = kind(5, 19, 2, **options)
+    names, weights = zip(*module.named_parameters(), strict=True)
+    count = 2 if kind is nn.LSTM else 1
+
+    def run(x, *rest):
+        states = rest[:count] if count == 2 else rest[0]
+        x = x if lengths is None else pack_padded_sequence(x, lengths)
+        weights = {name: w / 2 for name, w in zip(names, rest[count:], strict=True)}
+        output, last = torch.func.functional_call(module, weights, (x, states))
+        results = [output if lengths is None else output.data, *(last if count == 2 else [last])]
+        return torch.cat([result.flatten() for result in results])
+
+    state = (4 if module.bidirectional else 2, 4 if module.batch_first else 3, 19)
+    return run, [(4, 3, 5), *[state] * count, *(weight.shape for weight in weights)]
+
+
+# Each op with the shapes of its floating inputs.
+OPS = {
+    "cross_entropy": entropy(),
+    "cross_entropy, summed": entropy(reduction="sum"),
+    "cross_entropy, by row": entropy(reduction="none"),
+    "cross_entropy, weighted": entropy(weight=WEIGHTS),
+    "cross_entropy, smoothed": entropy(label_smoothing=0.1),
+    "cross_entropy, ignoring a class": (
+        lambda logits: F.cross_entropy(logits, TARGETS.clamp(0), ignore_index=5),
+        [(12, CLASSES)],
+    ),
+    "cross_entropy of sequences": (
+        lambda logits: F.cross_entropy(logits.mT, TARGETS.view(4, 3).T, reduction="none"),
+        [(3, 4, CLASSES)],
+    ),
+    "cross_entropy after float()": (
+        lambda logits: F.cross_entropy(logits.float()[:, 1:], TARGETS.clamp(max=65)),
+        [(12, CLASSES)],
+    ),
+    "layer_norm": (lambda x, w, b: F.layer_norm(x.T, [37], w, b), [(37, 101), (37,), (37,)]),
+    "layer_norm, far from zero": (lambda x, w: F.layer_norm(x, [3, 7], w), [(5, 3, 7), (3, 7)]),
+    "rms_norm": (lambda x, w: F.rms_norm(x[:, ::2], [37], w), [(101, 74), (37,)]),
+    "linear": (lambda x, w, b: F.linear(x.mT, w.T, b), [(3, 33, 7), (33, 19), (19,)]),
+    "linear of one row": (F.linear, [(1, 301), (203, 301)]),
+    "attention, causal": (lambda *a: sdpa(*a, is_causal=True), [(2, 2, 150, 13)] * 3),
+    "attention, causal with more keys": (
+        lambda *a: sdpa(*a, is_causal=True),
+        [(1, 2, 70, 8), (1, 2, 99, 8), (1, 2, 99, 8)],
+    ),
+    "attention, padded": (
+        lambda *a: sdpa(*(t.transpose(1, 2) for t in a), PADDING),
+        [(2, 150, 3, 16)] * 3,
+    ),
+    "attention, biased": (
+        lambda *a: sdpa(*a, BIAS, scale=0.5),
+        [(1, 2, 141, 8), (1, 2, 150, 8), (1, 2, 150, 8)],
+    ),
+    "attention, grouped, of one query": (
+        lambda *a: sdpa(*a, enable_gqa=True),
+        [(2, 6, 1, 16), (2, 2, 45, 16), (2, 2, 45, 16)],
+    ),
+    "lstm": recurrent(nn.LSTM, batch_first=True),
+    "lstm, packed, both ways": recurrent(nn.LSTM, [4, 2, 1], bidirectional=True, dropout=0.3),
+    "gru": recurrent(nn.GRU, bias=False, bidirectional=True, batch_first=True),
+    "gru, packed, both ways": recurrent(nn.GRU, [4, 4, 1], bidirectional=True, dropout=0.3),
+}
+
+
+def inputs_for(name, dtype):
+    shift = 100 if "far from zero" in name else 0
+    return [(torch.randn(shape) + shift).to(dtype).requires_grad_() for shape in OPS[name][1]]
+
+
+def first_order(result, inputs):
+    return torch.autograd.grad(result, inputs, torch.randn(result.shape).bfloat16().to(result))
+
+
+def second_order(result, inputs):
+    """The Hessian of the result's square, times a random vector."""
+    slopes = torch.autograd.grad(result, inputs, result / 64, create_graph=True)
+    vectors = [torch.randn(slope.shape).bfloat16().to(slope) for slope in slopes]
+    return torch.autograd.grad(slopes, inputs, vectors)
+
+
+def batched(result, inputs):
+    seeds = torch.randn(2, *result.shape).bfloat16().to(result)
+    return torch.autograd.grad(result, inputs, seeds, is_grads_batched=True)
+
+
+def errors(name, dtype, differentiate):
+    """Of the result and then of each gradient, in roundings."""
+    inputs = inputs_for(name, dtype)
+    wide = [x.detach().float().requires_grad_() for x in inputs]
+    torch.manual_seed(1)
+    with mezzo.autocast(dtype):
+        result = OPS[name][0](*inputs)
+    actual = [result, *differentiate(result, inputs)]
+    torch.manual_seed(1)
+    with (
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+    ):
+        result = OPS[name][0](*wide)
+    expected = [result, *differentiate(result, wide)]
+    assert [t.shape for t in actual] == [t.shape for t in expected]
+    rounding = torch.finfo(dtype).eps / 2
+    return [relative_error(a, b) / rounding for a, b in zip(actual, expected, strict=True)]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_and_gradients_are_fp32s_within_rounding(name, dtype):
+    # A recurrence saves four sums in fp16, whose roundings bf16's hides.
+    roundings = 4 if name.startswith(("lstm", "gru")) and dtype == torch.float16 else 1
+    assert max(errors(name, dtype, first_order)) < roundings
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_double_backward(name, dtype):
+    assert max(errors(name, dtype, second_order)) < 8
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("name", [name for name in OPS if "packed" not in name])
+def test_batched_gradients(name):
+    assert max(errors(name, torch.bfloat16, batched)) < 1
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_each_runs_on_its_kernel_and_saves_no_fp32_copy(name, dtype):
+    inputs = inputs_for(name, dtype)
+    with mezzo.autocast(dtype), saved_tensors() as saved:
+        nodes = [OPS[name][0](*inputs).grad_fn]
+    for node in nodes:
+        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    kernels = ("CrossEntropy>", "::Norm>", "Linear>", "::Attention>", "Recurrence>")
+    assert any(node.name().endswith(kernels) for node in nodes)
+    large = [t for t in saved if t.dtype == torch.float32 and t.numel() > 2 * len(TARGETS)]
+    assert [t.shape for t in large] == ([BIAS.shape] if "biased" in name else [])
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_inference_gives_the_same_result_on_any_number_of_threads(name):
+    inputs, threads = inputs_for(name, torch.bfloat16), torch.get_num_threads()
+    results = []
+    for mode, count in [(torch.inference_mode, 3), (torch.enable_grad, threads)]:
+        torch.set_num_threads(count)
+        torch.manual_seed(1)
+        with mezzo.autocast("bf16"), mode():
+            results.append(OPS[name][0](*inputs))
+    assert_identical(*results)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", OPS)
+def test_a_value_that_is_not_finite_spoils_what_it_spoils_in_fp32(name, value, dtype):
+    inputs = [x.detach() for x in inputs_for(name, dtype)]
+    inputs[0].view(-1)[-2] = value
+    torch.manual_seed(1)
+    with mezzo.autocast(dtype):
+        actual = OPS[name][0](*inputs)
+    torch.manual_seed(1)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            expected = OPS[name][0](*(x.float() for x in inputs))
+    assert_identical(actual.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_overflow_in_the_gradient_is_passed_on_for_the_scaler_to_see(name):
+    inputs = inputs_for(name, torch.float16)
+    with mezzo.autocast("fp16"):
+        result = OPS[name][0](*inputs)
+    gradients = torch.autograd.grad(result, inputs, torch.full_like(result, torch.inf))
+    assert not gradients[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: F.cross_entropy(x, TARGETS[:0], reduction="sum"),
+        lambda x: F.layer_norm(x, [CLASSES]),
+        lambda x: F.rms_norm(x, [CLASSES]),
+        lambda x: F.linear(x, x.new_ones(3, CLASSES), x.new_ones(3)),
+        lambda x: F.dropout(x),
+        lambda x: sdpa(*[x.view(0, 1, 2, CLASSES)] * 3),
+    ],
+)
+def test_empty_tensors(op, dtype):
+    x = torch.ones(0, CLASSES, dtype=dtype, requires_grad=True)
+    with mezzo.autocast(dtype):
+        result = op(x)
+    result.sum().backward()
+    assert_identical(result.float(), op(x.float()))
+    assert x.grad.shape == x.shape
+
+
+def test_cross_entropy_is_exact_to_fp32_also_for_huge_and_masked_logits(dtype):
+    logits = (torch.randn(12, 50_001) * 10 + 1000).to(dtype)
+    logits[:, 100:200] = -torch.inf
+    with mezzo.autocast(dtype):
+        actual = F.cross_entropy(logits, TARGETS, reduction="none")
+    expected = F.cross_entropy(logits.double(), TARGETS, reduction="none")
+    torch.testing.assert_close(actual, expected.float(), rtol=1e-6, atol=1e-6)
+
+
+def test_cross_entropy_does_not_round_fp32_logits(dtype):
+    logits = torch.randn(12, CLASSES, requires_grad=True)
+    with mezzo.autocast(dtype):
+        actual = F.cross_entropy(logits * 3, TARGETS)
+    expected = F.cross_entropy(logits * 3, TARGETS)
+    torch.testing.assert_close(
+        *([loss, *torch.autograd.grad(loss, logits)] for loss in (actual, expected))
+    )
+
+
+def test_a_target_that_is_no_class_gets_pytorchs_own_error():
+    with mezzo.autocast("bf16"), pytest.raises(IndexError, match="Target 67 is out of bounds"):
+        F.cross_entropy(torch.ones(1, CLASSES), torch.tensor([CLASSES]))
+
+
+def test_a_query_that_sees_no_key_gives_zeros(dtype):
+    inputs = [torch.randn(1, 1, 2, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
+    with mezzo.autocast(dtype):
+        result = sdpa(*inputs, torch.tensor([[False, False], [True, False]]))
+    assert_identical(result[0, 0], torch.stack([torch.zeros(8, dtype=dtype), inputs[2][0, 0, 0]]))
+    assert all(g.isfinite().all() for g in torch.autograd.grad(result.sum(), inputs))
+
+
+def test_products_that_read_one_activation_save_one_cast_of_it(dtype):
+    x = torch.randn(5, 16, requires_grad=True) * 2
+    weights = torch.randn(3, 7, 16, dtype=dtype, requires_grad=True)
+    with mezzo.autocast(dtype), saved_tensors() as saved:
+        results = [F.linear(x, weight) for weight in weights]
+        x.data += 1
+        changed = F.linear(x, weights[0])
+    assert len({t.data_ptr() for t in saved if t.shape == x.shape}) == 2
+    assert not changed.equal(results[0])
