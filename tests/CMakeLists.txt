@@ -36,7 +36,7 @@ if(MEZZO_ONNX)
 endif()
 
 if(MEZZO_TORCH)
-  mezzo_add_test(torch optimizer_test.cc update_test.cc)
+  mezzo_add_test(torch fused_test.cc optimizer_test.cc update_test.cc)
   target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)
 
   add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)

@@ -5,8 +5,10 @@ mezzo_add_library(kernels
   extent.cc
   spans.cc
   # Products
+  depthwise.cc
   few_rows.cc
   gemm.cc
+  winograd.cc
   # Ops
   attention.cc
   cross_entropy.cc

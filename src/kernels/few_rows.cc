@@ -33,7 +33,8 @@ void dot_tile(const Strip strip, size_t row, size_t column) {
   const size_t last = strip.columns - 1;
   std::array<const Element*, kDotColumns> lines;
   for (size_t j = 0; j < kDotColumns; ++j) {
-    lines[j] = static_cast<const Element*>(strip.right) + (std::min(column + j, last) * strip.stride);
+    lines[j] =
+        static_cast<const Element*>(strip.right) + (std::min(column + j, last) * strip.stride);
   }
   const size_t ahead = row == 0 && column + (3 * kDotColumns) <= last ? 2 * kDotColumns : 0;
   const float* left = strip.left + (row * strip.depth);

@@ -101,25 +101,6 @@ void pack_right_by_depth(const Operand from, Workspace& space) {
   }
 }
 
-// Turns four lines, kPitch apart, into `depth` rows of four, kTileColumns apart.
-HWY_INLINE void transpose_four(const float* lines, size_t depth, float* to) {
-  constexpr hn::Full128<float> kFour;
-  for (size_t k = 0; k < depth; k += 4, to += 4 * kTileColumns) {
-    const auto a = hn::Load(kFour, lines + k);
-    const auto b = hn::Load(kFour, lines + kPitch + k);
-    const auto c = hn::Load(kFour, lines + (2 * kPitch) + k);
-    const auto d = hn::Load(kFour, lines + (3 * kPitch) + k);
-    const auto ac_low = hn::InterleaveLower(kFour, a, c);
-    const auto ac_high = hn::InterleaveUpper(kFour, a, c);
-    const auto bd_low = hn::InterleaveLower(kFour, b, d);
-    const auto bd_high = hn::InterleaveUpper(kFour, b, d);
-    hn::Store(hn::InterleaveLower(kFour, ac_low, bd_low), kFour, to);
-    hn::Store(hn::InterleaveUpper(kFour, ac_low, bd_low), kFour, to + kTileColumns);
-    hn::Store(hn::InterleaveLower(kFour, ac_high, bd_high), kFour, to + (2 * kTileColumns));
-    hn::Store(hn::InterleaveUpper(kFour, ac_high, bd_high), kFour, to + (3 * kTileColumns));
-  }
-}
-
 template <class Format>
 void pack_right_by_columns(const Operand from, Workspace& space) {
   const size_t padded = divide_up(from.lines, kTileColumns) * kTileColumns;
@@ -137,8 +118,10 @@ void pack_right_by_columns(const Operand from, Workspace& space) {
       }
     }
     const size_t in_panel = first % kTileColumns;
-    transpose_four(space.lines.data(), from.depth,
-                   &space.right[((first - in_panel) * kSlice) + in_panel]);
+    float* to = &space.right[((first - in_panel) * kSlice) + in_panel];
+    for (size_t k = 0; k < from.depth; k += 4) {
+      transpose_square(&space.lines[k], kPitch, to + (k * kTileColumns), kTileColumns);
+    }
   }
 }
 

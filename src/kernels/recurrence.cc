@@ -67,7 +67,8 @@ void run_cell(Cell cell, size_t width, const float* input, const float* recurren
   for_each_vector(0, width, [&](auto at) HWY_ATTR {
     const auto gate = [&](const float* gates, size_t i)
                           HWY_ATTR { return Fp32::load(gates + (i * width), at); };
-    const auto both = [&](size_t i) HWY_ATTR { return hn::Add(gate(input, i), gate(recurrent, i)); };
+    const auto both = [&](size_t i)
+                          HWY_ATTR { return hn::Add(gate(input, i), gate(recurrent, i)); };
     const Sums sums = cell == Cell::lstm
                           ? Sums{both(0), both(1), both(2), both(3)}
                           : Sums{both(0), both(1), gate(input, 2), gate(recurrent, 2)};

@@ -69,6 +69,23 @@ HWY_INLINE void prefetch(const void* data, size_t offset, size_t count) {
   for (size_t i = 0; i < count; i += 64 / sizeof(*from)) hwy::Prefetch(from + i);
 }
 
+// Of four by four.
+HWY_INLINE void transpose_square(const float* from, size_t from_pitch, float* to, size_t to_pitch) {
+  constexpr hn::Full128<float> kFour;
+  const auto a = hn::LoadU(kFour, from);
+  const auto b = hn::LoadU(kFour, from + from_pitch);
+  const auto c = hn::LoadU(kFour, from + (2 * from_pitch));
+  const auto d = hn::LoadU(kFour, from + (3 * from_pitch));
+  const auto ac_low = hn::InterleaveLower(kFour, a, c);
+  const auto ac_high = hn::InterleaveUpper(kFour, a, c);
+  const auto bd_low = hn::InterleaveLower(kFour, b, d);
+  const auto bd_high = hn::InterleaveUpper(kFour, b, d);
+  hn::StoreU(hn::InterleaveLower(kFour, ac_low, bd_low), kFour, to);
+  hn::StoreU(hn::InterleaveUpper(kFour, ac_low, bd_low), kFour, to + to_pitch);
+  hn::StoreU(hn::InterleaveLower(kFour, ac_high, bd_high), kFour, to + (2 * to_pitch));
+  hn::StoreU(hn::InterleaveUpper(kFour, ac_high, bd_high), kFour, to + (3 * to_pitch));
+}
+
 // Of what `term(at)` returns for each vector of a row. Summed in pieces, so that small terms are
 // not lost in a long row.
 template <class Term>

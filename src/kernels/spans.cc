@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <vector>
 
 namespace mezzo::kernels {
@@ -25,6 +26,15 @@ void for_each_row(const Threads& threads, size_t rows, size_t width,
   for_each_task(threads, divide_up(rows, run), [&](size_t i) {
     for (size_t row = i * run; row < std::min((i + 1) * run, rows); ++row) task(row);
   });
+}
+
+float* Scratch::floats(size_t count) {
+  constexpr size_t kLine = 64;
+  const size_t size = count + (kLine / sizeof(float));
+  if (floats_.size() < size) floats_ = std::vector<float>(size);
+  void* start = floats_.data();
+  size_t room = size * sizeof(float);
+  return static_cast<float*>(std::align(kLine, count * sizeof(float), start, room));
 }
 
 size_t count_chunks(std::span<const size_t> sizes) {

@@ -43,11 +43,8 @@ constexpr std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 
 // A thread's working memory, which it keeps from call to call.
 class Scratch {
  public:
-  // Valid until the next call, and not cleared.
-  float* floats(std::size_t count) {
-    if (floats_.size() < count) floats_.resize(count);
-    return floats_.data();
-  }
+  // Starts at a cache line. Valid until the next call, and not cleared.
+  float* floats(std::size_t count);
 
  private:
   std::vector<float> floats_;

@@ -11,6 +11,7 @@ mezzo_add_library(torch
   # Routes
   attention.cc
   convolution.cc
+  convolution_methods.cc
   exact_sums.cc
   general_routes.cc
   product.cc

@@ -99,7 +99,7 @@ struct Product : Function<Product> {
 at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
 
 at::Tensor linear_output(const at::Tensor& input, const at::Tensor& weight,
-                  const std::optional<at::Tensor>& bias) {
+                         const std::optional<at::Tensor>& bias) {
   at::DimVector shape(input.sizes());
   shape.back() = weight.size(0);
   return at::_unsafe_view(multiply(as_rows(input), weight.t(), input.scalar_type(), 1, bias, 1),
@@ -180,7 +180,8 @@ bool fuse_linear(Call& call) {
     return false;
   }
   run_with_functions(call, [&](auto /*arguments*/) {
-    return autograd_records() ? Linear::apply(input, weight, bias) : linear_output(input, weight, bias);
+    return autograd_records() ? Linear::apply(input, weight, bias)
+                              : linear_output(input, weight, bias);
   });
   return true;
 }

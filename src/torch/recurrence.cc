@@ -56,7 +56,8 @@ at::Tensor fp32_copy(const at::Tensor& tensor) {
 // Dense fp32 copies of the first states, which the sweeps turn into the last.
 variable_list copy_states(const Network& net, const variable_list& inputs) {
   variable_list states;
-  for (size_t i = 0; i < net.states(); ++i) states.push_back(fp32_copy(inputs[net.first_state() + i]));
+  for (size_t i = 0; i < net.states(); ++i)
+    states.push_back(fp32_copy(inputs[net.first_state() + i]));
   return states;
 }
 
@@ -242,7 +243,8 @@ struct Recurrence : Function<Recurrence> {
     variable_list saved = context->get_saved_variables();
     const auto sums = saved.begin() + static_cast<std::ptrdiff_t>(net.first_weight(net.sweeps()));
     const variable_list inputs(saved.begin(), sums);
-    Trace trace = {.sums = {sums, sums + net.sweeps()}, .masks = {sums + net.sweeps(), saved.end()}};
+    Trace trace = {.sums = {sums, sums + net.sweeps()},
+                   .masks = {sums + net.sweeps(), saved.end()}};
     for (at::Tensor& tensor : trace.sums) tensor = tensor.contiguous();
     variable_list results = needs_formula(gradients)
                                 ? differentiate(recipe.again(), context, inputs, gradients)

@@ -98,6 +98,9 @@ TEST_P(Multiply, IsRightAcrossTheEdgesOfBlocks) {
     check({.rows = 531, .columns = 35, .depth = 300}, layout, layout, random);
     check({.rows = 13, .columns = 1601, .depth = 515}, layout, layout, random);
     check({.rows = 264, .columns = 768, .depth = 257}, layout, layout, random);
+    for (const size_t rows : {1, 3, 23}) {
+      check({.rows = rows, .columns = 1601, .depth = 301}, layout, layout, random);
+    }
   }
 }
 

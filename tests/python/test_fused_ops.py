@@ -1,10 +1,13 @@
 """mezzo's own kernels, against PyTorch in fp32 on the same rounded inputs."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.profiler import profile
 
 import mezzo
 from toys import assert_identical, relative_error, saved_tensors
@@ -21,6 +24,17 @@ BIAS = torch.linspace(-3, 0, 150 * 141).view(150, 141).T
 
 def entropy(**options):
     return lambda logits: F.cross_entropy(logits, TARGETS, **options), [(12, CLASSES)]
+
+
+def conv(images, filters, last=False, **options):
+    layout = torch.channels_last if last else torch.contiguous_format
+
+    def run(x, weight, bias):
+        result = F.conv2d(x.contiguous(memory_format=layout), weight, bias, **options)
+        assert result.is_contiguous(memory_format=layout)
+        return result
+
+    return run, [images, filters, filters[:1]]
 
 
 def recurrent(kind, lengths=None, **options):
@@ -65,6 +79,18 @@ OPS = {
     "rms_norm": (lambda x, w: F.rms_norm(x[:, ::2], [37], w), [(101, 74), (37,)]),
     "linear": (lambda x, w, b: F.linear(x.mT, w.T, b), [(3, 33, 7), (33, 19), (19,)]),
     "linear of one row": (F.linear, [(1, 301), (203, 301)]),
+    "conv 3x3": conv((3, 13, 29, 31), (19, 13, 3, 3), padding=1),
+    "conv 3x3, unevenly padded": conv((2, 35, 6, 3), (12, 35, 3, 3), padding=(0, 2)),
+    "conv 3x3 of one pixel": conv((5, 16, 1, 1), (33, 16, 3, 3), padding=(2, 1)),
+    "conv 3x3, channels last": conv((2, 20, 5, 8), (17, 20, 3, 3), last=True),
+    "conv 1x1": conv((3, 13, 5, 7), (19, 13, 1, 1)),
+    "conv 1x1 of one pixel": conv((3, 13, 1, 1), (19, 13, 1, 1)),
+    "conv 1x1, channels last": conv((3, 13, 5, 7), (19, 13, 1, 1), last=True),
+    "conv depthwise": conv((2, 19, 13, 14), (19, 1, 3, 3), stride=2, padding=1, groups=19),
+    "conv depthwise, mostly padding": conv(
+        (2, 9, 2, 3), (9, 1, 5, 4), stride=(1, 3), padding=(5, 4), dilation=(2, 3), groups=9
+    ),
+    "conv depthwise, channels last": conv((2, 35, 9, 8), (35, 1, 7, 2), last=True, groups=35),
     "attention, causal": (lambda *a: sdpa(*a, is_causal=True), [(2, 2, 150, 13)] * 3),
     "attention, causal with more keys": (
         lambda *a: sdpa(*a, is_causal=True),
@@ -91,7 +117,18 @@ OPS = {
 
 def inputs_for(name, dtype):
     shift = 100 if "far from zero" in name else 0
-    return [(torch.randn(shape) + shift).to(dtype).requires_grad_() for shape in OPS[name][1]]
+    first, *rest = map(torch.randn, OPS[name][1])
+    return [x.to(dtype).requires_grad_() for x in (first + shift, *rest)]
+
+
+@contextlib.contextmanager
+def plain_formulas():
+    """PyTorch's faster kernels have no second derivative."""
+    with (
+        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+    ):
+        yield
 
 
 def first_order(result, inputs):
@@ -119,10 +156,7 @@ def errors(name, dtype, differentiate):
         result = OPS[name][0](*inputs)
     actual = [result, *differentiate(result, inputs)]
     torch.manual_seed(1)
-    with (
-        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
-    ):
+    with plain_formulas():
         result = OPS[name][0](*wide)
     expected = [result, *differentiate(result, wide)]
     assert [t.shape for t in actual] == [t.shape for t in expected]
@@ -151,12 +185,12 @@ def test_batched_gradients(name):
 @pytest.mark.parametrize("name", OPS)
 def test_each_runs_on_its_kernel_and_saves_no_fp32_copy(name, dtype):
     inputs = inputs_for(name, dtype)
-    with mezzo.autocast(dtype), saved_tensors() as saved:
-        nodes = [OPS[name][0](*inputs).grad_fn]
-    for node in nodes:
-        nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
-    kernels = ("CrossEntropy>", "::Norm>", "Linear>", "::Attention>", "Recurrence>")
-    assert any(node.name().endswith(kernels) for node in nodes)
+    with mezzo.autocast(dtype), saved_tensors() as saved, profile(acc_events=True) as events:
+        first_order(OPS[name][0](*inputs), inputs)
+    stock = ("softmax", "native_layer_norm", "rsqrt", "mm", "mkldnn", "_conv", "sigmoid")
+    ran = {event.name for event in events.events() if event.name.startswith("aten::")}
+    assert "aten::empty" in ran
+    assert [op for op in ran if any(word in op for word in stock)] == []
     large = [t for t in saved if t.dtype == torch.float32 and t.numel() > 2 * len(TARGETS)]
     assert [t.shape for t in large] == ([BIAS.shape] if "biased" in name else [])
 
@@ -182,9 +216,8 @@ def test_a_value_that_is_not_finite_spoils_what_it_spoils_in_fp32(name, value, d
     with mezzo.autocast(dtype):
         actual = OPS[name][0](*inputs)
     torch.manual_seed(1)
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            expected = OPS[name][0](*(x.float() for x in inputs))
+    with plain_formulas():
+        expected = OPS[name][0](*(x.float() for x in inputs))
     assert_identical(actual.isfinite(), expected.isfinite())
 
 
