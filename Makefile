@@ -41,8 +41,11 @@ bench: bench-training bench-onnx
 bench-training: setup
 	python benchmarks/optimizer_step.py
 	python benchmarks/training_step.py
+	python benchmarks/training_memory.py
+	python benchmarks/inference.py
 	python benchmarks/bytes_per_parameter.py
 	python benchmarks/convergence.py
+	python benchmarks/training_accuracy.py
 
 bench-onnx: setup
 	python -m pip install --quiet --root-user-action=ignore -r benchmarks/requirements.txt

@@ -1,22 +1,39 @@
-"""The benchmarks' models, from transformers with random weights, each with one batch."""
+"""The benchmarks' models, with random weights. Each comes with a maker of batches of any scale."""
+
+import types
 
 import torch
+import torch.nn.functional as F
 import transformers as hf
+from torch import nn
 
 
-def _text(model):
-    tokens = torch.randint(model.config.vocab_size, (4, 128))
-    return model, {"input_ids": tokens, "labels": tokens}
+def _tokens(vocabulary, rows=4, length=128):
+    def batch(scale):
+        tokens = torch.randint(vocabulary, (int(rows * scale), length))
+        return {"input_ids": tokens, "labels": tokens}
+
+    return batch
+
+
+def _images(rows, side):
+    def batch(scale):
+        count = int(rows * scale)
+        pixels = torch.randn(count, 3, side, side)
+        return {"pixel_values": pixels, "labels": torch.randint(1000, (count,))}
+
+    return batch
 
 
 def gpt2():
     model = hf.GPT2LMHeadModel(hf.GPT2Config(n_layer=4, use_cache=False))
     model.loss_type = "ForCausalLM"
-    return _text(model)
+    return model, _tokens(model.config.vocab_size)
 
 
 def bert():
-    return _text(hf.BertForMaskedLM(hf.BertConfig(num_hidden_layers=4)))
+    model = hf.BertForMaskedLM(hf.BertConfig(num_hidden_layers=4))
+    return model, _tokens(model.config.vocab_size)
 
 
 def llama():
@@ -27,15 +44,76 @@ def llama():
         num_attention_heads=12,
         use_cache=False,
     )
-    return _text(hf.LlamaForCausalLM(config))
+    return hf.LlamaForCausalLM(config), _tokens(config.vocab_size)
 
 
 def resnet18():
     config = hf.ResNetConfig(
         layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
-    batch = {"pixel_values": torch.randn(8, 3, 160, 160), "labels": torch.randint(1000, (8,))}
-    return hf.ResNetForImageClassification(config), batch
+    return hf.ResNetForImageClassification(config), _images(8, 160)
 
 
-MODELS = {"GPT-2": gpt2, "BERT": bert, "Llama": llama, "ResNet-18": resnet18}
+class WordModel(nn.Module):
+    """The medium language model of Zaremba, Sutskever and Vinyals (2014)."""
+
+    def __init__(self, recurrent, vocabulary=10_000, width=650):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.recurrent = recurrent(width, width, 2, dropout=0.5, batch_first=True)
+        self.dropout = nn.Dropout(0.5)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, input_ids, labels=None):
+        states, _ = self.recurrent(self.dropout(self.embedding(input_ids)))
+        logits = self.head(self.dropout(states))
+        loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return types.SimpleNamespace(loss=loss, logits=logits)
+
+
+def lstm():
+    return WordModel(nn.LSTM), _tokens(10_000, rows=20, length=35)
+
+
+def gru():
+    return WordModel(nn.GRU, 5_000, 300), _tokens(5_000, rows=7, length=101)
+
+
+def t5():
+    config = hf.T5Config(num_layers=3, decoder_start_token_id=0, use_cache=False)
+    return hf.T5ForConditionalGeneration(config), _tokens(config.vocab_size, rows=3, length=97)
+
+
+def long_llama():
+    config = hf.LlamaConfig(
+        vocab_size=8000,
+        num_hidden_layers=2,
+        hidden_size=512,
+        intermediate_size=1376,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        use_cache=False,
+    )
+    return hf.LlamaForCausalLM(config), _tokens(config.vocab_size, rows=1, length=2048)
+
+
+def vit():
+    config = hf.ViTConfig(
+        num_hidden_layers=4,
+        hidden_size=384,
+        intermediate_size=1536,
+        num_attention_heads=6,
+        num_labels=1000,
+    )
+    return hf.ViTForImageClassification(config), _images(6, 224)
+
+
+def mobilenet():
+    config = hf.MobileNetV2Config(num_labels=1000)
+    return hf.MobileNetV2ForImageClassification(config), _images(8, 160)
+
+
+MODELS = {"GPT-2": gpt2, "BERT": bert, "Llama": llama, "ResNet-18": resnet18, "LSTM": lstm}
+# To see that the gains hold for other shapes and kinds.
+OTHER_MODELS = {"T5": t5, "Llama-2k": long_llama, "ViT": vit, "MobileNet": mobilenet, "GRU": gru}
+ALL_MODELS = MODELS | OTHER_MODELS

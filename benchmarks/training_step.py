@@ -1,122 +1,113 @@
-"""A whole training step with AdamW and clipping: time and peak memory against the peer.
+"""A whole training step: time and peak memory against the peer, in one table.
 
-The peer is torch.autocast on a CPU with bf16 arithmetic, and fp32 on one without. Each recipe
-lives in its own process, and they take turns step by step.
+The peer is torch.autocast on a CPU with bf16 arithmetic, and fp32 on one without. A tuned peer has
+glibc keep its memory, and a compiled one is tuned too. Each recipe lives in its own process, and
+they take turns step by step.
 """
 
 import argparse
-import multiprocessing
+import dataclasses
 import statistics
-import time
-import warnings
 
-import torch
-
+import chart
 import machine
-import mezzo
-from mezzo.demo._training import peak_memory, reset_peak_memory
-from models import MODELS
+from models import ALL_MODELS, MODELS
+from trainee import RECIPES, Trainee
+from turns import Remote, speedup, started, take_turns
 
-WARM_UP = 3
-# OpenMP's threads spin for 200 ms after their work, and would slow the next process down.
-PAUSE = 0.25
-
-
-def peer_step(model, batch, autocast):
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-
-    def step():
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            loss = model(**batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        return True
-
-    return step
+MEZZO = ["O1 bf16", "O2 bf16", "O3 bf16", "O2 fp16"]
+NATIVE_PEERS = ["fp32", "autocast", "tuned autocast", "compiled autocast"]
+PLAIN_PEERS = ["fp32", "tuned fp32"]
+HEADER = (
+    f"{'':<10}{'batch':<7}{'':<18}{'ms':>7}{'x fp32':>8}{'x stock':>8}{'x tuned':>8}{'GEMM':>6}"
+    f"{'MiB':>7}{'/ stock':>8}"
+)
 
 
-def mezzo_step(model, batch, dtype):
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
-    mezzo.initialize(model, optimizer, opt_level="O2", dtype=dtype, max_grad_norm=1.0)
+@dataclasses.dataclass(frozen=True)
+class Ratios:
+    """Speeds, of which more is better, and then memory."""
 
-    def step():
-        loss = model(**batch).loss
-        with mezzo.scale_loss(loss, optimizer) as scaled:
-            scaled.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return not mezzo.stats(optimizer).skipped
+    to_fp32: float
+    to_stock: float
+    to_tuned: float  # To the fastest of the tuned peers.
+    memory: float
 
-    return step
-
-
-RECIPES = {
-    "fp32": (peer_step, False),
-    "autocast": (peer_step, True),
-    "O2 bf16": (mezzo_step, "bf16"),
-    "O2 fp16": (mezzo_step, "fp16"),
-}
+    def cells(self, middle=""):
+        speeds = f"{self.to_fp32:8.2f}{self.to_stock:8.2f}{self.to_tuned:8.2f}"
+        return f"{speeds}{middle:>13}{self.memory:8.2f}"
 
 
-def serve(pipe, model_name, recipe):
-    warnings.filterwarnings("ignore", "PyTorch has no fast")
-    baseline = reset_peak_memory()
-    torch.manual_seed(0)
-    make_step, argument = RECIPES[recipe]
-    step = make_step(*MODELS[model_name](), argument)
-    while pipe.recv():
-        taken = False
-        while not taken:  # A skipped step does less work, and must not count.
-            start = time.perf_counter()
-            taken = step()
-        pipe.send((time.perf_counter() - start, peak_memory() - baseline))
+def start(model, recipes):
+    return started(
+        {name: Remote(Trainee, model, RECIPES[name], tuned=RECIPES[name].tuned) for name in recipes}
+    )
 
 
-def measure(model_name, recipes, rounds):
-    context = multiprocessing.get_context("spawn")
-    pipes, times, peaks = {}, {recipe: [] for recipe in recipes}, {}
-    for recipe in recipes:
-        pipes[recipe], far_end = context.Pipe()
-        context.Process(target=serve, args=(far_end, model_name, recipe), daemon=True).start()
-        far_end.close()
-    for _ in range(WARM_UP + rounds):
-        for recipe, pipe in pipes.items():
-            time.sleep(PAUSE)
-            pipe.send(True)
-            seconds, peaks[recipe] = pipe.recv()
-            times[recipe].append(seconds)
-    for pipe in pipes.values():
-        pipe.send(False)
-    for process in context.active_children():
-        process.join()
-    return {recipe: values[WARM_UP:] for recipe, values in times.items()}, peaks
+def measure(model, scale, trainees, rounds, peer):
+    """Prints one row for each recipe, and returns their ratios."""
+    take_turns(trainees, 1, "seconds", scale)
+    shares = take_turns(trainees, 1, "product_share", scale)
+    times = take_turns(trainees, rounds, "seconds", scale)
+    peaks = {name: trainee.call("peak_memory") for name, trainee in trainees.items()}
+    tuned = [name for name in trainees if RECIPES[name].tuned]
+    best = min(tuned, key=lambda name: statistics.median(times[name]))
+    ratios = {}
+    for name in trainees:
+        speeds = (speedup(times[name], times[other]) for other in ("fp32", peer, best))
+        ratios[name] = Ratios(*speeds, peaks[name] / peaks[peer])
+        print(
+            f"{model:<10}{f'{scale}x':<7}{name:<18}{statistics.median(times[name]) * 1e3:7.0f}"
+            f"{ratios[name].cells(f'{shares[name][0]:6.0%}{peaks[name] / 2**20:7.0f}')}",
+            flush=True,
+        )
+    return ratios
+
+
+def print_means(results):
+    for name in results[0]:
+        columns = zip(*(dataclasses.astuple(ratios[name]) for ratios in results), strict=True)
+        means = Ratios(*map(statistics.geometric_mean, columns))
+        print(f"{'geometric mean':<17}{name:<25}{means.cells()}")
+
+
+def time_one_small_autocast_step(model="BERT", scale=0.25):
+    trainees = start(model, ["fp32", "autocast"])
+    trainees["fp32"].call("seconds", scale)
+    fp32, autocast = (trainee.call("seconds", scale) for trainee in trainees.values())
+    label = f"{model:<10}{f'{scale}x':<7}{'autocast, once':<18}"
+    print(f"{label}{autocast * 1e3:7.0f}{fp32 / autocast:8.2f}")
+    for trainee in trainees.values():
+        trainee.close()
 
 
 def main():
+    native = machine.is_native()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--models", nargs="+", choices=ALL_MODELS, default=list(MODELS))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, help="beside the peers")
+    parser.add_argument("--scales", nargs="+", type=int, default=[1, 4], help="of the batch")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", metavar="PNG", help="also draw the table")
     arguments = parser.parse_args()
-    peer = "autocast" if machine.is_native() else "fp32"
-    recipes = [recipe for recipe in RECIPES if recipe != "autocast" or recipe == peer]
+    recipes = [*(NATIVE_PEERS if native else PLAIN_PEERS), *(arguments.recipes or MEZZO)]
+    peer = "autocast" if native else "fp32"
     print(machine.describe())
-    print(f"Medians of {arguments.rounds} interleaved steps; memory is resident, beyond imports.")
-    print(f"{'':<20}{'ms':>8}{'/ fp32':>8}{'/ peer':>8}{'peak MiB':>10}{'/ peer':>8}")
-    for model_name in arguments.models:
-        times, peaks = measure(model_name, recipes, arguments.rounds)
-        for recipe in recipes:
-            to_fp32, to_peer = (
-                statistics.median(a / b for a, b in zip(times[recipe], times[other], strict=True))
-                for other in ("fp32", peer)
-            )
-            print(
-                f"{model_name:<10}{recipe:<10}{statistics.median(times[recipe]) * 1e3:8.0f}"
-                f"{to_fp32:8.2f}{to_peer:8.2f}{peaks[recipe] / 2**20:10.0f}"
-                f"{peaks[recipe] / peaks[peer]:8.2f}",
-                flush=True,
-            )
+    print(f"Medians of {arguments.rounds} interleaved steps. The stock peer is {peer}.")
+    print("Memory is the peak that is resident, beyond imports.")
+    print(HEADER)
+    results = {}
+    for model in arguments.models:
+        trainees = start(model, dict.fromkeys(recipes))
+        for scale in sorted(arguments.scales):  # A process's peak only rises.
+            results[model, scale] = measure(model, scale, trainees, arguments.rounds, peer)
+        for trainee in trainees.values():
+            trainee.close()
+    print_means(list(results.values()))
+    if arguments.chart:
+        chart.draw(results, peer, f"A training step. {machine.describe()}", arguments.chart)
+    if not native and not arguments.recipes:
+        time_one_small_autocast_step()
 
 
 if __name__ == "__main__":
