@@ -1,6 +1,7 @@
 #include "core/arena.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
@@ -60,7 +61,7 @@ void* Arena::allocate(size_t bytes) {
   return base_ + offset;
 }
 
-void Arena::deallocate(void* block) {
+void Arena::deallocate(void* block, bool keeps) {
   auto offset = static_cast<size_t>(static_cast<std::byte*>(block) - base_);
   size_t size = blocks_.extract(offset).mapped();
   bytes_in_use_ -= size;
@@ -82,10 +83,14 @@ void Arena::deallocate(void* block) {
     }
   }
   add_gap(offset, size);
+  if (keeps) return;
+  keep_idle_pages(0);
+  give_back(offset, size);
 }
 
 void Arena::release() {
   keep_idle_pages(0);
+  for (const auto& [offset, size] : gaps_) give_back(offset, size);
   peak_ = busy_;
 }
 
@@ -116,8 +121,16 @@ void Arena::keep_idle_pages(size_t count) {
     const size_t last = idle_.extract(std::prev(idle_.end())).value();
     size_t first = last;
     while (idle_.size() > count && idle_.erase(first - 1) > 0) --first;
-    madvise(base_ + (first * kPageSize), (last + 1 - first) * kPageSize, MADV_DONTNEED);
+    give_back(first * kPageSize, (last + 1 - first) * kPageSize);
   }
+}
+
+// As far as the range covers whole pages of the system's, which are smaller than the arena's.
+void Arena::give_back(size_t offset, size_t size) {
+  static const auto small = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t begin = divide_up(offset, small) * small;
+  const size_t end = std::min(offset + size, blocks_on_page_.size() * kPageSize) / small * small;
+  if (begin < end) madvise(base_ + begin, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace mezzo

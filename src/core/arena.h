@@ -30,10 +30,11 @@ class Arena {
 
   // Aligned to 64 bytes. Null if there is no room.
   [[nodiscard]] void* allocate(std::size_t bytes);
-  void deallocate(void* block);
+  // Without `keeps`, its memory goes back to the system.
+  void deallocate(void* block, bool keeps = true);
   [[nodiscard]] bool owns(const void* block) const;
 
-  // Gives back every page without a block, and forgets the peak.
+  // Gives back all memory outside the blocks, and forgets the peak.
   void release();
 
   [[nodiscard]] std::size_t bytes_in_use() const { return bytes_in_use_; }
@@ -44,6 +45,7 @@ class Arena {
   void add_gap(std::size_t offset, std::size_t size);
   void remove_gap(std::size_t offset, std::size_t size);
   void keep_idle_pages(std::size_t count);
+  void give_back(std::size_t offset, std::size_t size);
 
   void* mapping_ = nullptr;
   std::byte* base_ = nullptr;

@@ -69,14 +69,15 @@ void score(const Attention& a, const Block& block, const Heads& left, const Head
 
 // Writes, for each query, the sum of the rows of `right` under its `weights`.
 void mix(const Attention& a, const Block& block, const float* weights, const Heads& right,
-         const WrittenHeads& to) {
-  thread_local Scratch scratch;
+         float scale, const WrittenHeads& to) {
+  Scratch scratch;
   float* sums = scratch.floats(block.rows * a.width);
   multiply({.rows = block.rows,
             .columns = a.width,
             .depth = block.keys,
             .left = dense_matrix(weights, block.keys),
             .right = matrix_of(right, block.sample, block.key_head, 0),
+            .alpha = scale,
             .result = {.data = sums}},
            {});
   write_rows(sums, block.rows, a.width, to, to.offset(block.sample, block.head, block.row));
@@ -84,13 +85,14 @@ void mix(const Attention& a, const Block& block, const float* weights, const Hea
 
 // Adds, for each key, the sum of the block's rows of `right` under its `weights`.
 void mix_transposed(const Attention& a, const Block& block, const float* weights,
-                    const Heads& right, float* sums) {
+                    const Heads& right, float scale, float* sums) {
   multiply({.rows = block.keys,
             .columns = a.width,
             .depth = block.rows,
             .left = dense_matrix(weights, block.keys).transposed(),
             .right = matrix_of(right, block.sample, block.head, block.row),
             .addend = dense_matrix(sums, a.width),
+            .alpha = scale,
             .result = {.data = sums}},
            {});
 }
@@ -104,7 +106,7 @@ void add_mask(const Attention& a, size_t offset, size_t count, float* scores) {
     }
     return;
   }
-  thread_local Scratch scratch;
+  Scratch scratch;
   float* mask = scratch.floats(count);
   widen(a.mask.dtype, a.mask.data, offset, stride, count, mask);
   for (size_t i = 0; i < count; ++i) scores[i] += mask[i];
@@ -147,13 +149,13 @@ void drop_block(const Attention& a, const Block& block, float* rows) {
   }
 }
 
-// Turns the gradient of a row of probabilities into that of its unscaled scores.
-void softmax_backward(const float* probabilities, size_t count, float scale, float* slopes) {
+// Turns the gradient of a row of probabilities into that of its scores.
+void softmax_backward(const float* probabilities, size_t count, float* slopes) {
   const Floats mean = splat(sum_over(count, [=](auto at) HWY_ATTR {
     return hn::Mul(Fp32::load(probabilities, at), Fp32::load(slopes, at));
   }));
   for_each_vector(0, count, [=](auto at) HWY_ATTR {
-    const Floats factor = hn::Mul(Fp32::load(probabilities, at), splat(scale));
+    const Floats factor = Fp32::load(probabilities, at);
     Fp32::store(hn::Mul(hn::Sub(Fp32::load(slopes, at), mean), factor), slopes, at);
   });
 }
@@ -161,17 +163,17 @@ void softmax_backward(const float* probabilities, size_t count, float scale, flo
 void attend_block(const Attention& a, size_t sample, size_t head, size_t row, size_t rows,
                   const WrittenHeads& output) {
   const Block block(a, sample, head, row, rows);
-  thread_local Scratch scratch;
+  Scratch scratch;
   float* probabilities = scratch.floats(block.rows * block.keys);
   find_probabilities(a, block, probabilities);
   drop_block(a, block, probabilities);
-  mix(a, block, probabilities, a.value, output);
+  mix(a, block, probabilities, a.value, 1, output);
 }
 
 // All the queries that share one head of keys, since they add to its gradient.
 void differentiate_head(const Attention& a, size_t sample, size_t key_head, size_t rows,
                         const Heads& gradient, const AttentionGradients& results) {
-  thread_local Scratch scratch;
+  Scratch scratch;
   float* key_sums = scratch.floats(2 * a.keys * (a.width + rows));
   float* value_sums = key_sums + (a.keys * a.width);
   float* probabilities = value_sums + (a.keys * a.width);
@@ -185,12 +187,16 @@ void differentiate_head(const Attention& a, size_t sample, size_t key_head, size
       score(a, block, gradient, a.value, 1, slopes);
       drop_block(a, block, slopes);
       for (size_t i = 0; i < block.rows * block.keys; i += block.keys) {
-        softmax_backward(probabilities + i, block.keys, a.scale, slopes + i);
+        softmax_backward(probabilities + i, block.keys, slopes + i);
       }
-      mix(a, block, slopes, a.key, results.query);
-      mix_transposed(a, block, slopes, a.query, key_sums);
+      if (results.mask.data != nullptr) {
+        write_rows(slopes, block.rows, a.keys, results.mask,
+                   results.mask.offset(sample, head, row));
+      }
+      mix(a, block, slopes, a.key, a.scale, results.query);
+      mix_transposed(a, block, slopes, a.query, a.scale, key_sums);
       drop_block(a, block, probabilities);
-      mix_transposed(a, block, probabilities, gradient, value_sums);
+      mix_transposed(a, block, probabilities, gradient, 1, value_sums);
     }
   }
   write_rows(key_sums, a.keys, a.width, results.key, results.key.offset(sample, key_head, 0));

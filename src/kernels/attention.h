@@ -50,6 +50,7 @@ struct AttentionGradients {
   WrittenHeads query;
   WrittenHeads key;
   WrittenHeads value;
+  WrittenHeads mask;  // For every sample and head; may have no data. Not with `causal`.
 };
 
 // Computes the probabilities again, so it needs nothing from `attend`.

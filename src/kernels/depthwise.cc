@@ -110,16 +110,12 @@ HWY_INLINE void add_run(const float* tap, const float* from, size_t from_step, f
   }
 }
 
-std::array<Scratch, 3>& scratch() {
-  thread_local std::array<Scratch, 3> all;
-  return all;
-}
-
 void convolve_panel(const Depthwise& c, const Images& input, const float* bias,
                     const WrittenImages& output, size_t image, size_t channel) {
-  const Plane from = load_plane(input, image, channel, scratch()[0]);
-  const Plane to = plane_for(output, scratch()[1]);
-  const float* taps = load_filters(c, input.channels, channel, scratch()[2]);
+  std::array<Scratch, 3> scratch;
+  const Plane from = load_plane(input, image, channel, scratch[0]);
+  const Plane to = plane_for(output, scratch[1]);
+  const float* taps = load_filters(c, input.channels, channel, scratch[2]);
   std::array<float, kPanel> start = {};
   if (bias != nullptr) {
     std::copy_n(bias + channel, std::min(kPanel, input.channels - channel), start.begin());
@@ -133,9 +129,10 @@ void convolve_panel(const Depthwise& c, const Images& input, const float* bias,
 
 void differentiate_input_panel(const Depthwise& c, const Images& gradient,
                                const WrittenImages& result, size_t image, size_t channel) {
-  const Plane sums = plane_for(result, scratch()[0]);
-  const Plane slopes = load_plane(gradient, image, channel, scratch()[1]);
-  const float* taps = load_filters(c, gradient.channels, channel, scratch()[2]);
+  std::array<Scratch, 3> scratch;
+  const Plane sums = plane_for(result, scratch[0]);
+  const Plane slopes = load_plane(gradient, image, channel, scratch[1]);
+  const float* taps = load_filters(c, gradient.channels, channel, scratch[2]);
   std::fill_n(sums.data, result.pixels() * kPanel, 0.0F);
   for_each_run(c, sums, slopes, [&](size_t tap, float* in, float* out, size_t count) HWY_ATTR {
     add_run(taps + tap, out, 1, in, c.across.stride, count);
@@ -146,10 +143,11 @@ void differentiate_input_panel(const Depthwise& c, const Images& gradient,
 // Writes this image's part of the gradient.
 void differentiate_filter_panel(const Depthwise& c, const Images& input, const Images& gradient,
                                 float* result, size_t image, size_t channel) {
-  const Plane from = load_plane(input, image, channel, scratch()[0]);
-  const Plane slopes = load_plane(gradient, image, channel, scratch()[1]);
+  std::array<Scratch, 3> scratch;
+  const Plane from = load_plane(input, image, channel, scratch[0]);
+  const Plane slopes = load_plane(gradient, image, channel, scratch[1]);
   const Lines lines = filter_lines(c, Dtype::fp32, input.channels, channel);
-  float* sums = scratch()[2].floats(panel_size(lines.length));
+  float* sums = scratch[2].floats(panel_size(lines.length));
   std::fill_n(sums, panel_size(lines.length), 0.0F);
   const size_t step = c.across.stride * kPanel;
   for_each_run(c, from, slopes, [&](size_t tap, float* in, float* out, size_t count) HWY_ATTR {

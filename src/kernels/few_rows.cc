@@ -108,7 +108,7 @@ void sum_by_rows(const Strip& strip) {
 }
 
 void multiply_strip(const Gemm& gemm, size_t matrix, size_t column, size_t columns) {
-  thread_local Scratch scratch;
+  Scratch scratch;
   float* left = scratch.floats((gemm.rows * (gemm.depth + columns)) + columns);
   float* sums = left + (gemm.rows * gemm.depth);
   float* extra = sums + (gemm.rows * columns);

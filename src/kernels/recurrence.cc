@@ -24,6 +24,12 @@ HWY_INLINE Sums load_sums(const std::uint16_t* saved, size_t width, auto at) {
   return sums;
 }
 
+HWY_INLINE void save_sum(Floats sum, std::uint16_t* saved, auto at) {
+  const Floats largest = splat(65504);
+  Fp16::store(hn::IfThenElse(hn::Gt(hn::Abs(sum), largest), hn::CopySign(largest, sum), sum), saved,
+              at);
+}
+
 HWY_INLINE Floats sigmoid_slope(Floats value) { return hn::NegMulAdd(value, value, value); }
 HWY_INLINE Floats tanh_slope(Floats value) { return hn::NegMulAdd(value, value, splat(1)); }
 
@@ -74,7 +80,7 @@ void run_cell(Cell cell, size_t width, const float* input, const float* recurren
                           : Sums{both(0), both(1), gate(input, 2), gate(recurrent, 2)};
     advance(cell, sums, state, at);
     if (saved == nullptr) return;
-    for (size_t i = 0; i < kSavedSums; ++i) Fp16::store(sums[i], saved + (i * width), at);
+    for (size_t i = 0; i < kSavedSums; ++i) save_sum(sums[i], saved + (i * width), at);
   });
 }
 
@@ -170,7 +176,7 @@ void sweep_forward(const Sweep& sweep, const float* inputs, State state, float* 
                    std::uint16_t* saved, const Threads& threads) {
   const size_t width = sweep.width;
   const size_t gates = count_gates(sweep.cell) * width;
-  thread_local Scratch scratch;
+  Scratch scratch;
   for (const Step step : steps_of(sweep)) {
     float* recurrent = scratch.floats(step.rows * gates);
     multiply({.rows = step.rows,

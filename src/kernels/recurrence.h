@@ -5,7 +5,8 @@
 // Note [What a recurrence saves]
 // Backward needs every step's gates and state. A sweep keeps just the four sums that enter a
 // cell's activations, in fp16 whatever the data's type: the activations are flat long before its
-// range ends. The rest follows from those without a matrix product.
+// range ends, and only a sum below 6e-5 loses digits. The rest follows from those without a matrix
+// product.
 
 #include <cstddef>
 #include <cstdint>

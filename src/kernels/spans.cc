@@ -1,11 +1,26 @@
 #include "kernels/spans.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <memory>
 #include <vector>
 
 namespace mezzo::kernels {
+namespace {
+
+// Enough for the deepest nesting of kernels.
+struct Buffers {
+  std::array<std::vector<float>, 8> kept;
+  size_t on_loan = 0;
+};
+
+Buffers& buffers() {
+  thread_local Buffers own;
+  return own;
+}
+
+}  // namespace
 
 void for_each_task(const Threads& threads, size_t tasks, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;
@@ -26,6 +41,18 @@ void for_each_row(const Threads& threads, size_t rows, size_t width,
   for_each_task(threads, divide_up(rows, run), [&](size_t i) {
     for (size_t row = i * run; row < std::min((i + 1) * run, rows); ++row) task(row);
   });
+}
+
+Scratch::Scratch() {
+  Buffers& own = buffers();
+  if (const size_t slot = own.on_loan++; slot < own.kept.size()) floats_.swap(own.kept[slot]);
+}
+
+Scratch::~Scratch() {
+  constexpr size_t kMostKept = (size_t{12} << 20) / sizeof(float);
+  Buffers& own = buffers();
+  const size_t slot = --own.on_loan;
+  if (slot < own.kept.size() && floats_.size() <= kMostKept) floats_.swap(own.kept[slot]);
 }
 
 float* Scratch::floats(size_t count) {

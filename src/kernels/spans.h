@@ -40,9 +40,14 @@ void for_each_row(const Threads& threads, std::size_t rows, std::size_t width,
 
 constexpr std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 
-// A thread's working memory, which it keeps from call to call.
+// Working memory, on loan from the few buffers that a thread keeps between calls.
 class Scratch {
  public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
   // Starts at a cache line. Valid until the next call, and not cleared.
   float* floats(std::size_t count);
 

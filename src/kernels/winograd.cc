@@ -163,7 +163,7 @@ template <size_t kSize, Line<4> (*kAlong)(const Line<kSize>&)>
 void transform_tiles(const Images& images, size_t channel, Padding padding, const Bands& bands,
                      const Points& to, size_t first, size_t column) {
   static constexpr std::array<float, kPanel> kZeros = {};
-  thread_local Scratch scratch;
+  Scratch scratch;
   bands.for_each_image([&](size_t image, size_t band, size_t count, size_t tile) HWY_ATTR {
     const size_t top = std::max(2 * band, padding.rows) - padding.rows;
     const size_t rows =
@@ -186,7 +186,7 @@ void transform_tiles(const Images& images, size_t channel, Padding padding, cons
 
 void write_tiles(const Points& from, const Bands& bands, size_t channel,
                  const WrittenImages& output) {
-  thread_local Scratch scratch;
+  Scratch scratch;
   std::array<float, kPanel> past_the_edge;
   bands.for_each_image([&](size_t image, size_t band, size_t count, size_t tile) HWY_ATTR {
     const size_t rows = std::min(2 * count, output.height - (2 * band));
@@ -211,7 +211,7 @@ void write_tiles(const Points& from, const Bands& bands, size_t channel,
 void transform_filters(ConstSpan filters, bool mirrored, size_t depth, size_t channels,
                        size_t channel, const Points& to) {
   const size_t count = std::min(kPanel, channels - channel);
-  thread_local Scratch scratch;
+  Scratch scratch;
   float* taps = scratch.floats(panel_size(depth * kTaps));
   if (!mirrored) {
     const size_t length = depth * kTaps;
@@ -252,7 +252,7 @@ void for_each_chunk_of(const Images& input, Padding padding, const Threads& thre
                      .end = input.count * per_image};
   const size_t chunks = std::min(all.end, divide_up(all.tiles(), kChunkTiles));
   const size_t panels = divide_up(input.channels, kPanel);
-  thread_local Scratch scratch;
+  Scratch scratch;
   for (size_t i = 0; i < chunks; ++i) {
     const Bands chunk = all.part(i, chunks);
     const Points points(scratch, chunk.tiles(), input.channels);
@@ -274,7 +274,7 @@ void convolve(const Images& input, ConstSpan filters, bool mirrored, const float
   for_each_chunk_of(
       input, padding, threads, [&](const Bands& chunk, const Points& inputs) HWY_ATTR {
         for_each_task(threads, panels * parts, [&](size_t task) HWY_ATTR {
-          thread_local std::array<Scratch, 2> scratch;
+          std::array<Scratch, 2> scratch;
           const Bands part = chunk.part(task / panels, parts);
           const size_t channel = task % panels * kPanel;
           const Points weights(scratch[0], input.channels, kPanel);
@@ -302,7 +302,7 @@ void differentiate_filters(const Images& input, const Images& gradient, Padding 
   for_each_chunk_of(
       input, padding, threads, [&](const Bands& chunk, const Points& inputs) HWY_ATTR {
         for_each_task(threads, panels * parts, [&](size_t task) HWY_ATTR {
-          thread_local std::array<Scratch, 3> scratch;
+          std::array<Scratch, 3> scratch;
           const size_t channel = task % panels * kPanel;
           const size_t first = task / panels * input.channels / parts;
           const size_t rows = (((task / panels) + 1) * input.channels / parts) - first;

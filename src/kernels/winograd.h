@@ -3,7 +3,8 @@
 // Convolutions with a 3 by 3 filter and a stride of 1, by Winograd's F(2x2, 3x3): 16 products for
 // each 2 by 2 tile of the output in place of 36 (Lavin and Gray, 2016). Larger tiles would save
 // more, but in this one an output depends only on the inputs under its filter, and the transforms
-// only add and halve, so it is about as exact as the plain sum.
+// only add and halve, so it is about as exact as the plain sum. Where that is infinite, this may be
+// NaN.
 
 #include <cstddef>
 

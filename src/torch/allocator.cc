@@ -86,8 +86,7 @@ class CachingAllocator final : public c10::Allocator {
     }
     c10::profiledCPUMemoryReporter().Delete(block);
     const std::scoped_lock lock(self.mutex_);
-    self.arena_.deallocate(block);
-    if (!self.enabled_) self.arena_.release();
+    self.arena_.deallocate(block, /*keeps=*/self.enabled_);
   }
 
   c10::Allocator* stock_ = c10::GetDefaultCPUAllocator();

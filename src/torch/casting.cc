@@ -163,7 +163,10 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
     return saturated(tensor, dtype);
   }
-  return call.facts().multiplies ? shared_cast(tensor, type) : tensor.to(type);
+  // An einsum of one operand may return a view of it.
+  const bool reorders =
+      call.facts().name == "aten::einsum" && call.arguments()[1].toListRef().size() == 1;
+  return call.facts().multiplies && !reorders ? shared_cast(tensor, type) : tensor.to(type);
 }
 
 // With `tensors` false, only numbers are brought into range.

@@ -95,14 +95,14 @@ struct Convolution : Function<Convolution> {
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
                             Plan* plan) {
     at::Tensor output = convolve(input, weight, bias.value_or(at::Tensor()), *plan);
-    context->save_for_backward({input, weight});
+    save_typed(context, {input, weight});
     save_notes(context, *plan);
     return output;
   }
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = saved_typed(context);
     const Plan& plan = saved_notes<Plan>(context);
     const std::array needed = {context->needs_input_grad(0), context->needs_input_grad(1),
                                !plan.bias_shape.empty() && context->needs_input_grad(2)};

@@ -16,6 +16,7 @@ namespace {
 struct Settings {
   int64_t ignored;
   double smoothing;
+  bool saves;  // For a backward pass.
 };
 
 std::span<const int64_t> span_of(const at::Tensor& targets) {
@@ -31,13 +32,17 @@ kernels::CrossEntropy problem_of(const at::Tensor& logits, const at::Tensor& tar
           .smoothing = static_cast<float>(settings.smoothing)};
 }
 
-// Models call `logits.float()` before the loss. Those logits fit in 16 bits without loss.
-at::Tensor narrowest_copy(const at::Tensor& logits) {
+// A copy, because after PyTorch's loss the caller may write to the logits. Models call
+// `logits.float()` before the loss, and those fit in 16 bits without loss.
+at::Tensor copy_to_save(const at::Tensor& logits) {
   const at::ScalarType low = at::autocast::get_autocast_dtype(at::kCPU);
-  if (logits.scalar_type() != at::kFloat || logits.is_leaf() || !is_16_bit(low)) return logits;
-  const at::Tensor copy = at::empty_like(logits, low);
-  return kernels::convert_exactly(const_span(logits), mutable_span(copy), torch_threads()) ? copy
-                                                                                           : logits;
+  if (logits.scalar_type() == at::kFloat && is_16_bit(low)) {
+    at::Tensor copy = at::empty_like(logits, low);
+    if (kernels::convert_exactly(const_span(logits), mutable_span(copy), torch_threads())) {
+      return copy;
+    }
+  }
+  return logits.clone();
 }
 
 // One loss for each row.
@@ -45,31 +50,29 @@ struct CrossEntropy : Function<CrossEntropy> {
   struct Notes {
     Settings settings;
     at::ScalarType type;
-    torch::autograd::Edge origin;  // Of the logits, if a copy was saved in their place.
+    torch::autograd::Edge origin;  // Of the logits, which joins their copy to the graph.
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& logits,
                             const at::Tensor& targets, const Settings* settings) {
-    const at::Tensor kept = narrowest_copy(logits);
+    const at::Tensor kept = settings->saves ? copy_to_save(logits) : logits;
     at::Tensor losses = at::empty({logits.size(0)}, at::kFloat);
     const at::Tensor normalizers = at::empty({logits.size(0), 2}, at::kFloat);
     kernels::cross_entropy(problem_of(kept, targets, *settings), losses.mutable_data_ptr<float>(),
                            static_cast<kernels::Normalizer*>(normalizers.mutable_data_ptr()),
                            torch_threads());
-    context->save_for_backward({kept, targets, normalizers});
+    save_typed(context, {kept, targets, normalizers});
     save_notes(context, Notes{.settings = *settings,
                               .type = logits.scalar_type(),
-                              .origin = kept.is_same(logits)
-                                            ? torch::autograd::Edge()
-                                            : torch::autograd::impl::gradient_edge(logits)});
+                              .origin = torch::autograd::impl::gradient_edge(logits)});
     return losses;
   }
 
   static at::Tensor by_formula(AutogradContext* context, const variable_list& saved,
                                const variable_list& gradients) {
     const Notes& notes = saved_notes<Notes>(context);
-    const at::Tensor logits = notes.origin.is_valid() ? widen(saved[0]) : saved[0];
-    if (notes.origin.is_valid()) torch::autograd::impl::set_gradient_edge(logits, notes.origin);
+    const at::Tensor logits = saved[0].to(notes.type, /*non_blocking=*/false, /*copy=*/true);
+    torch::autograd::impl::set_gradient_edge(logits, notes.origin);
     const auto formula = [&](const variable_list& in) {
       return variable_list{at::cross_entropy_loss(in[0], saved[1], {}, at::Reduction::None,
                                                   notes.settings.ignored,
@@ -80,7 +83,7 @@ struct CrossEntropy : Function<CrossEntropy> {
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = saved_typed(context);
     if (needs_formula(gradients)) return {by_formula(context, saved, gradients), {}, {}};
     const Notes& notes = saved_notes<Notes>(context);
     const at::Tensor result = at::empty(saved[0].sizes(), notes.type);
@@ -129,7 +132,9 @@ bool fuse_cross_entropy(Call& call) {
   const std::span<c10::IValue> a = call.arguments();
   if (!fits_kernels(call) || !is_ordinary(a)) return false;
   const NoAutocast no_autocast;
-  const Settings settings = {.ignored = a[4].toInt(), .smoothing = a[5].toDouble()};
+  const Settings settings = {.ignored = a[4].toInt(),
+                             .smoothing = a[5].toDouble(),
+                             .saves = records_gradient(a[0].toTensor())};
   const int64_t classes = a[0].toTensor().size(1);
   const at::Tensor targets = a[1].toTensor().contiguous().view(-1);
   const auto is_valid = [&](int64_t target) {

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <mutex>
@@ -68,8 +69,10 @@ bool fuse_dropout(Call& call) {
     return false;
   }
   run_with_functions(call, [&](auto /*arguments*/) {
-    const at::Tensor dense = input.is_non_overlapping_and_dense() ? input : input.contiguous();
-    return dropped(dense, draw_dropout(a[1].toDouble()), dense.strides());
+    return dropped(input, draw_dropout(a[1].toDouble()),
+                   input.is_non_overlapping_and_dense()
+                       ? input.strides().vec()
+                       : at::infer_dense_strides(input.sizes(), input.strides()));
   });
   return true;
 }

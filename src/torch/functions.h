@@ -68,6 +68,25 @@ inline std::optional<at::Tensor> optional_tensor(const c10::IValue& value) {
   return value.toTensor();
 }
 
+// For tensors that a kernel will read: a saved-tensor hook may hand back another type.
+inline void save_typed(AutogradContext* context, const variable_list& tensors) {
+  std::vector<int64_t> types;
+  for (const at::Tensor& tensor : tensors) {
+    types.push_back(static_cast<int64_t>(tensor.scalar_type()));
+  }
+  context->saved_data["types"] = types;
+  context->save_for_backward(tensors);
+}
+
+inline variable_list saved_typed(AutogradContext* context) {
+  variable_list tensors = context->get_saved_variables();
+  const c10::List<int64_t> types = context->saved_data["types"].toIntList();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) tensors[i] = tensors[i].to(static_cast<at::ScalarType>(types.get(i)));
+  }
+  return tensors;
+}
+
 template <class Notes>
 struct SavedNotes : torch::CustomClassHolder {
   explicit SavedNotes(Notes notes) : notes(std::move(notes)) {}

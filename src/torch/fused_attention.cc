@@ -1,6 +1,8 @@
 // scaled_dot_product_attention on mezzo's kernel, which saves only its inputs.
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/_safe_softmax.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
@@ -23,6 +25,7 @@ struct Settings {
   kernels::Dropout dropout;
   bool causal;
   double scale;
+  bool flash;  // Whether PyTorch would use its flash kernel.
 };
 
 template <class Pointer>
@@ -82,9 +85,8 @@ kernels::Attention problem_of(const variable_list& tensors, const Settings& sett
 at::Tensor attend(const variable_list& tensors, const Settings& settings) {
   RECORD_FUNCTION("mezzo::attention", {});
   // In the layout that PyTorch's own kernels give, which a later `view` may count on.
-  at::Tensor output = settings.dropout.probability > 0
-                          ? at::empty(tensors[0].sizes(), tensors[0].options())
-                          : empty_heads_like(tensors[0]);
+  at::Tensor output = settings.flash ? empty_heads_like(tensors[0])
+                                     : at::empty(tensors[0].sizes(), tensors[0].options());
   kernels::attend(problem_of(tensors, settings), written_heads(output), torch_threads());
   return output;
 }
@@ -106,39 +108,54 @@ at::Tensor by_formula(const variable_list& tensors, const Settings& settings) {
   return weights.matmul(tensors[2].repeat_interleave(group, 1));
 }
 
+variable_list by_kernel(const variable_list& tensors, const Settings& settings,
+                        const at::Tensor& gradient, bool for_mask) {
+  RECORD_FUNCTION("mezzo::attention_backward", {});
+  // The engine sums the mask's over the dimensions that were broadcast.
+  variable_list results = {
+      empty_heads_like(tensors[0]), empty_heads_like(tensors[1]), empty_heads_like(tensors[2]),
+      for_mask ? at::empty(score_shape(tensors[0], tensors[1]), at::kFloat) : at::Tensor()};
+  kernels::attend_backward(problem_of(tensors, settings), heads_of(gradient),
+                           {.query = written_heads(results[0]),
+                            .key = written_heads(results[1]),
+                            .value = written_heads(results[2]),
+                            .mask = for_mask ? written_heads(results[3]) : kernels::WrittenHeads{}},
+                           torch_threads());
+  return results;
+}
+
 struct Attention : Function<Attention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& query,
-                            const at::Tensor& key, const at::Tensor& value, const at::Tensor* mask,
-                            const Settings* settings) {
-    const variable_list tensors = {query, key, value, *mask};
-    context->save_for_backward(tensors);
+                            const at::Tensor& key, const at::Tensor& value,
+                            const std::optional<at::Tensor>& mask, const Settings* settings) {
+    const variable_list tensors = {query, key, value, mask.value_or(at::Tensor())};
+    save_typed(context, tensors);
     save_notes(context, *settings);
     return attend(tensors, *settings);
   }
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = saved_typed(context);
     const Settings& settings = saved_notes<Settings>(context);
-    variable_list results(saved.begin(), saved.begin() + 3);
-    if (needs_formula(gradients)) {
-      const auto formula = [&](const variable_list& in) {
-        return variable_list{by_formula({in[0], in[1], in[2], saved[3]}, settings)};
-      };
-      results = differentiate(formula, context, results, gradients);
-    } else {
-      RECORD_FUNCTION("mezzo::attention_backward", {});
-      for (at::Tensor& result : results) result = empty_heads_like(result);
-      kernels::attend_backward(problem_of(saved, settings), heads_of(gradients[0]),
-                               {.query = written_heads(results[0]),
-                                .key = written_heads(results[1]),
-                                .value = written_heads(results[2])},
-                               torch_threads());
-    }
-    results.resize(5);
+    const auto formula = [&](const variable_list& in) {
+      return variable_list{by_formula(in, settings)};
+    };
+    const bool for_mask = saved[3].defined() && context->needs_input_grad(3);
+    variable_list results = needs_formula(gradients)
+                                ? differentiate(formula, context, saved, gradients)
+                                : by_kernel(saved, settings, gradients[0], for_mask);
+    results.emplace_back();
     return results;
   }
 };
+
+// Where PyTorch would not save the caller's own mask, the caller is free to change it.
+std::optional<at::Tensor> mask_to_save(const at::Tensor& mask, const Settings& settings) {
+  if (!mask.defined()) return std::nullopt;
+  const bool shared = mask.requires_grad() || (settings.flash && mask.is_floating_point());
+  return shared ? mask : mask.clone();
+}
 
 bool is_ordinary(const variable_list& tensors, bool causal, bool grouped) {
   const at::Tensor& query = tensors[0];
@@ -153,7 +170,7 @@ bool is_ordinary(const variable_list& tensors, bool causal, bool grouped) {
       (grouped ? query.size(1) % key.size(1) != 0 : query.size(1) != key.size(1))) {
     return false;
   }
-  return !mask.defined() || (!causal && !records_gradient(mask) && mask.dim() >= 2 &&
+  return !mask.defined() || (!causal && mask.dim() >= 2 &&
                              (mask.scalar_type() == at::kBool || find_dtype(mask.scalar_type())) &&
                              at::is_expandable_to(mask.sizes(), score_shape(query, key)));
 }
@@ -172,14 +189,20 @@ bool fuse_attention(Call& call) {
   if (probability == 0 ? !widens(tensors[0].scalar_type()) : !draws_own_mask(probability, scores)) {
     return false;
   }
-  const auto width = static_cast<double>(tensors[0].size(3));
-  const Settings settings = {
-      .dropout = probability == 0 ? kernels::Dropout{} : draw_dropout(probability),
-      .causal = a[5].toBool(),
-      .scale = a[6].toOptional<double>().value_or(1 / std::sqrt(width))};
   run_with_functions(call, [&](auto /*arguments*/) {
-    return autograd_records()
-               ? Attention::apply(tensors[0], tensors[1], tensors[2], &tensors[3], &settings)
+    const auto width = static_cast<double>(tensors[0].size(3));
+    const int64_t backend =
+        at::_fused_sdp_choice(tensors[0], tensors[1], tensors[2], optional_tensor(a[3]),
+                              probability, a[5].toBool(), std::nullopt, a[7].toBool());
+    const Settings settings = {
+        .dropout = probability == 0 ? kernels::Dropout{} : draw_dropout(probability),
+        .causal = a[5].toBool(),
+        .scale = a[6].toOptional<double>().value_or(1 / std::sqrt(width)),
+        .flash = backend == static_cast<int64_t>(at::SDPBackend::flash_attention)};
+    const auto records = [](const at::Tensor& t) { return t.defined() && records_gradient(t); };
+    return std::ranges::any_of(tensors, records)
+               ? Attention::apply(tensors[0], tensors[1], tensors[2],
+                                  mask_to_save(tensors[3], settings), &settings)
                : attend(tensors, settings);
   });
   return true;

@@ -79,14 +79,14 @@ struct Norm : Function<Norm> {
                             const std::optional<at::Tensor>& bias, const Settings* settings) {
     const variable_list tensors = {input, weight.value_or(at::Tensor()),
                                    bias.value_or(at::Tensor())};
-    context->save_for_backward(tensors);
+    save_typed(context, tensors);
     save_notes(context, *settings);
     return normalize(tensors, *settings);
   }
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
+    const variable_list saved = saved_typed(context);
     const Settings& settings = saved_notes<Settings>(context);
     const auto formula = [&](const variable_list& in) {
       return variable_list{by_formula(in, settings)};
@@ -135,6 +135,12 @@ bool fuse_layer_norm(Call& call) {
 
 // (input, shape, weight, eps)
 bool fuse_rms_norm(Call& call) {
+  // PyTorch's result has its dimensions in the input's order, and the kernel's is contiguous.
+  const at::Tensor& input = call.arguments()[0].toTensor();
+  if (!fits_kernels(call) ||
+      !(input.is_contiguous() || std::ranges::is_sorted(input.strides(), std::greater()))) {
+    return false;
+  }
   const std::optional<double> epsilon = call.arguments()[3].toOptional<double>();
   return fuse_norm(call, std::nullopt, epsilon.value_or(std::numeric_limits<float>::epsilon()),
                    /*centers=*/false);

@@ -180,8 +180,9 @@ bool fuse_linear(Call& call) {
     return false;
   }
   run_with_functions(call, [&](auto /*arguments*/) {
-    return autograd_records() ? Linear::apply(input, weight, bias)
-                              : linear_output(input, weight, bias);
+    return autograd_records()
+               ? Linear::apply(input.dim() > 2 ? input.contiguous() : input, weight, bias)
+               : linear_output(input, weight, bias);
   });
   return true;
 }

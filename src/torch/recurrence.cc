@@ -233,14 +233,14 @@ struct Recurrence : Function<Recurrence> {
     variable_list results = run_layers(*net, saved, &trace);
     saved.insert(saved.end(), trace.sums.begin(), trace.sums.end());
     saved.insert(saved.end(), trace.masks.begin(), trace.masks.end());
-    context->save_for_backward(saved);
+    save_typed(context, saved);
     return results;
   }
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
     auto& [net, recipe] = saved_notes<Notes>(context);
-    variable_list saved = context->get_saved_variables();
+    variable_list saved = saved_typed(context);
     const auto sums = saved.begin() + static_cast<std::ptrdiff_t>(net.first_weight(net.sweeps()));
     const variable_list inputs(saved.begin(), sums);
     Trace trace = {.sums = {sums, sums + net.sweeps()},

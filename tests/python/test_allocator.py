@@ -90,3 +90,22 @@ def test_tensors_grow_are_shared_and_cross_a_fork():
     loader = torch.utils.data.DataLoader(rows, 2, num_workers=1, collate_fn=sum)
     assert [batch.unique().tolist() for batch in loader] == [[1], [5]]
     assert rows.share_memory_().mean(1).tolist() == [0, 1, 2, 3]
+
+
+def test_release_also_gives_back_what_lies_between_small_tensors_and_what_kernels_used():
+    run("""
+        query, keys = torch.ones(1, 1, 132, 8, requires_grad=True), torch.ones(1, 1, 100_000, 8)
+
+        def attend(keys):
+            with mezzo.autocast("fp16"):
+                torch.nn.functional.scaled_dot_product_attention(query, keys, keys).sum().backward()
+
+        attend(keys[:, :, :1000])
+        start = resident()
+        attend(keys)
+        small = [(torch.ones(1 << 14), torch.ones(1 << 19)) for _ in range(100)]
+        small = [first for first, _ in small]
+        mezzo.allocator.release()
+        assert resident() < start + 40
+        assert all(tensor.min() == 1 for tensor in small)
+    """)

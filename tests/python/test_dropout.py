@@ -75,8 +75,8 @@ def test_an_fp32_region_and_evaluation_are_pytorchs_own():
     assert_identical(actual, F.dropout(x))
 
 
-def attend(query, key, value):
-    return F.scaled_dot_product_attention(query, key, value, dropout_p=0.25, is_causal=True)
+def attend(query, key, value, bias=None):
+    return F.scaled_dot_product_attention(query, key, value, bias, 0.25, is_causal=bias is None)
 
 
 @pytest.mark.parametrize("order", [1, 2])
@@ -107,7 +107,7 @@ def test_attention_drops_its_probabilities(order, dtype):
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_repeats_the_masks(reentrant):
     def block(x):
-        return F.dropout(attend(x, x, x)).square()
+        return F.dropout(attend(x, x, attend(x, x, x), x[:, :, None, :, 0] * 2)).square()
 
     x = torch.randn(2, 3, 141, 32, dtype=torch.bfloat16, requires_grad=True)
     gradients = []

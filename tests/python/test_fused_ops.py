@@ -104,6 +104,7 @@ OPS = {
         lambda *a: sdpa(*a, BIAS, scale=0.5),
         [(1, 2, 141, 8), (1, 2, 150, 8), (1, 2, 150, 8)],
     ),
+    "attention, with a learnt bias": (sdpa, [*[(2, 3, 141, 8)] * 3, (3, 1, 141)]),
     "attention, grouped, of one query": (
         lambda *a: sdpa(*a, enable_gqa=True),
         [(2, 6, 1, 16), (2, 2, 45, 16), (2, 2, 45, 16)],
@@ -291,3 +292,83 @@ def test_products_that_read_one_activation_save_one_cast_of_it(dtype):
         changed = F.linear(x, weights[0])
     assert len({t.data_ptr() for t in saved if t.shape == x.shape}) == 2
     assert not changed.equal(results[0])
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_hook_may_hand_saved_tensors_back_in_another_type(name):
+    def gradients(unpack):
+        torch.manual_seed(1)
+        inputs = inputs_for(name, torch.bfloat16)
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack)
+        with mezzo.autocast("bf16"), hooks:
+            result = OPS[name][0](*inputs)
+        return first_order(result, inputs)
+
+    wider = {torch.bfloat16: torch.float32, torch.float16: torch.float32}
+    assert_identical(gradients(lambda t: t.to(wider.get(t.dtype, t.dtype))), gradients(lambda t: t))
+
+
+def masks_logits(x):
+    logits = x.flatten(0, 2) * 1
+    loss = F.cross_entropy(logits, torch.arange(len(logits)) % 32)
+    logits.detach()[:, 0] = -1e4
+    return loss
+
+
+def reuses_mask(x, dropout=0.0, kind=torch.bool):
+    mask = torch.ones(64, 64, dtype=kind).tril()
+    result = sdpa(x, x, x, mask, dropout)
+    mask.zero_()
+    return result
+
+
+def adds_in_place(x):
+    mixed = (x * 1).mT
+    mixed += F.linear(mixed, x[0, 0, :, :1].expand(64, 64) / 8)
+    return mixed
+
+
+@pytest.mark.parametrize(
+    "program", [masks_logits, reuses_mask, lambda x: reuses_mask(x, 1e-9, x.dtype), adds_in_place]
+)
+def test_what_pytorch_does_not_save_may_be_written_to(program):
+    x = torch.randn(2, 3, 64, 32).bfloat16().requires_grad_()
+    with mezzo.autocast("bf16"):
+        result = program(x)
+    actual, expected = (torch.autograd.grad(y.sum(), x)[0] for y in (result, program(x.float())))
+    assert relative_error(actual, expected) < 2 * torch.finfo(x.dtype).eps
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: sdpa(x, x, x),
+        lambda x: sdpa(x, x, x, dropout_p=0.5),
+        lambda x: sdpa(x, x, x, torch.ones(4, 64, 64, dtype=torch.bool)),
+        lambda x: F.dropout(x),
+        lambda x: F.layer_norm(x, [32]),
+        lambda x: F.rms_norm(x, [32]),
+        lambda x: F.linear(x, x[0, 0], x[0, 0, :, 0]),
+    ],
+)
+def test_results_have_pytorchs_layout(op):
+    x = torch.randn(4, 64, 3, 4, 32)[:, :, 0].transpose(1, 2)
+    narrow = torch.empty_strided(x.shape, x.stride(), dtype=torch.bfloat16).copy_(x)
+    with mezzo.autocast("bf16"):
+        actual = op(narrow)
+    assert actual.stride() == op(x).stride()
+
+
+def test_a_recurrence_has_finite_gradients_for_sums_beyond_fp16s_range():
+    gru, x = nn.GRU(4, 8), torch.randn(3, 2, 4, requires_grad=True)
+    with mezzo.autocast("bf16"):
+        result, _ = gru(x, torch.full((1, 2, 8), 1e6))
+    assert torch.autograd.grad(result.sum(), x)[0].isfinite().all()
+
+
+def test_an_einsum_that_only_reorders_does_not_hand_out_a_saved_cast():
+    x, weight = torch.ones(2, 3), torch.ones(4, 3, requires_grad=True)
+    with mezzo.autocast("bf16"):
+        result = F.linear(x, weight)
+        torch.einsum("ji", x).zero_()
+    assert_identical(torch.autograd.grad(result.sum(), weight)[0], torch.full((4, 3), 2.0))
