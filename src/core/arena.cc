@@ -17,13 +17,13 @@ constexpr size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 }  // namespace
 
 Arena::Arena(size_t capacity) {
-  capacity -= capacity % kPageSize;
-  size_t size = capacity + kPageSize;
-  void* start = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const size_t size = capacity / kPageSize * kPageSize;
+  size_t space = size + kPageSize;
+  void* start = mmap(nullptr, space, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) return;
   mapping_ = start;
-  base_ = static_cast<std::byte*>(std::align(kPageSize, capacity, start, size));
-  capacity_ = capacity;
+  base_ = static_cast<std::byte*>(std::align(kPageSize, size, start, space));
+  capacity_ = size;
 #ifdef MADV_HUGEPAGE
   madvise(base_, capacity_, MADV_HUGEPAGE);
 #endif
@@ -35,7 +35,7 @@ Arena::~Arena() {
 }
 
 bool Arena::owns(const void* block) const {
-  const std::less<const void*> before;
+  const std::less<> before;
   return !before(block, base_) && before(block, base_ + capacity_);
 }
 

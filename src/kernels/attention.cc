@@ -71,16 +71,17 @@ void score(const Attention& a, const Block& block, const Heads& left, const Head
 void mix(const Attention& a, const Block& block, const float* weights, const Heads& right,
          float scale, const WrittenHeads& to) {
   Scratch scratch;
-  float* sums = scratch.floats(block.rows * a.width);
+  const Span sums = {.data = scratch.floats(block.rows * a.width)};
   multiply({.rows = block.rows,
             .columns = a.width,
             .depth = block.keys,
             .left = dense_matrix(weights, block.keys),
             .right = matrix_of(right, block.sample, block.key_head, 0),
             .alpha = scale,
-            .result = {.data = sums}},
+            .result = sums},
            {});
-  write_rows(sums, block.rows, a.width, to, to.offset(block.sample, block.head, block.row));
+  write_rows(static_cast<const float*>(sums.data), block.rows, a.width, to,
+             to.offset(block.sample, block.head, block.row));
 }
 
 // Adds, for each key, the sum of the block's rows of `right` under its `weights`.

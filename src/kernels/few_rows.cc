@@ -155,7 +155,7 @@ bool has_few_rows(const Gemm& gemm) {
   // Longer sums are added slice by slice, which is more exact and needs no copy of a whole row.
   if (gemm.depth > size_t{1} << 15) return false;
   // A dot product ends with a sum across lanes, which only a long one repays.
-  if (gemm.right.row_stride == 1) return gemm.rows <= (gemm.depth < 256 ? 4 : 24);
+  if (gemm.right.row_stride == 1) return gemm.rows <= (gemm.depth < 256 ? 4U : 24U);
   return gemm.right.column_stride == 1 && gemm.rows <= 3;
 }
 

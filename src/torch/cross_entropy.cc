@@ -102,7 +102,7 @@ bool is_ordinary(std::span<c10::IValue> a) {
   const std::optional<at::Tensor> weight = optional_tensor(a[2]);
   const double smoothing = a[5].toDouble();
   if (logits.dim() < 2 || logits.numel() == 0 || !find_dtype(logits.scalar_type()) ||
-      targets.scalar_type() != at::kLong || !a[4].isInt() || !(smoothing >= 0 && smoothing <= 1)) {
+      targets.scalar_type() != at::kLong || !a[4].isInt() || smoothing < 0 || smoothing > 1) {
     return false;
   }
   at::DimVector shape(logits.sizes());

@@ -237,7 +237,7 @@ struct Recurrence : Function<Recurrence> {
     return results;
   }
 
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const NoAutocast no_autocast;
     auto& [net, recipe] = saved_notes<Notes>(context);
     variable_list saved = saved_typed(context);
@@ -268,8 +268,8 @@ std::optional<Network> network_of(const Call& call) {
       .directions = a[4].toBool() ? 2 : 1,
       .dropout = a[3].toBool() ? a[2].toDouble() : 0};
   const at::Tensor& data = call.arguments()[0].toTensor();
-  if (data.dim() != (packed ? 2 : 3) || data.numel() == 0 || net.layers < 1 ||
-      !(net.dropout >= 0 && net.dropout < 1)) {
+  if (data.dim() != (packed ? 2 : 3) || data.numel() == 0 || net.layers < 1 || net.dropout < 0 ||
+      net.dropout >= 1) {
     return std::nullopt;
   }
   if (!packed) {
