@@ -40,7 +40,7 @@ struct Recomputed : Function<Recomputed> {
     return c10::fmap(results, [](const c10::IValue& result) { return result.toTensor(); });
   }
 
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const NoAutocast no_autocast;
     variable_list results = differentiate(saved_notes<Recipe>(context).again(), context,
                                           context->get_saved_variables(), gradients);
