@@ -241,6 +241,14 @@ void transform_filters(ConstSpan filters, bool mirrored, size_t depth, size_t ch
   }
 }
 
+// Calls `task(channel, index, parts)` for each panel, cut into parts if threads outnumber panels.
+void for_each_panel(size_t channels, const Threads& threads, const auto& task) {
+  const size_t panels = divide_up(channels, kPanel);
+  const size_t parts = divide_up(threads.count, panels);
+  for_each_task(threads, panels * parts,
+                [&](size_t i) HWY_ATTR { task(i % panels * kPanel, i / panels, parts); });
+}
+
 // Calls `use` with each chunk and its transformed input. The chunks do not depend on the threads.
 void for_each_chunk_of(const Images& input, Padding padding, const Threads& threads,
                        const auto& use) {
@@ -251,81 +259,77 @@ void for_each_chunk_of(const Images& input, Padding padding, const Threads& thre
                      .begin = 0,
                      .end = input.count * per_image};
   const size_t chunks = std::min(all.end, divide_up(all.tiles(), kChunkTiles));
-  const size_t panels = divide_up(input.channels, kPanel);
   Scratch scratch;
   for (size_t i = 0; i < chunks; ++i) {
     const Bands chunk = all.part(i, chunks);
     const Points points(scratch, chunk.tiles(), input.channels);
-    const size_t parts = divide_up(threads.count, panels);
-    for_each_task(threads, panels * parts, [&](size_t task) HWY_ATTR {
-      const Bands part = chunk.part(task / panels, parts);
-      const size_t channel = task % panels * kPanel;
-      transform_tiles<4, of_input>(input, channel, padding, part, points,
-                                   (part.begin - chunk.begin) * chunk.across, channel);
-    });
+    for_each_panel(
+        input.channels, threads, [&](size_t channel, size_t index, size_t parts) HWY_ATTR {
+          const Bands part = chunk.part(index, parts);
+          transform_tiles<4, of_input>(input, channel, padding, part, points,
+                                       (part.begin - chunk.begin) * chunk.across, channel);
+        });
     use(chunk, points);
   }
 }
 
 void convolve(const Images& input, ConstSpan filters, bool mirrored, const float* bias,
               Padding padding, const WrittenImages& output, const Threads& threads) {
-  const size_t panels = divide_up(output.channels, kPanel);
-  const size_t parts = divide_up(threads.count, panels);
   for_each_chunk_of(
       input, padding, threads, [&](const Bands& chunk, const Points& inputs) HWY_ATTR {
-        for_each_task(threads, panels * parts, [&](size_t task) HWY_ATTR {
-          std::array<Scratch, 2> scratch;
-          const Bands part = chunk.part(task / panels, parts);
-          const size_t channel = task % panels * kPanel;
-          const Points weights(scratch[0], input.channels, kPanel);
-          const Points products(scratch[1], part.tiles(), kPanel);
-          transform_filters(filters, mirrored, input.channels, output.channels, channel, weights);
-          const float* first = inputs.at(0, (part.begin - chunk.begin) * chunk.across);
-          multiply_points({.data = first, .row_stride = inputs.pitch, .depth_stride = 1},
-                          inputs.stride, weights, part.tiles(), input.channels, products);
-          // This point is added to each of a tile's outputs once.
-          constexpr size_t kCommonPoint = 5;
-          const size_t biases = bias == nullptr ? 0 : std::min(kPanel, output.channels - channel);
-          for (size_t tile = 0; tile < part.tiles(); ++tile) {
-            for (size_t i = 0; i < biases; ++i)
-              products.at(kCommonPoint, tile)[i] += bias[channel + i];
-          }
-          write_tiles(products, part, channel, output);
-        });
+        for_each_panel(
+            output.channels, threads, [&](size_t channel, size_t index, size_t parts) HWY_ATTR {
+              std::array<Scratch, 2> scratch;
+              const Bands part = chunk.part(index, parts);
+              const Points weights(scratch[0], input.channels, kPanel);
+              const Points products(scratch[1], part.tiles(), kPanel);
+              transform_filters(filters, mirrored, input.channels, output.channels, channel,
+                                weights);
+              const float* first = inputs.at(0, (part.begin - chunk.begin) * chunk.across);
+              multiply_points({.data = first, .row_stride = inputs.pitch, .depth_stride = 1},
+                              inputs.stride, weights, part.tiles(), input.channels, products);
+              // This point is added to each of a tile's outputs once.
+              constexpr size_t kCommonPoint = 5;
+              const size_t biases =
+                  bias == nullptr ? 0 : std::min(kPanel, output.channels - channel);
+              for (size_t tile = 0; tile < part.tiles(); ++tile) {
+                for (size_t i = 0; i < biases; ++i)
+                  products.at(kCommonPoint, tile)[i] += bias[channel + i];
+              }
+              write_tiles(products, part, channel, output);
+            });
       });
 }
 
 void differentiate_filters(const Images& input, const Images& gradient, Padding padding,
                            float* result, const Threads& threads) {
-  const size_t panels = divide_up(gradient.channels, kPanel);
-  const size_t parts = divide_up(threads.count, panels);
   for_each_chunk_of(
       input, padding, threads, [&](const Bands& chunk, const Points& inputs) HWY_ATTR {
-        for_each_task(threads, panels * parts, [&](size_t task) HWY_ATTR {
-          std::array<Scratch, 3> scratch;
-          const size_t channel = task % panels * kPanel;
-          const size_t first = task / panels * input.channels / parts;
-          const size_t rows = (((task / panels) + 1) * input.channels / parts) - first;
-          const Points slopes(scratch[0], chunk.tiles(), kPanel);
-          const Points sums(scratch[1], rows, kPanel);
-          transform_tiles<2, of_output>(gradient, channel, {}, chunk, slopes, 0, 0);
-          multiply_points(
-              {.data = inputs.data + first, .row_stride = 1, .depth_stride = inputs.pitch},
-              inputs.stride, slopes, rows, chunk.tiles(), sums);
-          float* taps = scratch[2].floats(panel_size(rows * kTaps));
-          for (size_t row = 0; row < rows; ++row) {
-            const auto tap = [=](size_t y, size_t x) {
-              return taps + (((row * kTaps) + (3 * y) + x) * kPanel);
-            };
-            transform<4, 3, to_filter>(sums.square(row), tap);
-          }
-          const Lines lines = {.dtype = Dtype::fp32,
-                               .offset = ((channel * input.channels) + first) * kTaps,
-                               .stride = input.channels * kTaps,
-                               .count = std::min(kPanel, gradient.channels - channel),
-                               .length = rows * kTaps};
-          scatter_lines(taps, lines, result, /*adds=*/chunk.begin > 0);
-        });
+        for_each_panel(
+            gradient.channels, threads, [&](size_t channel, size_t index, size_t parts) HWY_ATTR {
+              std::array<Scratch, 3> scratch;
+              const size_t first = index * input.channels / parts;
+              const size_t rows = ((index + 1) * input.channels / parts) - first;
+              const Points slopes(scratch[0], chunk.tiles(), kPanel);
+              const Points sums(scratch[1], rows, kPanel);
+              transform_tiles<2, of_output>(gradient, channel, {}, chunk, slopes, 0, 0);
+              multiply_points(
+                  {.data = inputs.data + first, .row_stride = 1, .depth_stride = inputs.pitch},
+                  inputs.stride, slopes, rows, chunk.tiles(), sums);
+              float* taps = scratch[2].floats(panel_size(rows * kTaps));
+              for (size_t row = 0; row < rows; ++row) {
+                const auto tap = [=](size_t y, size_t x) {
+                  return taps + (((row * kTaps) + (3 * y) + x) * kPanel);
+                };
+                transform<4, 3, to_filter>(sums.square(row), tap);
+              }
+              const Lines lines = {.dtype = Dtype::fp32,
+                                   .offset = ((channel * input.channels) + first) * kTaps,
+                                   .stride = input.channels * kTaps,
+                                   .count = std::min(kPanel, gradient.channels - channel),
+                                   .length = rows * kTaps};
+              scatter_lines(taps, lines, result, /*adds=*/chunk.begin > 0);
+            });
       });
 }
 
