@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <format>
 #include <string_view>
+#include <utility>
 
 #include "mezzo/error.h"
 
 namespace mezzo {
 namespace {
+
+// A new run skips up to 16 steps on its way down to 1, and a few more if its gradients are large.
+constexpr std::int64_t kLowSkipsToWarn = 10;
 
 // The scale and its inverse are both used as float32.
 bool is_scale(double scale) { return scale >= 0x1p-126 && scale <= 0x1p126; }
@@ -56,31 +60,49 @@ void LossScaler::update(bool overflowed) {
     ++state_.skipped_steps;
     state_.clean_steps = 0;
     if (state_.scale <= settings_.min_scale) ++state_.skips_at_floor;
+    if (state_.scale <= std::max(settings_.min_scale, 1.0)) ++low_skips_;
     state_.scale = std::max(state_.scale * settings_.backoff_factor, settings_.min_scale);
     return;
   }
   state_.skips_at_floor = 0;
+  low_skips_ = 0;
+  warned_ = false;
   if (++state_.clean_steps < settings_.growth_interval) return;
   state_.clean_steps = 0;
   state_.scale = std::min(state_.scale * settings_.growth_factor, settings_.max_scale);
 }
 
-void LossScaler::require_progress() const {
-  if (state_.skips_at_floor < settings_.patience) return;
-  const bool may_be_too_high = state_.scale > 1;
+bool LossScaler::is_stuck() const {
+  return low_skips_ >= kLowSkipsToWarn || state_.skips_at_floor >= settings_.patience;
+}
+
+std::optional<std::string> LossScaler::check_progress(std::string_view overflowed) {
+  if (!is_stuck()) return std::nullopt;
+  const std::string advice = std::format(
+      "In the last one they were not finite in {}. {}To find the op at fault and a policy that "
+      "cures it, or to learn that fp32 fails too, print mezzo.diagnose(model, loss_fn, dtype=...) "
+      "for such a batch",
+      overflowed, state_.scale > 1 ? "First try a dynamic scale with its default floor. " : "");
+  if (state_.skips_at_floor < settings_.patience) {
+    if (std::exchange(warned_, true)) return std::nullopt;
+    return std::format(
+        "mezzo has skipped {} or more steps in a row for gradients that were NaN or infinite, and "
+        "the loss scale is {}. {}",
+        low_skips_, state_.scale, advice);
+  }
   throw TrainingError(std::format(
       "the gradients were NaN or infinite in {} steps in a row at the lowest loss scale allowed "
       "({}), so loss scaling cannot cure this. Those steps were skipped and the weights are "
-      "intact. {}Check whether the loss itself is finite: if it is so only at level O0, keep the "
-      "op that overflows in fp32 with a policy; if not, look at the data and the learning rate",
-      state_.skips_at_floor, state_.scale,
-      may_be_too_high ? "First try a dynamic scale with its default floor. " : ""));
+      "intact. {}",
+      state_.skips_at_floor, state_.scale, advice));
 }
 
 void LossScaler::restore(const State& state) {
   validate(state);
   const bool scales = state_.scales;
   state_ = state;
+  low_skips_ = 0;
+  warned_ = false;
   state_.scales = scales;
   state_.scale = state.scales ? std::clamp(state.scale, settings_.min_scale, settings_.max_scale)
                               : settings_.init_scale;

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
 
 #include "mezzo/loss_scale.h"
 
@@ -25,8 +28,12 @@ class LossScaler {
 
   void update(bool overflowed);
 
-  // Throws TrainingError once the scale has sat on its floor for `patience` skipped steps.
-  void require_progress() const;
+  // Whether steps are being skipped that a search for the right scale does not explain.
+  [[nodiscard]] bool is_stuck() const;
+
+  // Throws TrainingError once the scale has sat on its floor for `patience` skipped steps. Before
+  // that, it returns a warning once in each run of skipped steps. Both name what `overflowed`.
+  [[nodiscard]] std::optional<std::string> check_progress(std::string_view overflowed);
 
   // Continues from `state`, with its scale brought within these settings' limits. The state of
   // a run without scaling says nothing about the scale, which then starts afresh.
@@ -39,6 +46,8 @@ class LossScaler {
  private:
   LossScale settings_;
   State state_;
+  std::int64_t low_skips_ = 0;  // In a row, at a scale of 1 or less, or at the floor.
+  bool warned_ = false;
 };
 
 // Throws InputError if no scaler could have been in this state.

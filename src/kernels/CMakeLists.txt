@@ -8,15 +8,19 @@ mezzo_add_library(kernels
   depthwise.cc
   few_rows.cc
   gemm.cc
+  packed.cc
   winograd.cc
   # Ops
   attention.cc
   cross_entropy.cc
   dropout.cc
   norm.cc
+  pointwise.cc
   recurrence.cc
+  reductions.cc
   # The step
   gradients.cc
+  trial.cc
   update.cc
   weights.cc)
 target_link_libraries(mezzo_kernels PRIVATE hwy::hwy)

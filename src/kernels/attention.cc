@@ -9,8 +9,7 @@
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
 #include "kernels/dropout-inl.h"
-#include "kernels/math-inl.h"
-#include "kernels/rows-inl.h"
+#include "kernels/softmax-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
@@ -113,20 +112,6 @@ void add_mask(const Attention& a, size_t offset, size_t count, float* scores) {
   for (size_t i = 0; i < count; ++i) scores[i] += mask[i];
 }
 
-void softmax(float* row, size_t count) {
-  const float largest = max_over(count, [=](auto at) HWY_ATTR { return Fp32::load(row, at); });
-  const Floats shift = splat(largest == kMinusInfinity ? 0 : largest);
-  const float sum = sum_over(count, [=](auto at) HWY_ATTR {
-    const Floats power = exp(hn::Sub(Fp32::load(row, at), shift));
-    Fp32::store(power, row, at);
-    return power;
-  });
-  const Floats factor = splat(sum == 0 ? 0 : 1 / sum);
-  for_each_vector(0, count, [=](auto at) HWY_ATTR {
-    Fp32::store(hn::Mul(Fp32::load(row, at), factor), row, at);
-  });
-}
-
 void find_probabilities(const Attention& a, const Block& block, float* rows) {
   score(a, block, a.query, a.key, a.scale, rows);
   for (size_t i = 0; i < block.rows; ++i, rows += block.keys) {
@@ -134,7 +119,7 @@ void find_probabilities(const Attention& a, const Block& block, float* rows) {
     if (a.mask.data != nullptr) {
       add_mask(a, a.mask.offset(block.sample, block.head, block.row + i), seen, rows);
     }
-    softmax(rows, seen);
+    softmax(rows, seen, 0);
     std::fill(rows + seen, rows + block.keys, 0.0F);
   }
 }

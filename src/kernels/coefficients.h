@@ -1,12 +1,29 @@
 #pragma once
 
-// The part of an update rule that is the same for all elements, worked out in double precision.
+// An update as a kernel takes it: its arrays, and the part of its rule that is the same for all
+// elements, worked out in double precision.
 
 #include <cmath>
 
 #include "kernels/update.h"
 
 namespace mezzo::kernels {
+
+struct Operands {
+  Weights weights;
+  const void* gradient = nullptr;
+  std::array<void*, 3> moments = {};
+  std::uint32_t noise_key = 0;
+  Dtype gradient_type = Dtype::fp32;
+};
+
+inline Operands operands_of(const Update& update) {
+  return {.weights = update.weights,
+          .gradient = update.gradient.values.data,
+          .moments = update.moments,
+          .noise_key = update.noise_key,
+          .gradient_type = update.gradient.values.dtype};
+}
 
 struct SgdCoefficients {
   float gradient_scale;

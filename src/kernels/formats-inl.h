@@ -8,7 +8,10 @@
 #define MEZZO_KERNELS_FORMATS_INL_H
 #endif
 
+// See Note [One arithmetic, two devices].
+#ifndef MEZZO_CUDA_LANES
 #include <hwy/highway.h>
+#endif
 
 #include <cstdint>
 

@@ -42,11 +42,24 @@ TEST(LossScaler, GivesUpOnlyAfterItsPatienceAtTheFloor) {
   LossScaler scaler({.init_scale = 4, .min_scale = 0.5, .patience = 3});
   repeat(scaler, 3 + 2, true);
   EXPECT_EQ(scaler.scale(), 0.5);
-  EXPECT_NO_THROW(scaler.require_progress());
+  EXPECT_FALSE(scaler.check_progress(""));
   scaler.update(true);
-  EXPECT_THROW(scaler.require_progress(), TrainingError);
+  EXPECT_THROW(std::ignore = scaler.check_progress(""), TrainingError);
   scaler.update(false);
-  EXPECT_NO_THROW(scaler.require_progress());
+  EXPECT_FALSE(scaler.check_progress(""));
+}
+
+TEST(LossScaler, WarnsOnceInEachRunOfSkipsThatTheSearchForAScaleDoesNotExplain) {
+  LossScaler scaler({});
+  repeat(scaler, 16 + 9, true);
+  EXPECT_FALSE(scaler.check_progress("head.bias"));
+  for (const int skips : {1, 10}) {
+    repeat(scaler, skips, true);
+    EXPECT_NE(scaler.check_progress("head.bias").value_or("").find("head.bias"), std::string::npos);
+    scaler.update(true);
+    EXPECT_FALSE(scaler.check_progress("head.bias"));
+    scaler.update(false);
+  }
 }
 
 TEST(LossScaler, AFixedScaleNeverMoves) {

@@ -1,0 +1,72 @@
+#pragma once
+
+// What one thread of a block does. Neighbouring threads take neighbouring vectors.
+
+#include "kernels/cuda/batches.h"
+#include "kernels/cuda/lanes.h"
+// After the target that it is compiled for.
+#include "kernels/rules-inl.h"
+
+namespace mezzo::kernels::cuda {
+
+inline constexpr std::uint32_t kThreads = 256;
+
+// A view into a larger tensor, as DistributedDataParallel's gradients are, may not be.
+template <class... Pointer>
+HWY_INLINE bool are_aligned(Pointer... arrays) {
+  return (reinterpret_cast<std::uintptr_t>(arrays) | ...) % sizeof(Floats) == 0;
+}
+
+// Takes `kAtOnce` vectors without a branch between them, so that their loads can overlap.
+template <size_t kAtOnce, class Body>
+HWY_INLINE void for_own_vectors(const Share& share, std::uint32_t thread, bool aligned,
+                                const Body& body) {
+  constexpr size_t kStride = kThreads * kLanes;
+  size_t i = share.begin + (thread * kLanes);
+  while (aligned && i + ((kAtOnce - 1) * kStride) + kLanes <= share.end) {
+    for (size_t count = 0; count < kAtOnce; ++count, i += kStride) body(Whole{i});
+  }
+  for (; i < share.end; i += kStride) {
+    body(Tail{.index = i, .count = share.end - i < kLanes ? share.end - i : kLanes});
+  }
+}
+
+// Its part of the sum of the squares of the true gradients.
+HWY_INLINE double scan_by_thread(const Batch<ScanJob>& batch, std::uint32_t block,
+                                 std::uint32_t thread) {
+  const Share share = batch.share_of(block);
+  const ScaledGradient gradient = batch.jobs[share.job].gradient;
+  const void* values = gradient.values.data;
+  const auto sum_squares = [&](float factor) {
+    Floats sums = splat(0);
+    with_format(gradient.values.dtype, [&]<class Format>(Format) {
+      for_own_vectors<4>(share, thread, are_aligned(values), [&](auto at) {
+        const Floats value = hn::Mul(Format::load(values, at), splat(factor));
+        sums = hn::MulAdd(value, value, sums);
+      });
+    });
+    return static_cast<double>((sums.lane[0] + sums.lane[1]) + (sums.lane[2] + sums.lane[3]));
+  };
+  double sum = sum_squares(1);
+  // The squares of finite numbers may have overflowed. Scaled down, no thread's can.
+  if (sum == INFINITY) sum = sum_squares(0x1p-80F) * 0x1p160;
+  return sum * gradient.multiplier * gradient.multiplier;
+}
+
+template <class Job>
+HWY_INLINE void update_by_thread(const Batch<Job>& batch, std::uint32_t block,
+                                 std::uint32_t thread) {
+  const Share share = batch.share_of(block);
+  const Job job = batch.jobs[share.job];
+  const Operands& arrays = job.operands;
+  const bool aligned =
+      are_aligned(arrays.weights.visible.data, arrays.weights.master, arrays.gradient,
+                  arrays.moments[0], arrays.moments[1], arrays.moments[2]);
+  with_types(arrays, [&]<class Storage, class Gradient>(Storage, Gradient) {
+    for_own_vectors<1>(share, thread, aligned, [&](auto at) {
+      update_vector<Storage, Gradient>(job.coefficients, arrays, at);
+    });
+  });
+}
+
+}  // namespace mezzo::kernels::cuda
