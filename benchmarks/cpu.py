@@ -1,7 +1,11 @@
-"""The processor's name, for benchmarks that must not import torch."""
+"""The processor, for benchmarks that must not import torch."""
 
 import re
 from pathlib import Path
+
+
+def has_bf16():
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def name():

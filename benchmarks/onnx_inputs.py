@@ -29,18 +29,23 @@ def documentation():
     return " ".join(" ".join(dict.fromkeys(topics.values())).split())
 
 
-def sentence_batches():
-    """Lists of sentences. The first and every fourth have three, so that masks matter."""
+def sentences():
     pieces = dict.fromkeys(re.split(r"(?<=\.) ", documentation()))
     prose = [piece for piece in pieces if re.fullmatch(r"[A-Z][\w ,;'\"()-]{60,240}\.", piece)]
     random.Random(0).shuffle(prose)
+    return prose
+
+
+def sentence_batches():
+    """Lists of sentences. The first and every fourth have three, so that masks matter."""
+    prose = sentences()
     return [[prose.pop() for _ in range(1 if i % 4 else 3)] for i in range(SAMPLES)]
 
 
-def crops(height, width):
+def crops(height, width, count=SAMPLES):
     """Normalised batches of one image, each from 60% to all of what fits in its photograph."""
     uniform = random.Random(0).uniform
-    for i in range(SAMPLES):
+    for i in range(count):
         path = Path(skimage.data_dir) / PHOTOGRAPHS[i % len(PHOTOGRAPHS)]
         image = Image.open(path).convert("RGB")
         scale = uniform(0.6, 1) * min(image.height / height, image.width / width)

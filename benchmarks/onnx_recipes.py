@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 from onnx_inputs import crops, documentation, sentence_batches
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BATCH = {0: "batch"}
 TOKENS = {0: "batch", 1: "sequence"}
 BERT_INPUTS = dict.fromkeys(["input_ids", "attention_mask", "token_type_ids"], TOKENS)
@@ -50,12 +52,20 @@ def _encoder(repository, outputs, **options):
 def minilm():
     published = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     outputs = {"last_hidden_state": TOKENS}
-    return _encoder("sentence-transformers/all-MiniLM-L6-v2", outputs, published=published)
+    return _encoder(MINILM, outputs, published=published)
 
 
 def bert():
     outputs = {"last_hidden_state": TOKENS, "pooler_output": BATCH}
     return _encoder("google-bert/bert-base-uncased", outputs)
+
+
+def sst2():
+    model = hf.AutoModelForSequenceClassification.from_pretrained(SST2)
+    samples = _tokenized(SST2, sentence_batches())
+    axes = dict.fromkeys(["input_ids", "attention_mask"], TOKENS)
+    samples = [{name: sample[name] for name in axes} for sample in samples]
+    return Recipe(model, _fields("logits"), samples, axes, {"logits": BATCH})
 
 
 def resnet50():
@@ -201,6 +211,7 @@ def lstm():
 RECIPES = {
     "minilm": minilm,
     "bert": bert,
+    "sst2": sst2,
     "resnet50": resnet50,
     "detr": detr,
     "gpt2": gpt2,

@@ -1,15 +1,16 @@
-"""Converts ONNX models to 16 bits and back, and measures what that does to their results.
+"""Converts ONNX models to 16 bits and back, measures what that does to them, and runs them.
 
 A model is an `onnx.ModelProto` or a path. Give a path for one with external data or past 2 GB.
 `data` is a list of feeds as ONNX Runtime takes them, or the path of an .npz, a folder of those, or
 a folder of `test_data_set_*` folders. Bad input raises ValueError or OSError, and writes nothing.
 """
 
+import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, overload
 
-from mezzo import _onnx
+from mezzo import _onnx, _onnx_provider
 from mezzo._dtypes import DtypeLike
 from mezzo._onnx_arguments import (
     Data,
@@ -26,8 +27,18 @@ from mezzo._policy import PolicyLike
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from onnxruntime import InferenceSession, SessionOptions
 
-__all__ = ["Report", "ToleranceError", "convert", "convert_file", "plan", "restore", "verify"]
+__all__ = [
+    "Report",
+    "ToleranceError",
+    "convert",
+    "convert_file",
+    "plan",
+    "restore",
+    "session",
+    "verify",
+]
 
 
 def convert(
@@ -120,6 +131,27 @@ def restore(model: ModelLike, output: PathLike | None = None) -> "ModelProto | N
     restored, report = _onnx.restore(model_source(model), path)
     _warn(report)
     return _parse(restored) if output is None else None
+
+
+def session(
+    model_or_path: ModelLike, options: "SessionOptions | None" = None
+) -> "InferenceSession":
+    """An ONNX Runtime session on the CPU, in which mezzo's provider runs the bf16 nodes.
+
+    Those that it lacks are restored to fp32. The provider is added to `options`.
+    """
+    runtime = _onnx_provider.runtime()
+    options = runtime.SessionOptions() if options is None else options
+    if not isinstance(options, runtime.SessionOptions):
+        raise TypeError(f"options are onnxruntime.SessionOptions, but got {type(options).__name__}")
+    source = model_source(model_or_path)
+    with tempfile.TemporaryDirectory(prefix="mezzo-") as folder:
+        staged, report = _onnx.stage(source, folder, runtime.__version__)
+        _warn(report)
+        if staged is not None:
+            _onnx_provider.add_to(options)
+        # Falling back would load the model without the provider, and hide the real error.
+        return runtime.InferenceSession(staged or source, options, enable_fallback=False)
 
 
 def _warn(report: _onnx.Report) -> None:

@@ -9,6 +9,8 @@
 #include <variant>
 
 #include "bindings/file_errors.h"
+#include "deploy/loading.h"
+#include "onnx/fit.h"
 #include "onnx/restore.h"
 #include "report/document.h"
 #include "tune/feeds.h"
@@ -126,6 +128,20 @@ void bind_jobs(py::module_& module) {
   });
 }
 
+void bind_provider(py::module_& module) {
+  module.attr("PROVIDER_NAME") = kProviderName;
+  module.attr("DISABLED_OPTIMIZERS_KEY") = kDisabledOptimizersKey;
+  module.attr("UNSAFE_OPTIMIZER") = kUnsafeOptimizer;
+  module.def("provider_library", &provider_library);
+  module.def("stage", [](const py::object& source, const fs::path& folder,
+                         const std::string& runtime_version) {
+    Model model = open(source);
+    std::optional<fs::path> staged;
+    if (has_bf16(model)) staged = unlocked([&] { return stage(model, folder, runtime_version); });
+    return std::pair(staged, Report{.warnings = model.warnings});
+  });
+}
+
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
 void translate_errors(std::exception_ptr pending) {
   try {
@@ -146,4 +162,5 @@ PYBIND11_MODULE(_onnx, module) {
   py::register_local_exception_translator(&mezzo::onnx::translate_errors);
   mezzo::onnx::bind_values(module);
   mezzo::onnx::bind_jobs(module);
+  mezzo::onnx::bind_provider(module);
 }

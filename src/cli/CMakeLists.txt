@@ -3,6 +3,7 @@ find_package(CLI11 2.4 REQUIRED)
 add_executable(mezzo_cli
   arguments.cc
   commands.cc
+  comparison_table.cc
   main.cc
   option_values.cc
   progress_bar.cc
@@ -10,7 +11,7 @@ add_executable(mezzo_cli
 set_target_properties(mezzo_cli PROPERTIES OUTPUT_NAME mezzo)
 target_include_directories(mezzo_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(mezzo_cli PRIVATE MEZZO_VERSION="${PROJECT_VERSION}")
-target_link_libraries(mezzo_cli PRIVATE mezzo_tune mezzo_report mezzo_core CLI11::CLI11)
+target_link_libraries(mezzo_cli PRIVATE mezzo_deploy mezzo_tune mezzo_report mezzo_core CLI11::CLI11)
 mezzo_set_warnings(mezzo_cli)
 
 find_package(mimalloc CONFIG)
@@ -25,7 +26,15 @@ if(SKBUILD)
     COMMAND ${Python_EXECUTABLE} -c
       "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), s.get_path('scripts')))"
     OUTPUT_VARIABLE packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set_target_properties(mezzo_cli PROPERTIES
-    INSTALL_RPATH $ORIGIN/${packages}/mezzo INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS mezzo_cli RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+  set(libraries ${packages}/mezzo)
+  set(programs ${SKBUILD_SCRIPTS_DIR})
+else()
+  include(GNUInstallDirs)
+  set(programs ${CMAKE_INSTALL_BINDIR})
+  cmake_path(ABSOLUTE_PATH MEZZO_LIBRARY_DIR BASE_DIRECTORY ${CMAKE_INSTALL_PREFIX}
+    OUTPUT_VARIABLE libraries)
+  cmake_path(RELATIVE_PATH libraries BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR})
 endif()
+set_target_properties(mezzo_cli PROPERTIES
+  INSTALL_RPATH $ORIGIN/${libraries} INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS mezzo_cli RUNTIME DESTINATION ${programs})

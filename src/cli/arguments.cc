@@ -51,11 +51,15 @@ void add_policy_option(CLI::App& app, Arguments& arguments) {
   add_text(app, "--policy", "FILE.toml", arguments.policy, "Changes to the built-in policy");
 }
 
+void add_runtime(CLI::App& app, Arguments& arguments) {
+  add_text(app, "--onnxruntime", "LIB", arguments.onnxruntime,
+           "ONNX Runtime's shared library (default: the installed one)");
+}
+
 void add_report_and_runtime(CLI::App& app, Arguments& arguments) {
   add_text(app, "--report", "FILE", arguments.report,
            "Write every node's type, ranges and errors to a .json or .html");
-  add_text(app, "--onnxruntime", "LIB", arguments.onnxruntime,
-           "ONNX Runtime's shared library (default: the installed one)");
+  add_runtime(app, arguments);
 }
 
 // A bare --low-io in front of the model takes the model's path for its globs.
@@ -97,25 +101,40 @@ void add_convert(CLI::App& parent, Arguments& arguments) {
   add_report_and_runtime(app, arguments);
 }
 
-void add_verify(CLI::App& parent, Arguments& arguments) {
-  CLI::App& app = add_command(parent, "verify",
-                              "Measure a converted model's error in emulated 16-bit arithmetic",
-                              Command::verify, arguments);
-  app.usage("Usage: mezzo verify ORIGINAL.onnx CONVERTED.onnx [OPTIONS]");
+void add_models_and_inputs(CLI::App& app, Arguments& arguments) {
   add_text(app, "ORIGINAL.onnx", " ", arguments.input, "The model in fp32")->required();
   add_text(app, "CONVERTED.onnx", " ", arguments.converted, "The model to judge")->required();
   CLI::Option* data = add_text(app, "--data", "FEEDS.npz|DIR", arguments.data,
                                "An .npz, or a folder of them or of test_data_set_* folders "
                                "(default: synthetic inputs)");
-  add_text(app, "--tolerance", "ERROR", arguments.tolerance,
-           "The largest relative error that passes (default: 1e-2)");
   add_list(app, "--shape", "NAME=1x128", arguments.shapes,
            "A synthetic input's shape, or a named dimension's size; may be repeated")
       ->excludes(data);
   add_list(app, "--value", "NAME=1", arguments.values,
            "Fill a synthetic input with this number; may be repeated")
       ->excludes(data);
+}
+
+void add_verify(CLI::App& parent, Arguments& arguments) {
+  CLI::App& app = add_command(parent, "verify",
+                              "Measure a converted model's error in emulated 16-bit arithmetic",
+                              Command::verify, arguments);
+  app.usage("Usage: mezzo verify ORIGINAL.onnx CONVERTED.onnx [OPTIONS]");
+  add_models_and_inputs(app, arguments);
+  add_text(app, "--tolerance", "ERROR", arguments.tolerance,
+           "The largest relative error that passes (default: 1e-2)");
   add_report_and_runtime(app, arguments);
+}
+
+void add_bench(CLI::App& parent, Arguments& arguments) {
+  CLI::App& app =
+      add_command(parent, "bench", "Compare two models' speed, memory and results on this machine",
+                  Command::bench, arguments);
+  app.usage("Usage: mezzo bench ORIGINAL.onnx CONVERTED.onnx [OPTIONS]");
+  add_models_and_inputs(app, arguments);
+  add_text(app, "--threads", "N", arguments.threads, "For each model (default: one for each core)");
+  add_text(app, "--seconds", "S", arguments.seconds, "How long to time each model (default: 3)");
+  add_runtime(app, arguments);
 }
 
 void add_restore(CLI::App& parent, Arguments& arguments) {
@@ -190,6 +209,7 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   add_convert(app, arguments);
   add_verify(app, arguments);
   add_restore(app, arguments);
+  add_bench(app, arguments);
   add_policy(app, arguments);
   app.usage("Usage: mezzo COMMAND ...");
   try {

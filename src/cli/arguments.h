@@ -13,6 +13,7 @@ enum class Command : std::uint8_t {
   convert,
   verify,
   restore,
+  bench,
   policy_show,
   policy_check,
   policy_explain,
@@ -32,6 +33,8 @@ struct Arguments {
   std::string tolerance;
   std::string report;
   std::string onnxruntime;
+  std::string threads;
+  std::string seconds;
   std::string op;
   std::string scope;
   std::vector<std::string> low_io;

@@ -4,6 +4,7 @@
 #include <sstream>
 #include <string>
 
+#include "cli/comparison_table.h"
 #include "cli/option_values.h"
 #include "cli/progress_bar.h"
 #include "cli/terminal.h"
@@ -73,6 +74,18 @@ void restore(const Arguments& arguments) {
   print_result(std::format("Wrote {} in fp32.", report::printable(arguments.output)));
 }
 
+void bench(const Arguments& arguments) {
+  onnx::BenchOptions options = {.data = arguments.data,
+                                .shapes = parse_shapes(arguments.shapes),
+                                .values = parse_values(arguments.values),
+                                .onnxruntime = arguments.onnxruntime};
+  if (!arguments.threads.empty()) options.threads = parse_threads(arguments.threads);
+  if (!arguments.seconds.empty()) options.seconds = parse_seconds(arguments.seconds);
+  const onnx::Comparison comparison = onnx::bench(arguments.input, arguments.converted, options);
+  for (const std::string& warning : comparison.warnings) print_warning(warning);
+  print_result(comparison_table(comparison));
+}
+
 std::string printable_lines(const std::string& text, std::string_view prefix = {}) {
   std::istringstream lines(text);
   std::string result;
@@ -119,6 +132,9 @@ ExitStatus run(const Arguments& arguments) {
       return print_report(verify_with_progress(arguments));
     case Command::restore:
       restore(arguments);
+      break;
+    case Command::bench:
+      bench(arguments);
       break;
     case Command::policy_show:
       show_policy(arguments);

@@ -71,6 +71,18 @@ double parse_tolerance(std::string_view text) {
   return *tolerance;
 }
 
+int parse_threads(std::string_view text) {
+  const int threads = to_number<int>(text).value_or(0);
+  if (threads >= 1 && threads <= 1024) return threads;
+  refuse("--threads", "a whole number from 1 to 1024", text);
+}
+
+double parse_seconds(std::string_view text) {
+  const double seconds = to_number<double>(text).value_or(0);
+  if (seconds > 0 && std::isfinite(seconds)) return seconds;
+  refuse("--seconds", "a positive number, such as 3", text);
+}
+
 std::vector<std::string> parse_low_io(std::span<const std::string> lists) {
   std::vector<std::string> globs;
   for (const std::string& list : lists) {

@@ -37,6 +37,7 @@ mezzo_add_library(onnx
   ties.cc
   # Rewriting
   emulate.cc
+  fit.cc
   opset.cc
   restore.cc
   rewrite.cc)

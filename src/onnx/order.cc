@@ -11,7 +11,7 @@ namespace mezzo::onnx {
 namespace {
 
 using Nodes = google::protobuf::RepeatedPtrField<proto::NodeProto>;
-using Names = std::vector<std::string_view>;
+using Mentions = std::vector<std::string_view>;
 
 // For each node, the nodes that it needs, in one array.
 struct Needs {
@@ -48,17 +48,17 @@ void reorder(const Model& model, Nodes& nodes, const Needs& needs) {
   std::ranges::copy(order, nodes.pointer_begin());
 }
 
-Names sort_graph(const Model& model, proto::GraphProto& graph);
+Mentions sort_graph(const Model& model, proto::GraphProto& graph);
 
 // Returns the names that the nodes, or `results`, read and no node writes.
-Names sort_list(const Model& model, Nodes& nodes, const Names& results = {}) {
+Mentions sort_list(const Model& model, Nodes& nodes, const Mentions& results = {}) {
   absl::flat_hash_map<std::string_view, int> producers;
   producers.reserve(nodes.size());
   for (int i = 0; i < nodes.size(); ++i) {
     for (const std::string& name : nodes[i].output()) producers.emplace(name, i);
   }
   producers.erase("");
-  Names free;
+  Mentions free;
   Needs needs;
   const auto need = [&](std::string_view name) {
     if (const auto found = producers.find(name); found != producers.end()) {
@@ -80,10 +80,10 @@ Names sort_list(const Model& model, Nodes& nodes, const Names& results = {}) {
 }
 
 // Returns the names that it takes from the graphs around it.
-Names sort_graph(const Model& model, proto::GraphProto& graph) {
-  Names results;
+Mentions sort_graph(const Model& model, proto::GraphProto& graph) {
+  Mentions results;
   for (const auto& output : graph.output()) results.emplace_back(output.name());
-  Names free = sort_list(model, *graph.mutable_node(), results);
+  Mentions free = sort_list(model, *graph.mutable_node(), results);
   absl::flat_hash_set<std::string_view> known;
   for (const auto& input : graph.input()) known.insert(input.name());
   for (const auto& dense : graph.initializer()) known.insert(dense.name());

@@ -24,22 +24,6 @@ void widen(proto::TypeProto& type) {
   if (has_16_bits(element_type(type))) set_element_type(type, TensorProto::FLOAT);
 }
 
-void widen(Model& model, proto::NodeProto& node) {
-  if (is_op(node, "BitCast") || (!node.domain().empty() && node.domain() != "com.microsoft"))
-    return;
-  for (proto::AttributeProto& attribute : *node.mutable_attribute()) {
-    if (attribute.has_t()) convert(model, *attribute.mutable_t(), Dtype::fp32);
-    if (attribute.has_tp()) widen(*attribute.mutable_tp());
-    if (attribute.has_sparse_tensor()) {
-      convert(model, *attribute.mutable_sparse_tensor()->mutable_values(), Dtype::fp32);
-    }
-    if (std::ranges::count(kTypeAttributes, attribute.name()) > 0 &&
-        has_16_bits(static_cast<std::int32_t>(attribute.i()))) {
-      attribute.set_i(TensorProto::FLOAT);
-    }
-  }
-}
-
 struct Bridge {
   proto::GraphProto* graph;
   Operand operand;
@@ -72,6 +56,25 @@ std::vector<Bridge> bridges_of(Model& model) {
 }
 
 }  // namespace
+
+bool names_a_type(std::string_view attribute) {
+  return std::ranges::count(kTypeAttributes, attribute) > 0;
+}
+
+void widen(Model& model, proto::NodeProto& node) {
+  if (is_op(node, "BitCast") || (!node.domain().empty() && node.domain() != "com.microsoft"))
+    return;
+  for (proto::AttributeProto& attribute : *node.mutable_attribute()) {
+    if (attribute.has_t()) convert(model, *attribute.mutable_t(), Dtype::fp32);
+    if (attribute.has_tp()) widen(*attribute.mutable_tp());
+    if (attribute.has_sparse_tensor()) {
+      convert(model, *attribute.mutable_sparse_tensor()->mutable_values(), Dtype::fp32);
+    }
+    if (names_a_type(attribute.name()) && has_16_bits(static_cast<std::int32_t>(attribute.i()))) {
+      attribute.set_i(TensorProto::FLOAT);
+    }
+  }
+}
 
 void widen(Model& model) {
   const std::vector<Bridge> bridges = bridges_of(model);

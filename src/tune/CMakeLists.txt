@@ -1,6 +1,3 @@
-# ONNX Runtime is loaded at run time, so only its header is needed here.
-find_path(ONNXRUNTIME_INCLUDE_DIR onnxruntime_c_api.h REQUIRED
-  PATH_SUFFIXES onnxruntime onnxruntime/core/session)
 find_package(libzip REQUIRED CONFIG)
 
 mezzo_add_library(tune
@@ -19,6 +16,7 @@ mezzo_add_library(tune
   growth.cc
   judge.cc
   probe.cc
+  running.cc
   runtime.cc
   session.cc
   values.cc

@@ -49,8 +49,7 @@ void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Rep
 
 void caution_about_samples(const Judge& judge, Report& report) {
   if (!judge.has_nothing_to_compare()) return;
-  report.warnings.emplace_back(
-      "the original's outputs hold no finite number, so the error tells nothing; use other inputs");
+  report.warnings.emplace_back(kNothingToCompare);
 }
 
 }  // namespace mezzo::onnx

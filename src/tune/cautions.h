@@ -8,6 +8,9 @@
 
 namespace mezzo::onnx {
 
+inline constexpr const char* kNothingToCompare =
+    "the original's outputs hold no finite number, so the error tells nothing; use other inputs";
+
 // The report must have its nodes.
 void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Report& report);
 

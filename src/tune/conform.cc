@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <format>
 #include <utility>
 
@@ -77,6 +78,18 @@ Sample conform(Sample sample, std::span<const Input> inputs, std::string_view or
     throw InputError(std::format("{}: {}", origin, error.what()));
   }
   return sample;
+}
+
+void require_same_interface(const Sample& sample, std::span<const std::string> original_outputs,
+                            std::span<const Input> inputs, std::span<const std::string> outputs,
+                            const std::string& model) {
+  for (const std::string& name : original_outputs) {
+    if (std::ranges::count(outputs, name) == 0) {
+      throw InputError(std::format(R"({} is no conversion of the original: it has no output "{}")",
+                                   model, name));
+    }
+  }
+  conform(sample, inputs, model + " does not take the original's inputs");
 }
 
 }  // namespace mezzo::onnx

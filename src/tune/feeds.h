@@ -23,6 +23,12 @@ std::vector<Sample> read_samples(const std::filesystem::path& path, std::span<co
 // both types are floating. `origin` starts the error message.
 Sample conform(Sample sample, std::span<const Input> inputs, std::string_view origin);
 
+// Of a converted model with these inputs and outputs: that it takes the original's sample, and has
+// its outputs.
+void require_same_interface(const Sample& sample, std::span<const std::string> original_outputs,
+                            std::span<const Input> inputs, std::span<const std::string> outputs,
+                            const std::string& model);
+
 // The same every time. `shapes` is keyed by an input's or a dimension's name, `values` by an
 // input's.
 std::vector<Sample> synthetic_samples(

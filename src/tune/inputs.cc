@@ -6,8 +6,40 @@
 #include "core/text.h"
 #include "mezzo/error.h"
 #include "onnx/elements.h"
+#include "onnx/weights.h"
 
 namespace mezzo::onnx {
+
+std::vector<Input> inputs_of(const Graph& graph) {
+  std::vector<Input> inputs;
+  for (const Node& node : graph.nodes) {
+    if (node.role != Role::input) continue;
+    const Value& value = graph.values[node.outputs[0].value];
+    const Container container = value.container;
+    const std::int32_t type = has_16_bits(value.type) ? element::kFloat : value.type;
+    Input& input = inputs.emplace_back(Input{
+        .name = value.name,
+        .type = container == Container::other ? 0 : type,
+        .sequence = container == Container::sequence || container == Container::optional_sequence,
+        .optional = container == Container::optional || container == Container::optional_sequence,
+        .has_default = node.tensor != nullptr});
+    const auto declared = declared_shape(node.outputs[0]);
+    if (!declared) continue;
+    auto& shape = input.shape.emplace();
+    for (const auto& [size, name] : *declared) {
+      shape.push_back({.size = size < 0 ? std::nullopt : std::optional(size), .name = name});
+    }
+  }
+  return inputs;
+}
+
+std::vector<std::string> outputs_of(const Graph& graph) {
+  std::vector<std::string> names;
+  for (const Node& node : graph.nodes) {
+    if (node.role == Role::output) names.push_back(name_of(graph, node));
+  }
+  return names;
+}
 
 const Input* find_input(std::span<const Input> inputs, std::string_view name) {
   const auto found = std::ranges::find(inputs, name, &Input::name);

@@ -8,9 +8,13 @@
 #include <string_view>
 #include <vector>
 
+#include "onnx/graph.h"
 #include "tune/samples.h"
 
 namespace mezzo::onnx {
+
+std::vector<Input> inputs_of(const Graph& graph);
+std::vector<std::string> outputs_of(const Graph& graph);
 
 // Null if there is none.
 const Input* find_input(std::span<const Input> inputs, std::string_view name);

@@ -10,6 +10,7 @@
 #include "onnx/weights.h"
 #include "tune/distance.h"
 #include "tune/feeds.h"
+#include "tune/inputs.h"
 #include "tune/runtime.h"
 #include "tune/session.h"
 
@@ -18,37 +19,6 @@ namespace {
 
 // The error of each tensor is measured on the first few samples, which is most of a probe's time.
 constexpr std::size_t kSketchedSamples = 8;
-
-std::vector<Input> inputs_of(const Graph& graph) {
-  std::vector<Input> inputs;
-  for (const Node& node : graph.nodes) {
-    if (node.role != Role::input) continue;
-    const Value& value = graph.values[node.outputs[0].value];
-    const Container container = value.container;
-    const std::int32_t type = has_16_bits(value.type) ? element::kFloat : value.type;
-    Input& input = inputs.emplace_back(Input{
-        .name = value.name,
-        .type = container == Container::other ? 0 : type,
-        .sequence = container == Container::sequence || container == Container::optional_sequence,
-        .optional = container == Container::optional || container == Container::optional_sequence,
-        .has_default = node.tensor != nullptr});
-    const auto declared = declared_shape(node.outputs[0]);
-    if (!declared) continue;
-    auto& shape = input.shape.emplace();
-    for (const auto& [size, name] : *declared) {
-      shape.push_back({.size = size < 0 ? std::nullopt : std::optional(size), .name = name});
-    }
-  }
-  return inputs;
-}
-
-std::vector<std::string> outputs_of(const Graph& graph) {
-  std::vector<std::string> names;
-  for (const Node& node : graph.nodes) {
-    if (node.role == Role::output) names.push_back(name_of(graph, node));
-  }
-  return names;
-}
 
 // The node that writes an output in 16 bits leaves the output's name to a cast.
 const Observation* counterpart(const Observations& reference, const Graph& graph,
@@ -90,17 +60,11 @@ Judge::Judge(Model original, JudgeOptions options) : options_(std::move(options)
 
 Verdict Judge::judge(Model converted) {
   const Graph graph = index(converted);
-  const std::vector<std::string> names = outputs_of(graph);
+  require_same_interface(samples_.front(), output_names_, inputs_of(graph), outputs_of(graph),
+                         converted.name);
   std::vector<OutputError> errors;
-  for (const std::string& name : output_names_) {
-    if (std::ranges::count(names, name) == 0) {
-      throw InputError(std::format(R"({} is no conversion of the original: it has no output "{}")",
-                                   converted.name, name));
-    }
-    errors.push_back({.name = name});
-  }
-  conform(samples_.front(), inputs_of(graph),
-          converted.name + " does not take the original's inputs");
+  errors.reserve(output_names_.size());
+  for (const std::string& name : output_names_) errors.push_back({.name = name});
   double worst = 0;
   double squares = 0;
   Verdict verdict = run(converted, graph, [&](std::size_t sample, const Outputs& outputs) {

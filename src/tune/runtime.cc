@@ -46,7 +46,7 @@ Runtime start(const fs::path& library) {
       reinterpret_cast<decltype(&OrtGetApiBase)>(dlsym(open_library(library), "OrtGetApiBase"));
   if (entry == nullptr)
     throw InputError(std::format("{} is not ONNX Runtime's library", library.string()));
-  Runtime runtime = {.api = entry()->GetApi(kRuntimeApiVersion)};
+  Runtime runtime = {.api = entry()->GetApi(kRuntimeApiVersion), .base = entry()};
   if (runtime.api == nullptr) {
     throw InputError(std::format("ONNX Runtime {} is too old; install 1.{} or later",
                                  entry()->GetVersionString(), kRuntimeApiVersion));

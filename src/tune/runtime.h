@@ -19,6 +19,7 @@ using Owned = std::unique_ptr<T, void (*)(T*)>;
 struct Runtime {
   const OrtApi* api = nullptr;
   OrtEnv* environment = nullptr;
+  const OrtApiBase* base = nullptr;
 
   // Throws InputError with the status's message, and frees the status.
   void check(OrtStatus* status) const;

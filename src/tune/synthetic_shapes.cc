@@ -110,7 +110,7 @@ std::int64_t usual_size(const Input& input, std::size_t axis) {
   return axis == 1 ? 3 : 64;
 }
 
-[[noreturn]] void fail(std::string_view cause, std::string_view name) {
+[[noreturn]] void refuse_shape(std::string_view cause, std::string_view name) {
   throw InputError(std::format("{}; give a shape as in --shape {}=1x128", cause, name));
 }
 
@@ -119,14 +119,15 @@ void require_sensible(const std::string& name, const std::vector<std::int64_t>& 
   for (const std::int64_t size : shape) {
     count *= static_cast<double>(std::max<std::int64_t>(size, 1));
     if (size < 0) {
-      fail(std::format(R"(the shape {} of "{}" has a negative size)", shape_text(shape), name),
-           name);
+      refuse_shape(
+          std::format(R"(the shape {} of "{}" has a negative size)", shape_text(shape), name),
+          name);
     }
   }
   if (is_size(count)) return;
-  fail(std::format(R"(the shape {} of "{}" is too large: the limit is 2^31 elements)",
-                   shape_text(shape), name),
-       name);
+  refuse_shape(std::format(R"(the shape {} of "{}" is too large: the limit is 2^31 elements)",
+                           shape_text(shape), name),
+               name);
 }
 
 void check_given(std::span<const Input> inputs, const ShapesByName& given) {
@@ -146,14 +147,15 @@ void check_given(std::span<const Input> inputs, const ShapesByName& given) {
     require_sensible(name, shape);
     const Input* input = find_input(inputs, name);
     if (input == nullptr && shape.size() != 1) {
-      fail(std::format(R"("{0}" is a dimension: expected one size, as in --shape {0}=8, got {1})",
-                       name, shape_text(shape)),
-           "INPUT");
+      refuse_shape(
+          std::format(R"("{0}" is a dimension: expected one size, as in --shape {0}=8, got {1})",
+                      name, shape_text(shape)),
+          "INPUT");
     }
     if (input != nullptr && !shape_fits(*input, shape)) {
-      fail(std::format(R"(input "{}": expected the shape {}, got {})", name, declared_shape(*input),
-                       shape_text(shape)),
-           name);
+      refuse_shape(std::format(R"(input "{}": expected the shape {}, got {})", name,
+                               declared_shape(*input), shape_text(shape)),
+                   name);
     }
   }
 }
@@ -188,7 +190,8 @@ Sizes bind_names(std::span<const Input> inputs, const ShapesByName& given) {
 
 std::vector<std::int64_t> shape_of(const Input& input, const Sizes& sizes) {
   if (!input.shape) {
-    fail(std::format(R"(the model does not state the rank of input "{}")", input.name), input.name);
+    refuse_shape(std::format(R"(the model does not state the rank of input "{}")", input.name),
+                 input.name);
   }
   std::vector<std::int64_t> shape;
   for (const Dimension& dimension : *input.shape) {
@@ -199,9 +202,9 @@ std::vector<std::int64_t> shape_of(const Input& input, const Sizes& sizes) {
     } else if (const double size = evaluate(dimension.name, sizes); is_size(size)) {
       shape.push_back(static_cast<std::int64_t>(size));
     } else {
-      fail(std::format(R"(dimension "{}" of input "{}" comes to {})", dimension.name, input.name,
-                       size),
-           input.name);
+      refuse_shape(std::format(R"(dimension "{}" of input "{}" comes to {})", dimension.name,
+                               input.name, size),
+                   input.name);
     }
   }
   require_sensible(input.name, shape);

@@ -53,11 +53,15 @@ def convert(model, *args, **kwargs):
     return converted
 
 
-def session(model):
+def one_thread():
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    return options
+
+
+def session(model):
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(source, one_thread(), providers=["CPUExecutionProvider"])
 
 
 def run_exactly(model, feed):
@@ -88,6 +92,18 @@ def error(expected, actual):
 def true_error(original, converted, feed=None):
     feed = {"x": X} if feed is None else feed
     return error(session(original).run(None, feed), run_exactly(converted, feed))
+
+
+def distance_from_emulation(results, converted, feed):
+    """`verify` judges the converted model by one that only returns `results`."""
+    fixed = onnx.ModelProto()
+    fixed.CopyFrom(converted)
+    for field in ("node", "initializer", "value_info"):
+        fixed.graph.ClearField(field)
+    for port, result in zip(fixed.graph.output, results, strict=True):
+        value = numpy_helper.from_array(result)
+        fixed.graph.node.append(onnx.helper.make_node("Constant", [], [port.name], value=value))
+    return quietly(mezzo.onnx.verify, fixed, converted, data=feed).verification.error
 
 
 def graphs_in(graph):

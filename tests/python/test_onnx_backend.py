@@ -1,5 +1,6 @@
 """Every op, through the single-node and expanded models that the onnx package ships."""
 
+import copy
 import functools
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from graphs import (
     element_type,
     error,
     interface,
+    one_thread,
+    quietly,
     run_exactly,
     session,
     types,
@@ -30,8 +33,13 @@ TOLERANCE = {"fp16": 0.02, "bf16": 0.1}
 class Sample:
     folder: Path
     model: onnx.ModelProto
-    feed: dict
+    inputs: dict
     expected: list
+
+    @property
+    def feed(self):
+        """A copy, since ONNX Runtime's BatchNormalization can write to its inputs in training."""
+        return copy.deepcopy(self.inputs)
 
 
 def read(path, declared):
@@ -60,6 +68,11 @@ def samples():
     return found
 
 
+def stored_outputs(sample):
+    data = sample.folder / "test_data_set_0"
+    return [read(data / f"output_{i}.pb", v.type) for i, v in enumerate(sample.model.graph.output)]
+
+
 def failures(check):
     """By model, what `check` returned or raised."""
     found = {}
@@ -81,11 +94,15 @@ def emulated_error(sample, converted):
     return mezzo.onnx.verify(sample.model, converted, data=sample.folder).verification.error
 
 
+def is_random(sample):
+    return "training_dropout" in sample.folder.name or "bernoulli" in sample.folder.name
+
+
 def error_of(sample, converted):
     """The worst of three views: ONNX Runtime, numpy's 16 bits, and mezzo's emulation."""
     errors = [emulated_error(sample, converted)]
     actual = session(converted).run(None, sample.feed)
-    if "training_dropout" not in sample.folder.name and "bernoulli" not in sample.folder.name:
+    if not is_random(sample):
         errors.append(error(sample.expected, actual))
         try:
             agrees = error(sample.expected, run_exactly(sample.model, sample.feed)) < 1e-4
@@ -132,6 +149,24 @@ def test_with_every_op_in_bf16_all_are_valid_and_verify_runs_them():
             found = emulated_error(sample, mezzo.onnx.restore(converted))
             return f"error {found} after restoring" if found > TOLERANCE["bf16"] else None
         return None
+
+    assert failures(check) == {}
+
+
+@pytest.mark.parametrize("policy", [None, ALL_LOW], ids=["default", "all-low"])
+def test_in_bf16_for_any_runtime_all_run_right_in_a_session(policy):
+    """A model that bf16 itself spoils may be as far off as its emulation is."""
+
+    def check(sample):
+        converted = convert(sample.model, "bf16", policy=policy)
+        actual = quietly(mezzo.onnx.session, converted, one_thread()).run(None, sample.feed)
+        # For a masked score ONNX Runtime gives the lowest float, and the standard minus infinity.
+        found = min(error(right, actual) for right in (sample.expected, stored_outputs(sample)))
+        if is_random(sample):
+            return None
+        if found > 0.02 and found > 1.1 * emulated_error(sample, converted):
+            return f"error {found}"
+        return f"error {found}" if policy is None and found > TOLERANCE["bf16"] else None
 
     assert failures(check) == {}
 

@@ -21,6 +21,7 @@ from graphs import (
     nodes,
     op_types,
     parse,
+    quietly,
     run_exactly,
     session,
     true_error,
@@ -55,6 +56,8 @@ def test_the_case_is_right_in_bf16_and_restores(name):
     converted = convert(original, "bf16")
     assert BF16 in op_types(converted, "MatMul")
     assert mezzo.onnx.verify(original, converted, data={"x": X}, tolerance=0.05).passed
+    deployed = quietly(mezzo.onnx.session, converted).run(None, {"x": X})
+    assert error(session(original).run(None, {"x": X}), deployed) < 0.05
     restored = mezzo.onnx.restore(converted)
     assert BF16 not in types(restored).values()
     assert (

@@ -10,7 +10,9 @@ from graphs import (
     convert,
     error,
     interface,
+    one_thread,
     parse,
+    quietly,
     run_exactly,
     session,
     types,
@@ -120,5 +122,8 @@ def test_any_graph_converts_loads_and_restores(seed):
         if target == "cpu":
             assert error(expected, session(converted).run(None, feed)) < tolerance
             assert error(expected, run_exactly(converted, feed)) < tolerance
+        if dtype == "bf16":
+            deployed = quietly(mezzo.onnx.session, converted, one_thread())
+            assert error(expected, deployed.run(None, feed)) < tolerance
         if (dtype, policy) == ("fp16", ALL_LOW):
             assert FP16 in types(converted).values()

@@ -1,0 +1,30 @@
+#pragma once
+
+// From a bf16 model to a session with the provider.
+
+#include <filesystem>
+#include <string>
+
+#include "onnx/model.h"
+#include "tune/runtime.h"
+
+namespace mezzo::onnx {
+
+// The session option that lists optimizers between semicolons, and one that it must list: that one
+// breaks the graph, or crashes, where an fp32 MatMul reads the cast of a Transpose.
+inline constexpr const char* kDisabledOptimizersKey = "optimization.disable_specified_optimizers";
+inline constexpr const char* kUnsafeOptimizer = "MatmulTransposeFusion";
+
+std::filesystem::path provider_library();
+
+// Writes the model into `folder` as that version of the runtime can load it with the provider, and
+// returns its path. The runtime maps the weights, and unmaps those that the provider has packed, so
+// it never holds a second copy. The folder may be removed once the session exists.
+std::filesystem::path stage(Model& model, const std::filesystem::path& folder,
+                            const std::string& runtime_version);
+
+// Of a model that was loaded from a file. One without bf16 is opened as it is.
+Owned<OrtSession> open_with_provider(const Runtime& runtime, Model& model,
+                                     const OrtSessionOptions& options);
+
+}  // namespace mezzo::onnx
