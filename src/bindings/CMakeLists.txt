@@ -1,7 +1,7 @@
 find_package(pybind11 3.0 CONFIG REQUIRED)
 
-function(mezzo_add_module name source)
-  pybind11_add_module(${name} NO_EXTRAS ${source})
+function(mezzo_add_module name)
+  pybind11_add_module(${name} NO_EXTRAS ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O2>)
   mezzo_set_warnings(${name})
@@ -9,16 +9,16 @@ function(mezzo_add_module name source)
 endfunction()
 
 mezzo_add_module(_core core_module.cc)
-target_link_libraries(_core PRIVATE mezzo_core)
+target_link_libraries(_core PRIVATE mezzo_core mezzo_report)
 
 if(MEZZO_ONNX)
   mezzo_add_module(_onnx onnx_module.cc)
-  target_link_libraries(_onnx PRIVATE mezzo_tune mezzo_onnx)
+  target_link_libraries(_onnx PRIVATE mezzo_deploy mezzo_tune mezzo_onnx)
 endif()
 
 if(MEZZO_TORCH)
   find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${torch_package}/lib REQUIRED)
-  mezzo_add_module(_torch torch_module.cc)
+  mezzo_add_module(_torch torch_module.cc torch_training.cc)
   target_link_libraries(_torch PRIVATE mezzo_torch ${TORCH_PYTHON_LIBRARY})
 
   # Read before _torch is loaded, which another version of torch could not survive.

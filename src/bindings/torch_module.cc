@@ -1,25 +1,19 @@
-// mezzo._torch: regions, masters and the step.
+// mezzo._torch: regions and their observation, and the allocator.
 
-#include <ATen/ops/zeros.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/utils/pybind.h>
-
+#include "bindings/torch_parts.h"
 #include "core/decision.h"
+#include "core/policy_changes.h"
 #include "torch/allocator.h"
-#include "torch/fused_step.h"
 #include "torch/interception.h"
-#include "torch/preparation.h"
+#include "torch/observer.h"
 #include "torch/region.h"
+#include "torch/summary.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
 #include "torch/widening.h"
 
-namespace py = pybind11;
-
 namespace mezzo {
 namespace {
-
-using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void warn_in_python(const std::string& message) {
   const py::gil_scoped_acquire gil;
@@ -47,12 +41,73 @@ void bind_regions(py::module_& module) {
   module.def("enter_scope", &enter_scope);
   module.def("current_model", [] { return current_region() ? current_region()->model : 0; });
   module.def("leave_regions", &leave_regions);
-  module.def("has_scopes", [] { return current_region() && has_scopes(current_region()->policy); });
+  module.def("has_scopes", [] {
+    return current_region() && (observer() || has_scopes(current_region()->policy));
+  });
   module.def("find_dead_entries", &find_dead_entries);
   module.def("widens", [](Dtype dtype) { return widens(scalar_type(dtype)); });
   module.def("force_widening", &force_widening);
   module.def("warn_once_of_widening",
              [](Dtype dtype) { warn_once_of_widening(scalar_type(dtype)); });
+}
+
+// One digit for each glob in the rules. The policy decides alike wherever these are the same.
+std::string scope_class(const Policy& policy, const std::string& scope) {
+  std::string digits;
+  for (const Rule& rule : policy.changes()->rules) {
+    for (const std::string& glob : rule.scopes) digits += scope_matches(glob, scope) ? '1' : '0';
+  }
+  return digits;
+}
+
+// What a compiled graph depends on.
+void bind_region_facts(py::module_& module) {
+  py::class_<Region>(module, "Region")
+      .def_readonly("dtype", &Region::dtype)
+      .def_readonly("policy", &Region::policy)
+      .def_readonly("scope", &Region::scope)
+      .def_readonly("binds_models", &Region::binds_models);
+  module.def("current_region",
+             [] { return current_region() ? std::optional(*current_region()) : std::nullopt; });
+  module.def("in_backward", &in_backward);
+  module.def("is_observed", [] { return static_cast<bool>(observer()); });
+  module.def("scope_class", &scope_class);
+}
+
+// In the order of its indices, where a kernel can read it. No dispatch mode sees the copy.
+at::Tensor on_host(const at::Tensor& tensor) {
+  const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+  const NoAutocast no_autocast;
+  const at::ScalarType type = find_dtype(tensor.scalar_type()) ? tensor.scalar_type() : at::kFloat;
+  const at::Tensor dense = tensor.detach().to_dense().resolve_neg();
+  return dense.to(at::kCPU, type, false, dense._is_zerotensor()).contiguous();
+}
+
+void bind_observation(py::module_& module) {
+  module.def("exchange_observer",
+             [](Observer next) { return std::exchange(observer(), std::move(next)); });
+  py::class_<Summary>(module, "Summary")
+      .def(py::init([](const at::Tensor& tensor, bool has_masks) {
+             return summarize(const_span(on_host(tensor)), has_masks, torch_threads());
+           }),
+           py::arg("tensor"), py::arg("has_masks"))
+      .def_readonly_static("lowest_exponent", &Summary::kLowestExponent)
+      .def_readonly("exponents", &Summary::exponents)
+      .def_readonly("size", &Summary::size)
+      .def_readonly("zeros", &Summary::zeros)
+      .def_readonly("broken", &Summary::broken)
+      .def_readonly("minus_infinities", &Summary::minus_infinities)
+      .def_readonly("largest", &Summary::largest)
+      .def_property_readonly("norm", &Summary::norm)
+      .def("error_from", &Summary::error_from)
+      .def("underflow", &Summary::underflow);
+  module.def("distance", [](const at::Tensor& values, double scale, const at::Tensor& reference,
+                            bool has_masks) {
+    TORCH_CHECK_VALUE(values.sizes() == reference.sizes(), "the shapes differ");
+    const Distance squares = distance(const_span(on_host(values)), scale,
+                                      const_span(on_host(reference)), has_masks, torch_threads());
+    return std::tuple(squares.difference, squares.values, squares.reference);
+  });
 }
 
 void bind_allocator(py::module_& module) {
@@ -61,193 +116,15 @@ void bind_allocator(py::module_& module) {
   module.def("allocator_bytes_in_use", &allocator::bytes_in_use);
 }
 
-void bind_options(py::module_& module) {
-  py::class_<Options>(module, "Options")
-      .def(py::init([](int level, Dtype dtype, const Policy& policy,
-                       std::optional<LossScale> loss_scale, std::optional<double> max_grad_norm,
-                       std::optional<Dtype> grad_dtype) {
-        Options options = {.level = static_cast<Level>(level),
-                           .dtype = dtype,
-                           .policy = policy,
-                           .loss_scale = loss_scale,
-                           .max_grad_norm = max_grad_norm,
-                           .grad_dtype = grad_dtype};
-        validate(options);
-        return options;
-      }));
-  py::class_<Site>(module, "Site")
-      .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
-  module.def("require_fp16_range", &require_fp16_range);
-  module.def("convert_weights", [](const std::vector<Site>& sites, const Options& options) {
-    convert_weights(sites, options);
-  });
-}
-
-void bind_parameter(py::module_& module) {
-  py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
-      .def(py::init<at::Tensor, bool>())
-      .def_property_readonly("weight", &Parameter::weight)
-      .def("is_of", [](const Parameter& p, const at::Tensor& t) { return p.weight().is_same(t); })
-      .def_property_readonly("moment_type", &moment_type)
-      .def("value", [](Parameter& p) { return p.master().value(); })
-      .def("load", [](Parameter& p, const at::Tensor& values) { p.master().load(values); })
-      .def("hidden", [](Parameter& p) { return p.master().hidden(); })
-      .def("restore_hidden",
-           [](Parameter& p, const at::Tensor& t) { p.master().restore_hidden(t); })
-      .def("lend_stand_in", &Parameter::lend_stand_in)
-      .def("take_back_stand_in", &Parameter::take_back_stand_in)
-      .def(py::pickle(
-          [](Parameter& p) {
-            return py::make_tuple(p.weight(), p.master().exact(), p.master().hidden());
-          },
-          [](const py::tuple& state) {
-            auto p =
-                std::make_shared<Parameter>(state[0].cast<at::Tensor>(), state[1].cast<bool>());
-            if (!state[2].is_none()) p->master().adopt_hidden(state[2].cast<at::Tensor>());
-            return p;
-          }));
-  module.def("round_at_random", &round_at_random);
-  py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
-      .def(py::init())
-      .def("show", &BufferBackup::show)
-      .def("clear", &BufferBackup::clear);
-}
-
-kernels::UpdateRule rule_of(const py::dict& group, bool is_adam) {
-  // Through float(), because a learning rate may be a tensor.
-  const auto number = [](const py::object& value) { return py::float_(value).cast<double>(); };
-  const auto flag = [&](const char* key) { return py::bool_(group[key]).cast<bool>(); };
-  if (!is_adam) {
-    return kernels::Sgd{.lr = number(group["lr"]),
-                        .momentum = number(group["momentum"]),
-                        .dampening = number(group["dampening"]),
-                        .weight_decay = number(group["weight_decay"]),
-                        .nesterov = flag("nesterov"),
-                        .maximize = flag("maximize")};
-  }
-  const py::sequence betas = group["betas"];
-  return kernels::Adam{.lr = number(group["lr"]),
-                       .beta1 = number(betas[0]),
-                       .beta2 = number(betas[1]),
-                       .eps = number(group["eps"]),
-                       .weight_decay = number(group["weight_decay"]),
-                       .decoupled_weight_decay = flag("decoupled_weight_decay"),
-                       .amsgrad = flag("amsgrad"),
-                       .maximize = flag("maximize")};
-}
-
-// Adds one parameter, whose state is a dict with torch.optim's keys. Returns its step counter.
-at::Tensor add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
-                      const py::dict& state) {
-  constexpr std::array kAdamKeys = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
-  const bool is_adam = std::holds_alternative<kernels::Adam>(rule);
-  const auto key = [&](size_t i) { return is_adam ? kAdamKeys.at(i) : "momentum_buffer"; };
-  const auto stored = [&](const char* name) {
-    return state.contains(name) && !state[name].is_none() ? state[name].cast<at::Tensor>()
-                                                          : at::Tensor();
-  };
-  FusedStep::Moments moments;
-  for (size_t i = 0; i < count_moments(rule); ++i) moments.at(i) = stored(key(i));
-  at::Tensor counter;
-  if (is_adam) {
-    counter = stored("step");
-    if (!counter.defined()) counter = at::zeros({}, at::kFloat);
-  }
-  const std::int64_t had_moment = moments[0].defined() ? 1 : 0;
-  step.add(index, rule, moments, is_adam ? counter.item<std::int64_t>() : had_moment);
-  if (is_adam) state["step"] = counter;
-  for (size_t i = 0; i < count_moments(rule); ++i) state[key(i)] = moments.at(i);
-  return counter;
-}
-
-// The step of a torch.optim SGD, Adam or AdamW, whose parameters are the member's in order.
-void fused_step(const StepControl& control, size_t member, const Verdict& verdict,
-                const py::object& optimizer, bool is_adam) {
-  FusedStep step(control, member, verdict);
-  const py::object states = optimizer.attr("state");
-  std::vector<at::Tensor> counters;
-  size_t next = 0;
-  for (const py::handle group : optimizer.attr("param_groups")) {
-    const kernels::UpdateRule rule = rule_of(group.cast<py::dict>(), is_adam);
-    for (const py::handle weight : group["params"]) {
-      const size_t index = next++;
-      if (!control.parameters(member).at(index)->gradient().values.defined()) continue;
-      const py::dict state = count_moments(rule) == 0 ? py::dict() : py::dict(states[weight]);
-      counters.push_back(add_update(step, index, rule, state));
-    }
-  }
-  const py::gil_scoped_release release;
-  step.run();
-  for (const at::Tensor& counter : counters) {
-    if (counter.defined()) counter.fill_(counter.item<double>() + 1);
-  }
-}
-
-py::dict state_as_dict(const StepControl& control) {
-  const auto [scaler, steps] = control.state();
-  return py::dict(py::arg("version") = kCheckpointVersion, py::arg("scale") = scaler.scale,
-                  py::arg("clean_steps") = scaler.clean_steps,
-                  py::arg("skips_at_floor") = scaler.skips_at_floor,
-                  py::arg("skipped_steps") = scaler.skipped_steps,
-                  py::arg("skipped") = scaler.skipped, py::arg("scales") = scaler.scales,
-                  py::arg("steps") = steps);
-}
-
-StepControl::State state_from_dict(const py::dict& stored) {
-  require_checkpoint_version(stored["version"].cast<std::int64_t>());
-  const StepControl::State state = {
-      .scaler = {.scale = stored["scale"].cast<double>(),
-                 .clean_steps = stored["clean_steps"].cast<std::int64_t>(),
-                 .skips_at_floor = stored["skips_at_floor"].cast<std::int64_t>(),
-                 .skipped_steps = stored["skipped_steps"].cast<std::int64_t>(),
-                 .skipped = stored["skipped"].cast<bool>(),
-                 .scales = stored["scales"].cast<bool>()},
-      .steps = stored["steps"].cast<std::int64_t>()};
-  validate(state.scaler);
-  return state;
-}
-
-void bind_step_control(py::module_& module) {
-  py::class_<Verdict>(module, "Verdict")
-      .def_readonly("finite", &Verdict::finite)
-      .def_readonly("clip", &Verdict::clip);
-  py::class_<StepControl::State>(module, "ControlState").def(py::init(&state_from_dict));
-  py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
-      .def(py::init<const Options&, size_t>())
-      .def("set_parameters", &StepControl::set_parameters)
-      .def("add_backup", &StepControl::add_backup)
-      .def("judge", &StepControl::judge, ReleaseGil())
-      .def("inspect", &StepControl::inspect, ReleaseGil())
-      .def("conclude", &StepControl::conclude)
-      .def("finish", &StepControl::finish)
-      .def("forget_gradients", &StepControl::forget_gradients)
-      .def("master_params", &StepControl::master_params, ReleaseGil())
-      .def("noise_key", &StepControl::noise_key)
-      .def("can_fuse",
-           [](const StepControl& c, size_t member) { return can_fuse(c.parameters(member)); })
-      .def("fused_step", &fused_step)
-      .def("state", &state_as_dict)
-      .def("restore", &StepControl::restore)
-      .def("stats", [](const StepControl& control) {
-        const Stats stats = control.stats();
-        return py::make_tuple(stats.loss_scale, stats.skipped, stats.skipped_steps,
-                              stats.grad_norm);
-      });
-  module.def("scale_loss",
-             [](const at::Tensor& loss, const std::vector<std::shared_ptr<StepControl>>& controls) {
-               return scale_loss(loss, controls);
-             });
-}
-
 }  // namespace
 }  // namespace mezzo
 
 PYBIND11_MODULE(_torch, module) {
-  py::module_::import("mezzo._core");
+  pybind11::module_::import("mezzo._core");
   mezzo::set_warning_sink(&mezzo::warn_in_python);
   mezzo::bind_regions(module);
+  mezzo::bind_region_facts(module);
+  mezzo::bind_observation(module);
   mezzo::bind_allocator(module);
-  mezzo::bind_parameter(module);
-  mezzo::bind_options(module);
-  mezzo::bind_step_control(module);
+  mezzo::bind_training(module);
 }

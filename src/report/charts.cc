@@ -1,8 +1,10 @@
 #include "report/charts.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <vector>
 
 #include "core/formats.h"
@@ -104,6 +106,30 @@ Html RangeAxis::bar(double smallest, double typical, double largest) const {
   return html(R"(<i class="range{}" style="--from:{:.1f}%;--at:{:.1f}%;--to:{:.1f}%"></i>)",
               largest > largest_finite(format_) ? " bad" : "", axis_.position(smallest),
               axis_.position(typical), axis_.position(largest));
+}
+
+Html RangeAxis::histogram(int lowest_exponent, std::span<const std::int64_t> counts) const {
+  // What lies off the axis is gathered in the bar at its end.
+  const auto first = static_cast<int>(std::ceil(axis_.lowest * std::log2(10.0)));
+  const auto last = static_cast<int>(std::floor(axis_.highest * std::log2(10.0))) - 1;
+  std::map<int, double> bars;
+  double most = 0;
+  for (int i = 0; i < std::ssize(counts); ++i) {
+    if (counts[i] == 0) continue;
+    double& bar = bars[std::clamp(lowest_exponent + i, first, last)];
+    bar += static_cast<double>(counts[i]);
+    most = std::max(most, bar);
+  }
+  std::array<Html, 2> paths;  // What fits, and what overflows.
+  for (const auto& [exponent, count] : bars) {
+    const double from = std::ldexp(1.0, exponent);
+    paths.at(from > largest_finite(format_) ? 1 : 0) +=
+        html("M{:.1f} 20V{:.0f}H{:.1f}V20", axis_.position(from),
+             18 - (17 * std::log1p(count) / std::log1p(most)), axis_.position(2 * from));
+  }
+  return html(R"(<svg class="histogram" viewBox="0 0 100 20" preserveAspectRatio="none" )"
+              R"(aria-hidden="true"><path d="{}"/><path class="bad" d="{}"/></svg>)",
+              paths[0], paths[1]);
 }
 
 Html RangeAxis::around(const Html& table) const {

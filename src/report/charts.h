@@ -2,6 +2,7 @@
 
 // Magnitudes on logarithmic axes. Labels are HTML, so they keep their size at any width.
 
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,6 +30,8 @@ class RangeAxis {
   [[nodiscard]] Html legend() const;
   [[nodiscard]] Html heading() const;
   [[nodiscard]] Html bar(double smallest, double typical, double largest) const;
+  // `counts` has one entry for each power of two, from 2^lowest_exponent up.
+  [[nodiscard]] Html histogram(int lowest_exponent, std::span<const std::int64_t> counts) const;
 
   // Gives the bars and headings inside `table` their background.
   [[nodiscard]] Html around(const Html& table) const;

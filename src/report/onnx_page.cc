@@ -19,7 +19,7 @@ namespace {
 
 using report::banner;
 using report::byte_size;
-using report::Column;
+using report::column;
 using report::Content;
 using report::counted;
 using report::dtype_badge;
@@ -27,20 +27,15 @@ using report::Figure;
 using report::grouped;
 using report::html;
 using report::Html;
+using report::note;
 using report::percent;
 using report::scientific;
 using report::share_bar;
 using report::Table;
 using report::Tone;
 
-constexpr size_t kMostOps = 8;
+constexpr size_t kMostOpsShown = 8;
 constexpr size_t kLongestLabel = 48;
-
-Column column(std::string_view heading, Content content) {
-  return {.heading = html("{}", heading), .content = content};
-}
-
-Html note(std::string_view text) { return html("<p class=\"muted\">{}</p>\n", text); }
 
 Html name_in(std::string_view graph, std::string_view name) {
   return graph.empty() ? html("{}", name) : html("{} <small>in {}</small>", name, graph);
@@ -183,13 +178,13 @@ Html sources_of_error(const Report& report) {
               table.render());
 }
 
-Html kept_in_fp32(const Report& report) {
+Html fp32_table(const Report& report) {
   Table table({column("Nodes", Content::number), column("Because", Content::text),
                column("Ops", Content::text), column("Example", Content::name)});
   for (const Fp32Group& group : fp32_groups(report)) {
     const NodeReport& example = *group.nodes.front();
-    table.add_row(grouped(std::ssize(group.nodes)), group.reason, list_ops(group.nodes, kMostOps),
-                  name_in(example.graph, example.name));
+    table.add_row(grouped(std::ssize(group.nodes)), group.reason,
+                  list_ops(group.nodes, kMostOpsShown), name_in(example.graph, example.name));
   }
   return table.render();
 }
@@ -241,7 +236,7 @@ std::string report_to_html(const Report& report) {
       {.id = "warnings", .title = "Warnings", .body = warnings(report)},
       {.id = "outputs", .title = "Outputs", .body = outputs(report)},
       {.id = "error", .title = "Where the error comes from", .body = sources_of_error(report)},
-      {.id = "fp32", .title = "Kept in fp32", .body = kept_in_fp32(report)},
+      {.id = "fp32", .title = "Kept in fp32", .body = fp32_table(report)},
       {.id = "ranges", .title = "Ranges", .body = ranges(report)},
       {.id = "nodes", .title = "Nodes", .body = nodes(report)},
   });

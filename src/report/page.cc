@@ -74,6 +74,8 @@ Html banner(Tone tone, const Html& statement, std::string_view detail) {
               detail);
 }
 
+Html note(std::string_view text) { return html("<p class=\"muted\">{}</p>\n", text); }
+
 Html figure_cards(std::span<const Figure> figures) {
   Html cards;
   for (const Figure& figure : figures) {
@@ -88,6 +90,10 @@ Html dtype_badge(Dtype dtype) { return html(R"(<b class="{0}">{0}</b>)", name_of
 Html share_bar(double share, Tone tone) {
   return html(R"(<i class="share {}" style="--share:{:.1f}%"></i>)", class_of(tone),
               share < 1 ? 100 * std::max(share, 0.0) : 100.0);
+}
+
+Column column(std::string_view heading, Content content) {
+  return {.heading = html("{}", heading), .content = content};
 }
 
 Table::Table(std::vector<Column> columns, size_t rows_shown)

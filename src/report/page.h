@@ -27,6 +27,9 @@ std::string page(std::string_view title, std::string_view subtitle, const Html& 
 // A statement in a box, with smaller print below it.
 Html banner(Tone tone, const Html& statement, std::string_view detail = {});
 
+// A paragraph in muted print.
+Html note(std::string_view text);
+
 struct Figure {
   std::string label;
   std::string value;
@@ -47,6 +50,8 @@ struct Column {
   Html heading;
   Content content = Content::text;
 };
+
+Column column(std::string_view heading, Content content);
 
 // Note [Long tables]
 // A browser parses 20,000 rows quickly but lays them out slowly. So only the first rows are shown,

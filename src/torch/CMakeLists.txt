@@ -6,6 +6,7 @@ mezzo_add_library(torch
   op_facts.cc
   region.cc
   shared_casts.cc
+  summary.cc
   tensors.cc
   warnings.cc
   # Routes
@@ -25,6 +26,7 @@ mezzo_add_library(torch
   recurrence.cc
   # Masters and the step
   buffer_backup.cc
+  devices.cc
   fused_step.cc
   master.cc
   parameter.cc
@@ -37,5 +39,13 @@ mezzo_add_library(torch
   libtorch_steps.cc
   optimizer.cc)
 target_link_libraries(mezzo_torch PUBLIC mezzo_core torch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
-# No inner loop lives here, and torch's headers are slow to optimise.
+# No inner loop lives here, and torch's headers are slow to parse and to optimise.
 target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)
+target_precompile_headers(mezzo_torch PRIVATE <ATen/ATen.h> <torch/csrc/autograd/custom_function.h>)
+# But for this one, which is free of them.
+set_source_files_properties(summary.cc PROPERTIES
+  COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
+if(MEZZO_CUDA)
+  target_link_libraries(mezzo_torch PRIVATE mezzo_cuda)
+  set_source_files_properties(devices.cc PROPERTIES COMPILE_DEFINITIONS MEZZO_CUDA)
+endif()

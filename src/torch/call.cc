@@ -1,14 +1,13 @@
 #include "torch/call.h"
 
+#include "torch/interception.h"
 #include "torch/region.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
 
-// Python's dispatcher passes on the keys that have had their turn too.
 c10::DispatchKeySet Call::keys_after_autocast() const {
-  return (keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key_)) -
-         c10::autocast_dispatch_keyset;
+  return keys_after(keys_, key_) - c10::autocast_dispatch_keyset;
 }
 
 void Call::run() {

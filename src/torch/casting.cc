@@ -11,6 +11,7 @@
 #include "core/formats.h"
 #include "core/op_table.h"
 #include "mezzo/error.h"
+#include "torch/observer.h"
 #include "torch/routes.h"
 #include "torch/shared_casts.h"
 #include "torch/tensors.h"
@@ -92,8 +93,9 @@ bool is_outer_product(const Call& call) {
   if (name != "aten::matmul" && name != "aten::mm" && name != "aten::bmm") return false;
   const at::Tensor& left = arguments[0].toTensor();
   const at::Tensor& right = arguments[1].toTensor();
-  return left.dim() >= 2 && !left.is_nested() && left.sym_size(-1) == 1 &&
-         left.sym_numel() * right.sym_numel() > 1;
+  return left.dim() >= 2 && !left.is_nested() &&
+         TORCH_GUARD_OR_FALSE(left.sym_size(-1).sym_eq(1)) &&
+         TORCH_GUARD_OR_TRUE((left.sym_numel() * right.sym_numel()).sym_gt(1));
 }
 
 Decision decide(const Call& call, const Region& region, Dtype low) {
@@ -255,6 +257,10 @@ bool run_fused(Call& call, const Decision& decision, at::ScalarType low) {
       low == at::kFloat || (decision.output == Width::fp32 && fused.op_class != OpClass::fp32)) {
     return false;
   }
+  // See Note [Comparable draws].
+  if (observer() && argument_value(call, "dropout_p").value_or(0.0) != ArgumentValue(0.0)) {
+    return false;
+  }
   if (call.facts().multiplies) warn_once_of_widening(low);
   return fused.run(call);
 }
@@ -281,7 +287,53 @@ void run_decided(Call& call, const Decision& decision, const Arrivals& arrivals,
   if (decision.output == Width::low) cast_results(call, low);
 }
 
+// Returns whether it has. See Note [Comparable draws].
+bool draw_in_fp32(Call& call, const Decision& decision, const Arrivals& arrivals) {
+  const KnownOp* known = call.facts().random ? find_op(call.facts().name) : nullptr;
+  if (known == nullptr || (known->family != "random" && known->family != "dropout")) return false;
+  const NoAutocast no_autocast;
+  if (!arrivals.writes) {
+    run_in(call, at::kFloat);
+    if (decision.op_class != OpClass::fp32 && decision.output != Width::fp32) {
+      cast_results(call, arrivals.widest);
+    }
+    return true;
+  }
+  if (call.facts().roles[0] != Role::written || !is_16_bit(arrivals.written)) return false;
+  const at::Tensor target = call.arguments()[0].toTensor();
+  call.arguments()[0] = widen(target);
+  call.run();
+  call.results()[0] = target.copy_(call.results()[0].toTensor());
+  return true;
+}
+
+void run_observed(Call& call, const Region& region, const Decision& decision,
+                  const Arrivals& arrivals, at::ScalarType low) {
+  std::vector<at::Tensor> tensors;
+  const auto gather = [&](const at::Tensor& tensor) {
+    if (is_castable(tensor, call)) tensors.push_back(tensor);
+  };
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    const Role role = call.facts().roles[i];
+    if (role == Role::input || role == Role::written) for_each_tensor(call.arguments()[i], gather);
+  }
+  const auto show_results = [&] {
+    const NoAutocast no_autocast;
+    return observer()(call.facts().name, region.scope, decision.op_class == OpClass::low,
+                      std::exchange(tensors, {}));
+  }();
+  if (!draw_in_fp32(call, decision, arrivals)) run_decided(call, decision, arrivals, low);
+  for (const c10::IValue& result : call.results()) for_each_tensor(result, gather);
+  const NoAutocast no_autocast;
+  show_results(std::move(tensors));
+}
+
 }  // namespace
+
+Observer& observer() {
+  thread_local Observer current;
+  return current;
+}
 
 bool run_by_policy(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
@@ -311,7 +363,11 @@ bool run_by_policy(Call& call, const Region& region) {
                       (facts.dtype_argument && !call.arguments()[*facts.dtype_argument].isNone());
   const bool follows = chosen || (decision.op_class == OpClass::low && !decision.output &&
                                   facts.multiplies && is_outer_product(call));
-  run_decided(call, follows ? Decision{} : decision, arrivals, scalar_type(low));
+  if (observer() && !in_backward()) {
+    run_observed(call, region, follows ? Decision{} : decision, arrivals, scalar_type(low));
+  } else {
+    run_decided(call, follows ? Decision{} : decision, arrivals, scalar_type(low));
+  }
   return true;
 }
 

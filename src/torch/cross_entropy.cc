@@ -13,7 +13,7 @@
 namespace mezzo {
 namespace {
 
-struct Settings {
+struct LossSettings {
   int64_t ignored;
   double smoothing;
   bool saves;  // For a backward pass.
@@ -23,8 +23,8 @@ std::span<const int64_t> span_of(const at::Tensor& targets) {
   return {targets.const_data_ptr<int64_t>(), static_cast<size_t>(targets.numel())};
 }
 
-kernels::CrossEntropy problem_of(const at::Tensor& logits, const at::Tensor& targets,
-                                 const Settings& settings) {
+kernels::CrossEntropy loss_problem(const at::Tensor& logits, const at::Tensor& targets,
+                                   const LossSettings& settings) {
   return {.logits = const_span(logits),
           .targets = span_of(targets),
           .classes = static_cast<size_t>(logits.size(1)),
@@ -48,17 +48,17 @@ at::Tensor copy_to_save(const at::Tensor& logits) {
 // One loss for each row.
 struct CrossEntropy : Function<CrossEntropy> {
   struct Notes {
-    Settings settings;
+    LossSettings settings;
     at::ScalarType type;
     torch::autograd::Edge origin;  // Of the logits, which joins their copy to the graph.
   };
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& logits,
-                            const at::Tensor& targets, const Settings* settings) {
+                            const at::Tensor& targets, const LossSettings* settings) {
     const at::Tensor kept = settings->saves ? copy_to_save(logits) : logits;
     at::Tensor losses = at::empty({logits.size(0)}, at::kFloat);
     const at::Tensor normalizers = at::empty({logits.size(0), 2}, at::kFloat);
-    kernels::cross_entropy(problem_of(kept, targets, *settings), losses.mutable_data_ptr<float>(),
+    kernels::cross_entropy(loss_problem(kept, targets, *settings), losses.mutable_data_ptr<float>(),
                            static_cast<kernels::Normalizer*>(normalizers.mutable_data_ptr()),
                            torch_threads());
     save_typed(context, {kept, targets, normalizers});
@@ -88,7 +88,7 @@ struct CrossEntropy : Function<CrossEntropy> {
     const Notes& notes = saved_notes<Notes>(context);
     const at::Tensor result = at::empty(saved[0].sizes(), notes.type);
     kernels::cross_entropy_backward(
-        problem_of(saved[0].contiguous(), saved[1].contiguous(), notes.settings),
+        loss_problem(saved[0].contiguous(), saved[1].contiguous(), notes.settings),
         static_cast<const kernels::Normalizer*>(saved[2].contiguous().const_data_ptr()),
         gradients[0].contiguous().const_data_ptr<float>(), mutable_span(result), torch_threads());
     return {result, {}, {}};
@@ -96,7 +96,7 @@ struct CrossEntropy : Function<CrossEntropy> {
 };
 
 // (logits, targets, weight, reduction, ignore_index, label_smoothing)
-bool is_ordinary(std::span<c10::IValue> a) {
+bool is_ordinary_loss(std::span<c10::IValue> a) {
   const at::Tensor& logits = a[0].toTensor();
   const at::Tensor& targets = a[1].toTensor();
   const std::optional<at::Tensor> weight = optional_tensor(a[2]);
@@ -130,11 +130,11 @@ at::Tensor reduce(const at::Tensor& losses, const at::Tensor& targets, std::span
 
 bool fuse_cross_entropy(Call& call) {
   const std::span<c10::IValue> a = call.arguments();
-  if (!fits_kernels(call) || !is_ordinary(a)) return false;
+  if (!fits_kernels(call) || !is_ordinary_loss(a)) return false;
   const NoAutocast no_autocast;
-  const Settings settings = {.ignored = a[4].toInt(),
-                             .smoothing = a[5].toDouble(),
-                             .saves = records_gradient(a[0].toTensor())};
+  const LossSettings settings = {.ignored = a[4].toInt(),
+                                 .smoothing = a[5].toDouble(),
+                                 .saves = records_gradient(a[0].toTensor())};
   const int64_t classes = a[0].toTensor().size(1);
   const at::Tensor targets = a[1].toTensor().contiguous().view(-1);
   const auto is_valid = [&](int64_t target) {

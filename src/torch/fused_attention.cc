@@ -21,7 +21,7 @@
 namespace mezzo {
 namespace {
 
-struct Settings {
+struct AttentionSettings {
   kernels::Dropout dropout;
   bool causal;
   double scale;
@@ -60,7 +60,8 @@ at::DimVector score_shape(const at::Tensor& query, const at::Tensor& key) {
 }
 
 // `tensors` are (query, key, value, mask), here and below.
-kernels::Attention problem_of(const variable_list& tensors, const Settings& settings) {
+kernels::Attention attention_problem(const variable_list& tensors,
+                                     const AttentionSettings& settings) {
   const auto size = [&](size_t i, int64_t dimension) {
     return static_cast<size_t>(tensors[i].size(dimension));
   };
@@ -82,16 +83,16 @@ kernels::Attention problem_of(const variable_list& tensors, const Settings& sett
           .dropout = settings.dropout};
 }
 
-at::Tensor attend(const variable_list& tensors, const Settings& settings) {
+at::Tensor attend(const variable_list& tensors, const AttentionSettings& settings) {
   RECORD_FUNCTION("mezzo::attention", {});
   // In the layout that PyTorch's own kernels give, which a later `view` may count on.
   at::Tensor output = settings.flash ? empty_heads_like(tensors[0])
                                      : at::empty(tensors[0].sizes(), tensors[0].options());
-  kernels::attend(problem_of(tensors, settings), written_heads(output), torch_threads());
+  kernels::attend(attention_problem(tensors, settings), written_heads(output), torch_threads());
   return output;
 }
 
-at::Tensor by_formula(const variable_list& tensors, const Settings& settings) {
+at::Tensor attend_by_formula(const variable_list& tensors, const AttentionSettings& settings) {
   constexpr float kHidden = -std::numeric_limits<float>::infinity();
   const int64_t group = tensors[0].size(1) / tensors[1].size(1);
   at::Tensor scores =
@@ -108,14 +109,14 @@ at::Tensor by_formula(const variable_list& tensors, const Settings& settings) {
   return weights.matmul(tensors[2].repeat_interleave(group, 1));
 }
 
-variable_list by_kernel(const variable_list& tensors, const Settings& settings,
-                        const at::Tensor& gradient, bool for_mask) {
+variable_list attend_by_kernel(const variable_list& tensors, const AttentionSettings& settings,
+                               const at::Tensor& gradient, bool for_mask) {
   RECORD_FUNCTION("mezzo::attention_backward", {});
   // The engine sums the mask's over the dimensions that were broadcast.
   variable_list results = {
       empty_heads_like(tensors[0]), empty_heads_like(tensors[1]), empty_heads_like(tensors[2]),
       for_mask ? at::empty(score_shape(tensors[0], tensors[1]), at::kFloat) : at::Tensor()};
-  kernels::attend_backward(problem_of(tensors, settings), heads_of(gradient),
+  kernels::attend_backward(attention_problem(tensors, settings), heads_of(gradient),
                            {.query = written_heads(results[0]),
                             .key = written_heads(results[1]),
                             .value = written_heads(results[2]),
@@ -127,7 +128,8 @@ variable_list by_kernel(const variable_list& tensors, const Settings& settings,
 struct Attention : Function<Attention> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& query,
                             const at::Tensor& key, const at::Tensor& value,
-                            const std::optional<at::Tensor>& mask, const Settings* settings) {
+                            const std::optional<at::Tensor>& mask,
+                            const AttentionSettings* settings) {
     const variable_list tensors = {query, key, value, mask.value_or(at::Tensor())};
     save_typed(context, tensors);
     save_notes(context, *settings);
@@ -137,27 +139,27 @@ struct Attention : Function<Attention> {
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
     const variable_list saved = saved_typed(context);
-    const Settings& settings = saved_notes<Settings>(context);
+    const AttentionSettings& settings = saved_notes<AttentionSettings>(context);
     const auto formula = [&](const variable_list& in) {
-      return variable_list{by_formula(in, settings)};
+      return variable_list{attend_by_formula(in, settings)};
     };
     const bool for_mask = saved[3].defined() && context->needs_input_grad(3);
     variable_list results = needs_formula(gradients)
                                 ? differentiate(formula, context, saved, gradients)
-                                : by_kernel(saved, settings, gradients[0], for_mask);
+                                : attend_by_kernel(saved, settings, gradients[0], for_mask);
     results.emplace_back();
     return results;
   }
 };
 
 // Where PyTorch would not save the caller's own mask, the caller is free to change it.
-std::optional<at::Tensor> mask_to_save(const at::Tensor& mask, const Settings& settings) {
+std::optional<at::Tensor> mask_to_save(const at::Tensor& mask, const AttentionSettings& settings) {
   if (!mask.defined()) return std::nullopt;
   const bool shared = mask.requires_grad() || (settings.flash && mask.is_floating_point());
   return shared ? mask : mask.clone();
 }
 
-bool is_ordinary(const variable_list& tensors, bool causal, bool grouped) {
+bool is_ordinary_attention(const variable_list& tensors, bool causal, bool grouped) {
   const at::Tensor& query = tensors[0];
   const at::Tensor& key = tensors[1];
   const at::Tensor& mask = tensors[3];
@@ -182,7 +184,8 @@ bool fuse_attention(Call& call) {
   const std::span<c10::IValue> a = call.arguments();
   const variable_list tensors = {a[0].toTensor(), a[1].toTensor(), a[2].toTensor(),
                                  optional_tensor(a[3]).value_or(at::Tensor())};
-  if (!fits_kernels(call) || !is_ordinary(tensors, a[5].toBool(), a[7].toBool())) return false;
+  if (!fits_kernels(call) || !is_ordinary_attention(tensors, a[5].toBool(), a[7].toBool()))
+    return false;
   // With dropout PyTorch computes in fp32 on every CPU, and saves all the scores.
   const double probability = a[4].toDouble();
   const int64_t scores = c10::multiply_integers(score_shape(tensors[0], tensors[1]));
@@ -194,7 +197,7 @@ bool fuse_attention(Call& call) {
     const int64_t backend =
         at::_fused_sdp_choice(tensors[0], tensors[1], tensors[2], optional_tensor(a[3]),
                               probability, a[5].toBool(), std::nullopt, a[7].toBool());
-    const Settings settings = {
+    const AttentionSettings settings = {
         .dropout = probability == 0 ? kernels::Dropout{} : draw_dropout(probability),
         .causal = a[5].toBool(),
         .scale = a[6].toOptional<double>().value_or(1 / std::sqrt(width)),

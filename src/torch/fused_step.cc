@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "mezzo/error.h"
+#include "torch/devices.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -15,7 +16,8 @@ bool can_fuse(const Parameters& parameters) {
     const at::Tensor gradient = parameter->gradient().values;
     const at::Tensor& weight = parameter->weight();
     return !gradient.defined() ||
-           (fits_span(weight) && is_on_host(gradient) && gradient.sizes() == weight.sizes() &&
+           (fits_step(weight) && is_plain(gradient) && gradient.device() == weight.device() &&
+            gradient.sizes() == weight.sizes() &&
             (gradient.scalar_type() == weight.scalar_type() ||
              gradient.scalar_type() == at::kFloat));
   });
@@ -57,9 +59,11 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   kept_alive_.push_back(laid_out_like(values, weight, values.scalar_type()));
   update.gradient = {.values = const_span(kept_alive_.back()), .multiplier = multiplier * clip_};
   update.weights = parameter.master().for_kernels();
-  updates_.push_back(update);
+  updates_[weight.device()].push_back(update);
 }
 
-void FusedStep::run() { kernels::apply_updates(updates_, torch_threads()); }
+void FusedStep::run() {
+  for (const auto& [device, updates] : updates_) step_kernels(device).update(updates);
+}
 
 }  // namespace mezzo

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <unordered_map>
 #include <vector>
 
 #include "kernels/update.h"
@@ -36,7 +37,7 @@ class FusedStep {
   const StepControl* control_;
   std::size_t member_;
   double clip_;
-  std::vector<kernels::Update> updates_;
+  std::unordered_map<at::Device, std::vector<kernels::Update>> updates_;
   std::vector<at::Tensor> kept_alive_;
 };
 

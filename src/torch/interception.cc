@@ -37,7 +37,7 @@ class CastingKernel final : public c10::OperatorKernel {
     if (stock_ && !facts_->withdrawn) {
       stock_->callBoxed(op, keys, stack);
     } else {
-      op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key_), stack);
+      op.redispatchBoxed(keys_after(keys, key_), stack);
     }
   }
 
@@ -176,6 +176,13 @@ void check_arguments(const Rule& rule, const std::vector<c10::OperatorName>& reg
 }  // namespace
 
 void intercept_ops() { Interceptor::instance().catch_up(); }
+
+// Python's dispatcher passes on the keys that have had their turn too. It keeps its own, since the
+// kernels that torch.compile needs for symbolic sizes and hidden writes are registered there.
+c10::DispatchKeySet keys_after(c10::DispatchKeySet keys, c10::DispatchKey key) {
+  const c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, key);
+  return keys & later.add(c10::DispatchKey::PythonDispatcher);
+}
 
 std::vector<std::string> find_dead_entries(const Policy& policy) {
   const PolicyChanges& changes = *policy.changes();

@@ -30,7 +30,7 @@ class Master {
   // Takes the fp32 result of an update. Without a master it is rounded at random.
   void update(const at::Tensor& values, std::uint32_t noise_key);
 
-  // For the kernels, which are about to write. The weight must fit a span.
+  // For the kernels, which are about to write. The weight must satisfy `fits_step`.
   kernels::Weights for_kernels();
 
   // What is kept beside the weight: int16 remainders, an fp32 copy, or nothing.

@@ -11,7 +11,7 @@
 namespace mezzo {
 namespace {
 
-struct Settings {
+struct NormSettings {
   std::vector<int64_t> shape;
   double epsilon;
   bool centers;
@@ -19,7 +19,7 @@ struct Settings {
 
 // The kernel's view of (input, weight, bias), with the copies that it points into.
 struct Operands {
-  Operands(const variable_list& tensors, const Settings& settings)
+  Operands(const variable_list& tensors, const NormSettings& settings)
       : input(tensors[0].contiguous()),
         weight(dense_fp32(tensors[1])),
         bias(dense_fp32(tensors[2])),
@@ -40,14 +40,14 @@ struct Operands {
   kernels::Norm norm;
 };
 
-at::Tensor normalize(const variable_list& tensors, const Settings& settings) {
+at::Tensor normalize(const variable_list& tensors, const NormSettings& settings) {
   const Operands operands(tensors, settings);
   at::Tensor output = at::empty(operands.input.sizes(), operands.input.options());
   kernels::normalize(operands.norm, output.mutable_data_ptr(), torch_threads());
   return output;
 }
 
-at::Tensor by_formula(const variable_list& tensors, const Settings& settings) {
+at::Tensor norm_by_formula(const variable_list& tensors, const NormSettings& settings) {
   std::vector<int64_t> axes(settings.shape.size());
   std::iota(axes.begin(), axes.end(), -std::ssize(axes));
   at::Tensor x = settings.centers ? tensors[0].sub(tensors[0].mean(axes, true)) : tensors[0];
@@ -56,8 +56,8 @@ at::Tensor by_formula(const variable_list& tensors, const Settings& settings) {
   return tensors[2].defined() ? x.add(tensors[2]) : x;
 }
 
-variable_list by_kernel(const variable_list& tensors, const Settings& settings,
-                        const at::Tensor& gradient) {
+variable_list norm_by_kernel(const variable_list& tensors, const NormSettings& settings,
+                             const at::Tensor& gradient) {
   const Operands operands(tensors, settings);
   variable_list results = {at::empty(operands.input.sizes(), operands.input.options()),
                            at::empty(settings.shape, at::kFloat),
@@ -76,7 +76,7 @@ variable_list by_kernel(const variable_list& tensors, const Settings& settings,
 struct Norm : Function<Norm> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const std::optional<at::Tensor>& weight,
-                            const std::optional<at::Tensor>& bias, const Settings* settings) {
+                            const std::optional<at::Tensor>& bias, const NormSettings* settings) {
     const variable_list tensors = {input, weight.value_or(at::Tensor()),
                                    bias.value_or(at::Tensor())};
     save_typed(context, tensors);
@@ -87,13 +87,13 @@ struct Norm : Function<Norm> {
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
     const variable_list saved = saved_typed(context);
-    const Settings& settings = saved_notes<Settings>(context);
+    const NormSettings& settings = saved_notes<NormSettings>(context);
     const auto formula = [&](const variable_list& in) {
-      return variable_list{by_formula(in, settings)};
+      return variable_list{norm_by_formula(in, settings)};
     };
     variable_list results = needs_formula(gradients)
                                 ? differentiate(formula, context, saved, gradients)
-                                : by_kernel(saved, settings, gradients[0]);
+                                : norm_by_kernel(saved, settings, gradients[0]);
     results.emplace_back();
     return results;
   }
@@ -104,7 +104,7 @@ bool fuse_norm(Call& call, const std::optional<at::Tensor>& bias, double epsilon
   if (!fits_kernels(call)) return false;
   const at::Tensor& input = call.arguments()[0].toTensor();
   const std::optional<at::Tensor> weight = optional_tensor(call.arguments()[2]);
-  const Settings settings = {
+  const NormSettings settings = {
       .shape = call.arguments()[1].toIntVector(), .epsilon = epsilon, .centers = centers};
   const at::IntArrayRef shape = settings.shape;
   const auto fits = [&](const std::optional<at::Tensor>& parameter) {

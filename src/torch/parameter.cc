@@ -72,33 +72,68 @@ void Parameter::watch() {
   accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this(), *accumulator_));
 }
 
-at::Tensor Parameter::receive(const at::Tensor& addend) {
-  const NoAutocast no_autocast;
+double Parameter::scale_of_pass() const {
   const double expected = expected_scale_;
-  const double scale = expected == 0 ? 1 : expected;
+  return expected == 0 ? 1 : expected;
+}
+
+void Parameter::prepare_sum(at::ScalarType type) {
   if (!weight().grad().defined() && published() && stand_in_.grad().defined()) {
-    weight().mutable_grad() = at::zeros_like(weight(), addend.scalar_type());
+    weight().mutable_grad() = at::zeros_like(weight(), type);
     source_.remember(weight().grad());
   }
   const at::Tensor& sum = weight().grad();
   // A gradient that was zeroed in place is as good as none.
-  const bool suspect = overflowed_ || (unscaled_ && expected != 0);
+  const bool suspect = overflowed_ || (unscaled_ && expected_scale_ != 0);
   if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
     settle();
   } else {
     if (!pending_ && !settled_.is(sum)) scale_ = 1;
-    rescale(scale);
+    rescale(scale_of_pass());
   }
-  scale_ = scale;
+  scale_ = scale_of_pass();
+}
+
+void Parameter::note_arrival() {
+  scale_ = scale_of_pass();
   pending_ = true;
-  unscaled_ |= expected == 0;
+  unscaled_ |= expected_scale_ == 0;
   ++arrivals_;
+}
+
+at::Tensor Parameter::receive(const at::Tensor& addend) {
+  const NoAutocast no_autocast;
+  const bool narrows = reduced_ && !addend.is_sparse() &&
+                       addend.scalar_type() != weight().scalar_type() &&
+                       (!weight().grad().defined() || !weight().grad().is_sparse());
+  const at::Tensor part =
+      narrows ? laid_out_like(addend, weight(), weight().scalar_type()) : addend;
+  prepare_sum(part.scalar_type());
+  note_arrival();
+  const at::Tensor& sum = weight().grad();
   const bool needs_carry = sum.defined() && is_16_bit(sum.scalar_type()) &&
-                           addend.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&
-                           !addend.is_sparse() && !at::GradMode::is_enabled();
-  if (!needs_carry) return addend;
-  add_with_carry(addend);
+                           part.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&
+                           !part.is_sparse() && !at::GradMode::is_enabled();
+  if (!needs_carry && !narrows) return addend;
+  if (needs_carry) {
+    add_with_carry(part);
+  } else {
+    weight().mutable_grad() = sum.defined() ? sum.add(part).to(part.scalar_type()) : part;
+  }
   return {};
+}
+
+void Parameter::await_reduction() {
+  const NoAutocast no_autocast;
+  const bool is_new = weight().grad().defined() && !settled_.is_unchanged(weight().grad());
+  prepare_sum(weight().scalar_type());
+  pending_ |= is_new;
+  if (!pending_) settled_.remember(weight().grad());
+  awaited_.remember(weight().grad());
+}
+
+void Parameter::notice_reduction() {
+  if (weight().grad().defined() && !awaited_.is_unchanged(weight().grad())) note_arrival();
 }
 
 void Parameter::rescale(double scale) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "torch/master.h"
 
@@ -26,6 +27,11 @@ struct Gradient {
 // The loss scale can change while gradients wait for a step, and `master_params` unscales them.
 // So each parameter remembers the scale that its own gradient carries, and brings that gradient to
 // the scale of a backward pass when the next addend arrives.
+//
+// Note [Gradients from other processes]
+// DistributedDataParallel and FSDP write to `.grad` behind autograd's back, also for a weight that
+// this process has not used. So a *reduced* parameter brings its gradient to the scale of a pass
+// before that starts, and looks at it again when the pass is over.
 class Parameter : public std::enable_shared_from_this<Parameter> {
  public:
   Parameter(at::Tensor weight, bool exact);
@@ -36,11 +42,25 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] Master& master() { return master_; }
   [[nodiscard]] const at::Tensor& weight() const { return master_.weight(); }
 
+  // Its path in the model, for messages. Empty if it is in none.
+  [[nodiscard]] const std::string& name() const { return name_; }
+  void set_name(std::string name) { name_ = std::move(name); }
+
   // Makes sure that arriving gradients pass through this object.
   void watch();
 
   // The scale of the backward pass that is starting, or 0 once it is over.
   void expect_scale(double scale) { expected_scale_ = scale; }
+
+  // See Note [Gradients from other processes]. A dense `.grad` then keeps the weight's type, as
+  // DistributedDataParallel demands, even if autograd has summed the weight's uses in fp32.
+  void set_reduced(bool reduced) { reduced_ = reduced; }
+  [[nodiscard]] bool reduced() const { return reduced_; }
+  void await_reduction();
+  void notice_reduction();
+
+  // Says that the running backward pass has added to `.grad`.
+  void note_arrival();
 
   // A gradient that was set by hand is taken to carry `scale`.
   void adopt_gradient(double scale);
@@ -86,6 +106,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   // Returns what is left for autograd to add.
   at::Tensor receive(const at::Tensor& addend);
+  [[nodiscard]] double scale_of_pass() const;
+  // Brings the sum so far to the scale of the pass. One that has to be made gets `type`.
+  void prepare_sum(at::ScalarType type);
   void rescale(double scale);
   void add_with_carry(const at::Tensor& addend);
   // Whether the stand-in's gradient is the one that counts, and the end of that.
@@ -94,6 +117,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void fill_stand_in();
 
   Master master_;
+  std::string name_;
   c10::intrusive_ptr<torch::autograd::Node> accumulator_;
   std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
@@ -101,7 +125,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
   Seen source_;          // The stand-in's gradient counts only while `.grad` is still this.
   Seen settled_;         // The `.grad` at the end of the last step.
+  Seen awaited_;         // The `.grad` at the start of the last scaled pass.
   std::atomic<std::uint64_t> arrivals_ = 0;
+  bool reduced_ = false;
   bool pending_ = false;
   bool handed_out_ = false;
   bool lent_ = false;

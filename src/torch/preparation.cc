@@ -75,6 +75,7 @@ void convert_weights(std::span<const Site> sites, const Options& options) {
   }
   allocator::install();
   for (const Site& site : sites) {
+    if (site.parameter->name().empty()) site.parameter->set_name(site.path);
     site.parameter->master().convert(types[site.parameter.get()]);
     // They are small, and PyTorch cannot add two of them in fp16.
     if (site.sparse) use_fp32_gradients(site.parameter->weight());

@@ -10,9 +10,10 @@
 #include <limits>
 #include <unordered_set>
 
-#include "kernels/gradients.h"
 #include "mezzo/error.h"
+#include "torch/devices.h"
 #include "torch/tensors.h"
+#include "torch/warnings.h"
 
 namespace mezzo {
 namespace {
@@ -33,31 +34,6 @@ at::Tensor general_sum_of_squares(const Gradient& gradient) {
       .square();
 }
 
-double sum_of_squares(std::span<Parameter* const> parameters) {
-  const NoAutocast no_autocast;
-  std::vector<kernels::ScaledGradient> spans;
-  std::unordered_map<at::Device, std::vector<at::Tensor>> others;
-  for (const Parameter* parameter : parameters) {
-    if (parameter->overflowed()) return std::numeric_limits<double>::infinity();
-    const Gradient gradient = parameter->gradient();
-    if (!gradient.values.defined()) continue;
-    if (fits_span(gradient.values)) {
-      spans.push_back({.values = const_span(gradient.values), .multiplier = gradient.multiplier});
-    } else {
-      others[gradient.values.device()].push_back(general_sum_of_squares(gradient));
-    }
-  }
-  double sum = kernels::scan_gradients(spans, torch_threads());
-  for (const auto& [device, sums] : others) sum += at::stack(sums).sum().item<double>();
-  return sum;
-}
-
-std::vector<Parameter*> pointers_to(const Parameters& parameters) {
-  std::vector<Parameter*> pointers;
-  for (const auto& parameter : parameters) pointers.push_back(parameter.get());
-  return pointers;
-}
-
 // Whether they have gradients, but only ones that a step has used already.
 bool is_spent(const Parameters& parameters) {
   const auto has_gradient = [](const auto& p) { return p->gradient().values.defined(); };
@@ -65,7 +41,22 @@ bool is_spent(const Parameters& parameters) {
          std::ranges::any_of(parameters, has_gradient);
 }
 
-void require_scaled(std::span<Parameter* const> parameters) {
+// The last ones come first: an overflow spreads from its source towards the model's inputs.
+std::string name_overflowed(const Parameters& parameters) {
+  constexpr size_t kMostNames = 5;
+  std::string names;
+  size_t count = 0;
+  for (size_t i = parameters.size(); i-- > 0;) {
+    if (std::isfinite(sum_of_squares({parameters[i]})) || count++ >= kMostNames) continue;
+    const std::string& name = parameters[i]->name();
+    names += std::format("{}{}", count > 1 ? ", " : ": ",
+                         name.empty() ? std::format("number {}", i) : name);
+  }
+  return std::format("{} of {} parameters{}{}", count, parameters.size(), names,
+                     count > kMostNames ? " and more" : "");
+}
+
+void require_scaled(const Parameters& parameters) {
   if (std::ranges::none_of(parameters, &Parameter::arrived_unscaled)) return;
   throw TrainingError(
       "backward was called on a loss that was not scaled for this optimizer, so small gradients "
@@ -73,7 +64,36 @@ void require_scaled(std::span<Parameter* const> parameters) {
       "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches");
 }
 
+// The reducers finish in callbacks of their own, and that of a static graph queues one more.
+void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [callback = std::move(callback), rounds] {
+        rounds == 0 ? callback() : queue_after_reducers(callback, rounds - 1);
+      });
+}
+
 }  // namespace
+
+double sum_of_squares(const Parameters& parameters) {
+  const NoAutocast no_autocast;
+  std::unordered_map<at::Device, std::vector<kernels::ScaledGradient>> spans;
+  std::unordered_map<at::Device, std::vector<at::Tensor>> others;
+  for (const auto& parameter : parameters) {
+    if (parameter->overflowed()) return std::numeric_limits<double>::infinity();
+    const Gradient gradient = parameter->gradient();
+    if (!gradient.values.defined()) continue;
+    if (fits_step(gradient.values)) {
+      spans[gradient.values.device()].push_back(
+          {.values = const_span(gradient.values), .multiplier = gradient.multiplier});
+    } else {
+      others[gradient.values.device()].push_back(general_sum_of_squares(gradient));
+    }
+  }
+  double sum = 0;
+  for (const auto& [device, gradients] : spans) sum += step_kernels(device).scan(gradients);
+  for (const auto& [device, sums] : others) sum += at::stack(sums).sum().item<double>();
+  return sum;
+}
 
 StepControl::StepControl(const Options& options, size_t members)
     : scaler_(scaler_settings(options)),
@@ -113,35 +133,48 @@ void StepControl::expect_scale(double scale) {
   }
 }
 
-void StepControl::begin_backward(double scale) {
+Parameters StepControl::reduced_parameters() {
   const std::scoped_lock lock(mutex_);
-  if (running_passes_++ == 0) arrivals_before_backward_ = arrivals();
-  scale_by_hand_ = scale;
-  expect_scale(scale);
+  Parameters reduced;
+  for (const Member& member : members_) {
+    std::ranges::copy_if(member.parameters, std::back_inserter(reduced), &Parameter::reduced);
+  }
+  return reduced;
+}
+
+void StepControl::begin_backward(double scale) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (running_passes_++ == 0) arrivals_before_backward_ = arrivals();
+    scale_by_hand_ = scale;
+    expect_scale(scale);
+  }
+  for (const auto& parameter : reduced_parameters()) parameter->await_reduction();
 }
 
 void StepControl::end_backward() {
+  for (const auto& parameter : reduced_parameters()) parameter->notice_reduction();
   const std::scoped_lock lock(mutex_);
   if (--running_passes_ > 0) return;
   if (arrivals() != arrivals_before_backward_) scale_by_hand_ = 1;
   expect_scale(0);
 }
 
-Verdict StepControl::inspect(size_t member) {
+Verdict StepControl::inspect(size_t member, const Measure& measure) {
   // A backward pass that threw did not say that it was over.
   running_passes_ = 0;
   expect_scale(0);
-  std::vector<Parameter*> parameters;
+  Parameters parameters;
   std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
   for (const Member& other : members_) {
     adopt_gradients(other);
     if (&other != &members_.at(member) && is_spent(other.parameters)) continue;
     for (const auto& parameter : other.parameters) {
-      if (seen.insert(parameter.get()).second) parameters.push_back(parameter.get());
+      if (seen.insert(parameter.get()).second) parameters.push_back(parameter);
     }
   }
   if (scales()) require_scaled(parameters);
-  const double norm = std::sqrt(sum_of_squares(parameters));
+  const double norm = std::sqrt(measure ? measure(parameters) : sum_of_squares(parameters));
   // The constant is clip_grad_norm_'s.
   const double clip = max_grad_norm_ ? std::min(1.0, *max_grad_norm_ / (norm + 1e-6)) : 1;
   return {.finite = std::isfinite(norm), .norm = norm, .clip = clip};
@@ -153,12 +186,19 @@ void StepControl::conclude(size_t member, const Verdict& verdict) {
   scale_by_hand_ = 1;
   ++steps_;
   scaler_.update(!verdict.finite);
+  if (scaler_.is_stuck()) {
+    Parameters all;
+    for (const Member& other : members_) {
+      std::ranges::copy(other.parameters, std::back_inserter(all));
+    }
+    overflowed_ = name_overflowed(all);
+  }
   for (Member& other : members_) other.stepped = is_spent(other.parameters);
   members_.at(member).stepped = true;
   for (const auto& backup : backups_) verdict.finite ? backup->commit() : backup->roll_back();
 }
 
-Verdict StepControl::judge(size_t member) {
+Verdict StepControl::judge(size_t member, const Measure& measure) {
   if (!members_.at(member).stepped) {
     adopt_gradients(members_[member]);
     if (arrivals() == judged_arrivals_) {
@@ -166,13 +206,13 @@ Verdict StepControl::judge(size_t member) {
       return verdict_;
     }
   }
-  conclude(member, inspect(member));
+  conclude(member, inspect(member, measure));
   return verdict_;
 }
 
 void StepControl::finish(size_t member) {
   forget_gradients(member);
-  scaler_.require_progress();
+  if (const auto warning = scaler_.check_progress(overflowed_)) warn(*warning);
 }
 
 void StepControl::forget_gradients(size_t member) {
@@ -180,17 +220,17 @@ void StepControl::forget_gradients(size_t member) {
 }
 
 std::vector<at::Tensor> StepControl::master_params(size_t member) {
-  const std::vector<Parameter*> own = pointers_to(parameters(member));
+  const Parameters own = parameters(member);
   if (scales()) require_scaled(own);
   adopt_gradients(members_[member]);
   scale_by_hand_ = 1;
   // Clipping by value would hide an overflow from the step.
   if (!std::isfinite(sum_of_squares(own))) {
-    for (Parameter* parameter : own) parameter->mark_overflow();
+    for (const auto& parameter : own) parameter->mark_overflow();
   }
   std::vector<at::Tensor> tensors;
   tensors.reserve(own.size());
-  for (Parameter* parameter : own) tensors.push_back(parameter->unscale());
+  for (const auto& parameter : own) tensors.push_back(parameter->unscale());
   return tensors;
 }
 
@@ -229,8 +269,7 @@ at::Tensor scale_loss(const at::Tensor& loss,
       const std::shared_ptr<StepControl> control = target.lock();
       if (!control) continue;
       control->begin_backward(scale);
-      torch::autograd::Engine::get_default_engine().queue_callback(
-          [control] { control->end_backward(); });
+      queue_after_reducers([control] { control->end_backward(); });
     }
   });
   return scaled;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/loss_scaler.h"
@@ -22,6 +24,12 @@ struct Verdict {
   double norm = 0;
   double clip = 1;  // Brings the norm within `max_grad_norm`.
 };
+
+// Of the true gradients in this process. It is finite exactly if none has overflowed.
+double sum_of_squares(const Parameters& parameters);
+
+// Takes the place of `sum_of_squares` where several processes have to reach one verdict.
+using Measure = std::function<double(const Parameters&)>;
 
 // One loss scale, one decision to skip and one norm, for the optimizers that were prepared
 // together. Those are its members, numbered from 0. Each step of one goes: `judge`, then the
@@ -44,11 +52,11 @@ class StepControl {
 
   // Scans this member's gradients and all others that wait for a step, and moves the scale,
   // unless another member has just done so.
-  Verdict judge(std::size_t member);
+  Verdict judge(std::size_t member, const Measure& measure = {});
   // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
-  [[nodiscard]] Verdict inspect(std::size_t member);
+  [[nodiscard]] Verdict inspect(std::size_t member, const Measure& measure = {});
   void conclude(std::size_t member, const Verdict& verdict);
-  // Throws TrainingError if steps have been skipped for too long.
+  // Warns of a run of skipped steps, and throws TrainingError if it has gone on for too long.
   void finish(std::size_t member);
 
   // To be called after the member's gradients were cleared.
@@ -76,6 +84,7 @@ class StepControl {
   void expect_scale(double scale);
   void adopt_gradients(const Member& member) const;
   [[nodiscard]] std::uint64_t arrivals() const;
+  Parameters reduced_parameters();
 
   LossScaler scaler_;
   std::optional<double> max_grad_norm_;
@@ -83,6 +92,7 @@ class StepControl {
   std::vector<Member> members_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   Verdict verdict_;
+  std::string overflowed_;  // The parameters at fault, while the scaler is stuck.
   std::uint64_t judged_arrivals_ = 0;
   std::mutex mutex_;
   int running_passes_ = 0;

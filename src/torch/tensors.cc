@@ -27,9 +27,9 @@ at::Tensor widen(const at::Tensor& tensor) {
   return tensor.defined() && is_16_bit(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
 }
 
-bool is_on_host(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         !tensor.is_neg() && !tensor._is_zerotensor() && !at::isTensorSubclassLike(tensor) &&
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
+         !tensor._is_zerotensor() && !at::isTensorSubclassLike(tensor) &&
          !tensor.key_set().has(c10::DispatchKey::Functionalize);
 }
 

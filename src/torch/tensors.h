@@ -24,8 +24,10 @@ inline bool is_16_bit(at::ScalarType type) { return type == at::kHalf || type ==
 // A tensor in fp32 if it has 16 bits, and otherwise itself.
 at::Tensor widen(const at::Tensor& tensor);
 
-// Whether a kernel may read its memory: plain numbers on the CPU, with no one watching the ops.
-bool is_on_host(const at::Tensor& tensor);
+// Whether a kernel on its device may read its memory: plain numbers, with no one watching the ops.
+bool is_plain(const at::Tensor& tensor);
+
+inline bool is_on_host(const at::Tensor& tensor) { return tensor.is_cpu() && is_plain(tensor); }
 
 // On the host, in a type that the kernels know, and without gaps or overlap.
 bool fits_span(const at::Tensor& tensor);

@@ -2,11 +2,13 @@
 
 #include "kernels/update.h"
 
+#include <gmock/gmock.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
 #include "../kernels/targets.h"
+#include "torch/devices.h"
 #include "torch/tensors.h"
 
 namespace mezzo::kernels {
@@ -130,6 +132,32 @@ TEST_P(FusedUpdate, ResultsDoNotDependOnTheThreads) {
   const Storage storage = {.weights = Dtype::bf16, .has_master = false, .gradients = Dtype::bf16};
   EXPECT_TRUE(train(Adam{.lr = 0.01}, storage, 1)
                   .visible.equal(train(Adam{.lr = 0.01}, storage, 3).visible));
+}
+
+// The warning, or nothing if they pass.
+std::string fault_of(const StepKernels& candidates) {
+  struct : c10::WarningHandler {
+    void process(const c10::Warning& warning) override { message = warning.msg(); }
+    std::string message;
+  } handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  const bool passed = passes_trial(at::kCPU, candidates);
+  EXPECT_EQ(passed, handler.message.empty());
+  return handler.message;
+}
+
+TEST(TheTrialOfADevice, PassesRightKernelsAndWarnsOfOthers) {
+  using testing::HasSubstr;
+  const auto [scan, update] = step_kernels(at::kCPU);
+  EXPECT_EQ(fault_of({.scan = scan, .update = update}), "");
+  const auto all_but_one = [&](auto updates) { update(updates.subspan(1)); };
+  EXPECT_THAT(fault_of({.scan = scan, .update = all_but_one}), HasSubstr("on cpu (their results"));
+  for (const double factor : {1.001, std::nan("")}) {
+    const auto wrong = [&](auto gradients) { return scan(gradients) * factor; };
+    EXPECT_THAT(fault_of({.scan = wrong, .update = update}), HasSubstr("differ"));
+  }
+  const auto refused = [](auto /*updates*/) { throw std::runtime_error("the driver is old"); };
+  EXPECT_THAT(fault_of({.scan = scan, .update = refused}), HasSubstr("(the driver is old)"));
 }
 
 }  // namespace

@@ -1,0 +1,208 @@
+#include <ATen/ops/zeros.h>
+#include <pybind11/functional.h>
+
+#include "bindings/torch_parts.h"
+#include "torch/fused_step.h"
+#include "torch/preparation.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+namespace {
+
+void bind_options(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init([](int level, Dtype dtype, const Policy& policy,
+                       std::optional<LossScale> loss_scale, std::optional<double> max_grad_norm,
+                       std::optional<Dtype> grad_dtype) {
+        Options options = {.level = static_cast<Level>(level),
+                           .dtype = dtype,
+                           .policy = policy,
+                           .loss_scale = loss_scale,
+                           .max_grad_norm = max_grad_norm,
+                           .grad_dtype = grad_dtype};
+        validate(options);
+        return options;
+      }));
+  py::class_<Site>(module, "Site")
+      .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
+  module.def("require_fp16_range", &require_fp16_range);
+  module.def("convert_weights", [](const std::vector<Site>& sites, const Options& options) {
+    convert_weights(sites, options);
+  });
+}
+
+void bind_parameter(py::module_& module) {
+  py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
+      .def(py::init<at::Tensor, bool>())
+      .def_property_readonly("weight", &Parameter::weight)
+      .def("is_of", [](const Parameter& p, const at::Tensor& t) { return p.weight().is_same(t); })
+      .def_property_readonly("moment_type", &moment_type)
+      .def_property("name", &Parameter::name, &Parameter::set_name)
+      .def_property("reduced", &Parameter::reduced, &Parameter::set_reduced)
+      .def("note_arrival", &Parameter::note_arrival)
+      .def("settle", &Parameter::settle)
+      .def("value", [](Parameter& p) { return p.master().value(); })
+      .def("load", [](Parameter& p, const at::Tensor& values) { p.master().load(values); })
+      .def("hidden", [](Parameter& p) { return p.master().hidden(); })
+      .def("restore_hidden",
+           [](Parameter& p, const at::Tensor& t) { p.master().restore_hidden(t); })
+      .def("lend_stand_in", &Parameter::lend_stand_in)
+      .def("take_back_stand_in", &Parameter::take_back_stand_in)
+      .def(py::pickle(
+          [](Parameter& p) {
+            return py::make_tuple(p.weight(), p.master().exact(), p.master().hidden());
+          },
+          [](const py::tuple& state) {
+            auto p =
+                std::make_shared<Parameter>(state[0].cast<at::Tensor>(), state[1].cast<bool>());
+            if (!state[2].is_none()) p->master().adopt_hidden(state[2].cast<at::Tensor>());
+            return p;
+          }));
+  module.def("round_at_random", &round_at_random);
+  py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
+      .def(py::init())
+      .def("show", &BufferBackup::show)
+      .def("clear", &BufferBackup::clear);
+}
+
+kernels::UpdateRule rule_of(const py::dict& group, bool is_adam) {
+  // Through float(), because a learning rate may be a tensor.
+  const auto number = [](const py::object& value) { return py::float_(value).cast<double>(); };
+  const auto flag = [&](const char* key) { return py::bool_(group[key]).cast<bool>(); };
+  if (!is_adam) {
+    return kernels::Sgd{.lr = number(group["lr"]),
+                        .momentum = number(group["momentum"]),
+                        .dampening = number(group["dampening"]),
+                        .weight_decay = number(group["weight_decay"]),
+                        .nesterov = flag("nesterov"),
+                        .maximize = flag("maximize")};
+  }
+  const py::sequence betas = group["betas"];
+  return kernels::Adam{.lr = number(group["lr"]),
+                       .beta1 = number(betas[0]),
+                       .beta2 = number(betas[1]),
+                       .eps = number(group["eps"]),
+                       .weight_decay = number(group["weight_decay"]),
+                       .decoupled_weight_decay = flag("decoupled_weight_decay"),
+                       .amsgrad = flag("amsgrad"),
+                       .maximize = flag("maximize")};
+}
+
+// Adds one parameter, whose state is a dict with torch.optim's keys. Returns its step counter.
+at::Tensor add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
+                      const py::dict& state) {
+  constexpr std::array kAdamKeys = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  const bool is_adam = std::holds_alternative<kernels::Adam>(rule);
+  const auto key = [&](size_t i) { return is_adam ? kAdamKeys.at(i) : "momentum_buffer"; };
+  const auto stored = [&](const char* name) {
+    return state.contains(name) && !state[name].is_none() ? state[name].cast<at::Tensor>()
+                                                          : at::Tensor();
+  };
+  FusedStep::Moments moments;
+  for (size_t i = 0; i < count_moments(rule); ++i) moments.at(i) = stored(key(i));
+  at::Tensor counter;
+  if (is_adam) {
+    counter = stored("step");
+    // With `fused=True` a checkpoint puts it on the GPU, where each look at it would wait.
+    counter = counter.defined() ? counter.cpu() : at::zeros({}, at::kFloat);
+  }
+  const std::int64_t had_moment = moments[0].defined() ? 1 : 0;
+  step.add(index, rule, moments, is_adam ? counter.item<std::int64_t>() : had_moment);
+  if (is_adam) state["step"] = counter;
+  for (size_t i = 0; i < count_moments(rule); ++i) state[key(i)] = moments.at(i);
+  return counter;
+}
+
+// The step of a torch.optim SGD, Adam or AdamW, whose parameters are the member's in order.
+// None takes the place of one that another process updates.
+void fused_step(const StepControl& control, size_t member, const Verdict& verdict,
+                const py::object& optimizer, bool is_adam) {
+  FusedStep step(control, member, verdict);
+  const py::object states = optimizer.attr("state");
+  std::vector<at::Tensor> counters;
+  size_t next = 0;
+  for (const py::handle group : optimizer.attr("param_groups")) {
+    const kernels::UpdateRule rule = rule_of(group.cast<py::dict>(), is_adam);
+    for (const py::handle weight : group["params"]) {
+      const size_t index = next++;
+      if (weight.is_none()) continue;
+      if (!control.parameters(member).at(index)->gradient().values.defined()) continue;
+      const py::dict state = count_moments(rule) == 0 ? py::dict() : py::dict(states[weight]);
+      counters.push_back(add_update(step, index, rule, state));
+    }
+  }
+  const py::gil_scoped_release release;
+  step.run();
+  for (const at::Tensor& counter : counters) {
+    if (counter.defined()) counter.fill_(counter.item<double>() + 1);
+  }
+}
+
+py::dict state_as_dict(const StepControl& control) {
+  const auto [scaler, steps] = control.state();
+  return py::dict(py::arg("version") = kCheckpointVersion, py::arg("scale") = scaler.scale,
+                  py::arg("clean_steps") = scaler.clean_steps,
+                  py::arg("skips_at_floor") = scaler.skips_at_floor,
+                  py::arg("skipped_steps") = scaler.skipped_steps,
+                  py::arg("skipped") = scaler.skipped, py::arg("scales") = scaler.scales,
+                  py::arg("steps") = steps);
+}
+
+StepControl::State state_from_dict(const py::dict& stored) {
+  require_checkpoint_version(stored["version"].cast<std::int64_t>());
+  const StepControl::State state = {
+      .scaler = {.scale = stored["scale"].cast<double>(),
+                 .clean_steps = stored["clean_steps"].cast<std::int64_t>(),
+                 .skips_at_floor = stored["skips_at_floor"].cast<std::int64_t>(),
+                 .skipped_steps = stored["skipped_steps"].cast<std::int64_t>(),
+                 .skipped = stored["skipped"].cast<bool>(),
+                 .scales = stored["scales"].cast<bool>()},
+      .steps = stored["steps"].cast<std::int64_t>()};
+  validate(state.scaler);
+  return state;
+}
+
+void bind_step_control(py::module_& module) {
+  py::class_<Verdict>(module, "Verdict")
+      .def_readonly("finite", &Verdict::finite)
+      .def_readonly("clip", &Verdict::clip);
+  py::class_<StepControl::State>(module, "ControlState").def(py::init(&state_from_dict));
+  py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
+      .def(py::init<const Options&, size_t>())
+      .def("set_parameters", &StepControl::set_parameters)
+      .def("add_backup", &StepControl::add_backup)
+      .def("judge", &StepControl::judge, py::arg("member"), py::arg("measure") = py::none(),
+           ReleaseGil())
+      .def("inspect", &StepControl::inspect, py::arg("member"), py::arg("measure") = py::none(),
+           ReleaseGil())
+      .def("conclude", &StepControl::conclude)
+      .def("finish", &StepControl::finish)
+      .def("forget_gradients", &StepControl::forget_gradients)
+      .def("master_params", &StepControl::master_params, ReleaseGil())
+      .def("noise_key", &StepControl::noise_key)
+      .def("can_fuse",
+           [](const StepControl& c, size_t member) { return can_fuse(c.parameters(member)); })
+      .def("fused_step", &fused_step)
+      .def("state", &state_as_dict)
+      .def("restore", &StepControl::restore)
+      .def("stats", [](const StepControl& control) {
+        const Stats stats = control.stats();
+        return py::make_tuple(stats.loss_scale, stats.skipped, stats.skipped_steps,
+                              stats.grad_norm);
+      });
+  module.def("sum_of_squares", &sum_of_squares, ReleaseGil());
+  module.def("scale_loss",
+             [](const at::Tensor& loss, const std::vector<std::shared_ptr<StepControl>>& controls) {
+               return scale_loss(loss, controls);
+             });
+}
+
+}  // namespace
+
+void bind_training(py::module_& module) {
+  bind_parameter(module);
+  bind_options(module);
+  bind_step_control(module);
+}
+
+}  // namespace mezzo
