@@ -1,0 +1,228 @@
+"""Mixed precision for transformers' `Trainer` and for Accelerate.
+
+Neither has an interface for another precision engine. But a `Trainer` does nearly all that matters
+through its `Accelerator`, so `enable` stands in for a few methods of those two objects.
+"""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mezzo import _clipping, _optimizer, _pretrained, _recipe
+from mezzo._policy import Policy
+from mezzo._recipe import Recipe, refuse
+from mezzo._training import master_params, stats
+
+__all__ = ["enable"]
+
+_Target = TypeVar("_Target")
+_ATTRIBUTE = "_mezzo"
+_FOLLOW = Policy(rules=[{"class": "follow"}])
+_TURN_OFF = "turn it off, and choose the type with enable(..., dtype=...)"
+
+
+def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
+    """Makes a `transformers.Trainer` or an `accelerate.Accelerator` train with mezzo.
+
+    The options are those of `mezzo.initialize`. Returns its argument. A set-up that mezzo cannot
+    serve is a `ValueError`, and then nothing has changed.
+    """
+    target: Any = trainer_or_accelerator
+    is_trainer = _is_a(target, "transformers.trainer", "Trainer")
+    if not is_trainer and not _is_a(target, "accelerate.accelerator", "Accelerator"):
+        raise TypeError(
+            f"enable takes a transformers.Trainer or an accelerate.Accelerator, but got "
+            f"{type(target).__name__}; for Lightning there is mezzo.lightning.Precision, and for "
+            f"a loop of your own mezzo.initialize"
+        )
+    recipe = Recipe(options)
+    accelerator = target.accelerator if is_trainer else target
+    if is_trainer:
+        _check_trainer(target, recipe)
+    _check_accelerator(accelerator, recipe)
+    for model in [target.model] if is_trainer else accelerator._models:
+        recipe.prepare_model(model)
+    if _ATTRIBUTE not in vars(accelerator):
+        _take_over(accelerator, _ACCELERATOR_METHODS, recipe)
+        _prepare_optimizers(accelerator)
+    if is_trainer and _ATTRIBUTE not in vars(target):
+        _take_over(target, _TRAINER_METHODS, recipe)
+    return trainer_or_accelerator
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    """Without an import: whoever has an instance has imported its class."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _check_trainer(trainer: Any, recipe: Recipe) -> None:
+    args = trainer.args
+    for flag in ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval"):
+        if getattr(args, flag):
+            refuse(f"a Trainer with {flag}=True", _TURN_OFF)
+    for flag, name in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
+        if getattr(args, flag):
+            refuse(name, _recipe.USE_DDP)
+    if args.n_gpu > 1:
+        refuse(f"DataParallel over {args.n_gpu} GPUs", "choose one with CUDA_VISIBLE_DEVICES")
+    recipe.check_clipping("TrainingArguments.max_grad_norm", args.max_grad_norm)
+    if trainer.optimizer is not None:
+        recipe.check_optimizers([_optimizer.unwrapped(trainer.optimizer)])
+    elif trainer.optimizer_cls_and_kwargs is not None:
+        recipe.check_optimizer_name(getattr(trainer.optimizer_cls_and_kwargs[0], "__name__", ""))
+    else:
+        recipe.check_optimizer_name(getattr(args.optim, "value", args.optim))
+
+
+def _check_accelerator(accelerator: Any, recipe: Recipe) -> None:
+    kind = accelerator.distributed_type.value
+    if kind not in {"NO", "MULTI_CPU", "MULTI_GPU"}:
+        refuse("DeepSpeed" if kind == "DEEPSPEED" else kind, _recipe.USE_DDP)
+    if (mesh := accelerator.parallelism_config) and mesh.non_data_parallel_size > 1:
+        refuse("tensor, context or sequence parallelism", _recipe.USE_DDP)
+    if accelerator.mixed_precision != "no":
+        refuse(f'Accelerate\'s mixed_precision="{accelerator.mixed_precision}"', _TURN_OFF)
+    if accelerator.state.dynamo_plugin.backend.value != "NO":
+        refuse("torch_compile or dynamo_backend", "turn that off, or write the loop yourself")
+    _recipe.check_device(accelerator.device)
+    recipe.check_optimizers(_optimizers(accelerator))
+    if (earlier := vars(accelerator).get(_ATTRIBUTE)) and earlier.settings != recipe.settings:
+        raise ValueError("mezzo is already enabled here with other options; pass the same again")
+
+
+def _take_over(target: Any, methods: dict[str, Callable[..., Any]], recipe: Recipe) -> None:
+    """Each stand-in gets the object and the method that it replaces, and then the arguments."""
+    for name, stand_in in methods.items():
+        setattr(target, name, functools.partial(stand_in, target, getattr(target, name)))
+    setattr(target, _ATTRIBUTE, recipe)
+
+
+def _recipe_of(target: Any) -> Recipe:
+    recipe: Recipe = getattr(target, _ATTRIBUTE)
+    return recipe
+
+
+def _optimizers(accelerator: Any) -> list[Optimizer]:
+    return [_optimizer.unwrapped(wrapper) for wrapper in accelerator._optimizers]
+
+
+def _prepare_optimizers(accelerator: Any) -> None:
+    _recipe_of(accelerator).prepare_optimizers(_optimizers(accelerator), accelerator._models)
+    for wrapper in accelerator._optimizers:
+        if not vars(wrapper).get("_hears_of_skips"):
+            wrapper._hears_of_skips = True
+            tell = functools.partial(_tell_of_skip, weakref.ref(wrapper))
+            _optimizer.unwrapped(wrapper).register_step_post_hook(tell)
+
+
+def _tell_of_skip(reference: Callable[[], Any], optimizer: Optimizer, *_: object) -> None:
+    """Behind `optimizer_step_was_skipped`, which also holds the schedulers."""
+    if (wrapper := reference()) is not None:
+        wrapper._is_overflow = stats(optimizer).skipped
+
+
+def _prepare(accelerator: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    optimizers = [_optimizer.unwrapped(each) for each in args if isinstance(each, Optimizer)]
+    _recipe_of(accelerator).check_optimizers(optimizers)  # Before any model is changed.
+    return own(*args, **kwargs)
+
+
+def _prepare_model(accelerator: Any, own: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    _recipe_of(accelerator).prepare_model(model)
+    prepared = own(model, *args, **kwargs)
+    _prepare_optimizers(accelerator)
+    return prepared
+
+
+def _prepare_optimizer(
+    accelerator: Any, own: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
+    # First, because the wrapper reloads the state, which a plain optimizer would round.
+    _recipe_of(accelerator).prepare_optimizers([_optimizer.unwrapped(optimizer)], [])
+    wrapper = own(optimizer, *args, **kwargs)
+    _prepare_optimizers(accelerator)
+    return wrapper
+
+
+def _backward(accelerator: Any, own: Any, loss: torch.Tensor, **kwargs: Any) -> None:
+    optimizers, models = _optimizers(accelerator), accelerator._models
+    with _recipe.scaled_for(loss, optimizers, models, "accelerator.prepare") as scaled:
+        own(scaled, **kwargs)
+
+
+def _clip_grad_norm(
+    accelerator: Any, own: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> torch.Tensor:
+    return _clipping.clip_norm(_optimizers(accelerator), parameters, max_norm, norm_type)
+
+
+def _clip_grad_value(accelerator: Any, own: Any, parameters: Any, clip_value: float) -> None:
+    _clipping.clip_value(_optimizers(accelerator), parameters, clip_value)
+
+
+def _unscale_gradients(accelerator: Any, own: Any, optimizer: Any = None) -> None:
+    given = accelerator._optimizers if optimizer is None else optimizer
+    optimizers = _optimizer.listed(given, Optimizer, "optimizer")
+    if any(map(_recipe.has_fp16_weights, optimizers)):
+        refuse(
+            "unscale_gradients on fp16 weights",
+            "their .grad cannot hold a true gradient; use accelerator.clip_grad_norm_ or "
+            "mezzo.master_params(optimizer)",
+        )
+    for each in optimizers:
+        master_params(each)
+
+
+def _autocast(accelerator: Any, own: Any, autocast_handler: Any = None) -> Any:
+    handler = autocast_handler or accelerator.autocast_handler
+    if handler is not None and not handler.enabled:
+        return torch.autocast(accelerator.device.type, enabled=False)
+    return _recipe_of(accelerator).region()
+
+
+def _get_state_dict(accelerator: Any, own: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with _pretrained.in_fp32(model):
+        return own(model, *args, **kwargs)
+
+
+def _save_model(trainer: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    with _pretrained.in_fp32(trainer.model):
+        return own(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _around_loss(trainer: Any, own: Any) -> Iterator[None]:
+    """A `compute_loss` of the user's stays in fp32, but may read the 16-bit weights."""
+    with own(), _recipe_of(trainer).region(_FOLLOW):
+        yield
+
+
+def _log(trainer: Any, own: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+    if "grad_norm" in logs:
+        logs.update(_recipe.step_metrics(trainer.optimizer))
+    return own(logs, *args, **kwargs)
+
+
+_ACCELERATOR_METHODS: dict[str, Callable[..., Any]] = {
+    "prepare": _prepare,
+    "prepare_model": _prepare_model,
+    "prepare_optimizer": _prepare_optimizer,
+    "backward": _backward,
+    "clip_grad_norm_": _clip_grad_norm,
+    "clip_grad_value_": _clip_grad_value,
+    "unscale_gradients": _unscale_gradients,
+    "autocast": _autocast,
+    "get_state_dict": _get_state_dict,
+}
+_TRAINER_METHODS: dict[str, Callable[..., Any]] = {
+    "save_model": _save_model,
+    "compute_loss_context_manager": _around_loss,
+    "log": _log,
+}
