@@ -1,0 +1,49 @@
+"""What a graph depends on, beyond what torch knows of. Guards call these before each run."""
+
+import hashlib
+import importlib.metadata
+from typing import Any
+
+from mezzo._core import Dtype
+from mezzo._extension import native
+from mezzo._scopes import ScopeTracker
+
+
+def region() -> tuple[Any, ...]:
+    """Equal wherever ops are cast alike, so that the layers of a model can share a graph."""
+    current = native.current_region()
+    if current is None:
+        return ()
+    policy = current.policy
+    return (
+        current.dtype.name,
+        policy.toml,
+        native.scope_class(policy, current.scope),
+        current.binds_models,
+        native.in_backward(),
+        *routes(),
+    )
+
+
+def surroundings() -> tuple[Any, ...]:
+    """`region`, and what decides the regions that a graph enters itself."""
+    around = region()
+    if not around:
+        return around
+    tracker = ScopeTracker.active()
+    return (*around, bool(native.current_model()), tracker and id(tracker.root))
+
+
+def routes() -> tuple[bool, bool]:
+    return native.widens(Dtype.bf16), native.widens(Dtype.fp16)
+
+
+def scope() -> str:
+    current = native.current_region()
+    return "" if current is None else current.scope
+
+
+def cache_tag() -> str:
+    """The version stands for the built-in policy and the routes."""
+    facts = (importlib.metadata.version("mezzo"), region(), routes())
+    return f"mezzo-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
