@@ -8,7 +8,12 @@ from mezzo._policy import Policy
 
 if TYPE_CHECKING:
     from mezzo import allocator as allocator
+    from mezzo import apex as apex
+    from mezzo import hf as hf
+    from mezzo import lightning as lightning
     from mezzo import onnx as onnx
+    from mezzo._diagnose import diagnose
+    from mezzo._export import export
     from mezzo._initialize import initialize
     from mezzo._model_init import model_init
     from mezzo._regions import autocast, fp32
@@ -19,6 +24,8 @@ __all__ = [
     "LossScale",
     "Policy",
     "autocast",
+    "diagnose",
+    "export",
     "fp32",
     "fp32_state_dict",
     "grad",
@@ -29,11 +36,13 @@ __all__ = [
     "stats",
 ]
 
-_SUBMODULES = ("allocator", "onnx")
+_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx")
 
 # These need torch, which is imported when one of them is first asked for.
 _MODULE_OF = {
     "autocast": "_regions",
+    "diagnose": "_diagnose",
+    "export": "_export",
     "fp32": "_regions",
     "fp32_state_dict": "_weights",
     "grad": "_training",

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch.utils.checkpoint
 
+from mezzo._compile import marks
 from mezzo._extension import native
 from mezzo._scopes import ScopeTracker
 
@@ -24,6 +25,7 @@ def _tied_to_region(function: Callable[..., Any]) -> Callable[..., Any]:
     state = native.ThreadState.capture()
     tracker = ScopeTracker.snapshot()
 
+    @marks.passes_through
     def run(*args: Any, **kwargs: Any) -> Any:
         outer = state.resume()
         try:

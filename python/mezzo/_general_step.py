@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from mezzo import _weights
 from mezzo._extension import NARROW, native
 
 if TYPE_CHECKING:
@@ -32,14 +33,15 @@ def may_reevaluate(optimizer: Optimizer) -> bool:
 
 
 def step(state: "OptimizerState", verdict: native.Verdict, kwargs: dict[str, Any]) -> Any:
+    own = state.own_indices()
     caller = native.leave_regions()  # An optimizer's own products are not the model's.
     try:
-        _lend(state, verdict.clip)
+        _lend(state, own, verdict.clip)
         result = state.original_step(**kwargs)
         _take_back(state)
     finally:
         caller.restore()
-        _seat_weights(state)
+        _seat_weights(state, own)
     _narrow_moments(state)
     return result
 
@@ -48,11 +50,11 @@ def step_with_closure(
     state: "OptimizerState", closure: Callable[[], Any], kwargs: dict[str, Any]
 ) -> Any:
     """The weights may move between evaluations, so an overflow in any of them undoes the step."""
-    optimizer, control = state.optimizer, state.control
+    optimizer, own = state.updater, state.own_indices()
     caller = native.ThreadState.capture()
     with torch.enable_grad():
         first_loss = closure()
-    verdict = control.inspect(state.member)
+    verdict = _inspect(state)
     unused_losses = [first_loss]
 
     def evaluate() -> Any:
@@ -60,23 +62,23 @@ def step_with_closure(
         if unused_losses:
             return unused_losses.pop()
         _take_back(state)
-        _seat_weights(state)
+        _seat_weights(state, own)
         inner = caller.resume()
         try:
             with torch.enable_grad():
                 loss = closure()
         finally:
             inner.restore()
-        verdict = control.inspect(state.member)
+        verdict = _inspect(state)
         if not verdict.finite:
             raise _OverflowError
-        _lend(state, verdict.clip)
+        _lend(state, own, verdict.clip)
         return loss
 
     result = first_loss
     if verdict.finite:
-        trained = [p for p in state.parameters if p.weight.requires_grad]
-        values = [(p, p.value().clone()) for p in trained]
+        pairs = zip(state.weights, state.parameters, strict=True)
+        values = [(p, p.value().clone()) for weight, p in pairs if weight.requires_grad]
         states = {weight: copy.deepcopy(entry) for weight, entry in optimizer.state.items()}
         try:
             result = step(state, verdict, {"closure": evaluate, **kwargs})
@@ -85,8 +87,13 @@ def step_with_closure(
                 parameter.load(value)
             optimizer.state.clear()
             optimizer.state.update(states)
-    control.conclude(state.member, verdict)
+    state.control.conclude(state.member, verdict)
     return result
+
+
+def _inspect(state: "OptimizerState") -> native.Verdict:
+    state.show_gradients()
+    return state.control.inspect(state.member, state.ranks.measure())
 
 
 def _seat(optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
@@ -100,22 +107,35 @@ def _seat(optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
                 optimizer.state[new] = optimizer.state.pop(old)
 
 
-def _seat_weights(state: "OptimizerState") -> None:
-    _seat(state.optimizer, [parameter.weight for parameter in state.parameters])
+def _seat_weights(state: "OptimizerState", own: list[int]) -> None:
+    _seat(state.updater, [state.weights[index] for index in own])
 
 
-def _lend(state: "OptimizerState", clip: float) -> None:
-    optimizer = state.optimizer
+def _lend(state: "OptimizerState", own: list[int], clip: float) -> None:
+    optimizer = state.updater
     # State has 16 bits at O3, or if the optimizer made it from weights that had. But another
     # library's optimizer may keep it so on purpose.
     for entry in optimizer.state.values() if descends_from_torch(optimizer) else ():
         for key, value in entry.items():
             if isinstance(value, torch.Tensor) and value.dtype in NARROW:
                 entry[key] = value.float()
-    stand_ins = [parameter.lend_stand_in(clip) for parameter in state.parameters]
-    for stand_in, parameter in zip(stand_ins, state.parameters, strict=True):
-        vars(stand_in).update(vars(parameter.weight))  # Such as a multiplier of the learning rate.
+    _place_counters(optimizer)
+    stand_ins = []
+    for index in own:
+        weight, stand_in = state.weights[index], state.parameters[index].lend_stand_in(clip)
+        # A shard has fp32 already, and its gradient has just been unscaled in place.
+        stand_ins.append(weight if _weights.is_sharded(weight) else stand_in)
+        vars(stand_ins[-1]).update(vars(weight))  # Such as a multiplier of the learning rate.
     _seat(optimizer, stand_ins)
+
+
+def _place_counters(optimizer: Optimizer) -> None:
+    """mezzo's fused step counts on the CPU, and torch's on the weight's device."""
+    for group in optimizer.param_groups if descends_from_torch(optimizer) else ():
+        for weight in group["params"] if group.get("fused") or group.get("capturable") else ():
+            entry = optimizer.state.get(weight, {})
+            if isinstance(entry.get("step"), torch.Tensor):
+                entry["step"] = entry["step"].to(weight.device)
 
 
 def _take_back(state: "OptimizerState") -> None:
@@ -124,7 +144,7 @@ def _take_back(state: "OptimizerState") -> None:
 
 
 def _narrow_moments(state: "OptimizerState") -> None:
-    optimizer = state.optimizer
+    optimizer = state.updater
     if state.settings.exact or not descends_from_torch(optimizer):
         return
     for index, parameter in enumerate(state.parameters):

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mezzo import _model, _optimizer, _weights
+from mezzo import _model, _optimizer, _replicas, _shards, _weights
 from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 from mezzo._loss_scale import LossScaleLike
 from mezzo._policy import PolicyLike
 from mezzo._scopes import join_path, module_paths
@@ -63,13 +63,16 @@ def initialize(  # type: ignore[misc]
         max_grad_norm=max_grad_norm,
         grad_dtype=grad_dtype,
     )
-    roots = _optimizer.listed(models, nn.Module, "models")
+    roots = list(map(_unwrapped, _optimizer.listed(models, nn.Module, "models")))
     given = [] if optimizers is None else _optimizer.listed(optimizers, Optimizer, "optimizers")
     modules = _modules_of(roots)
     fresh = [optimizer for optimizer in given if _optimizer.find_state(optimizer) is None]
     settings = _reconciled(settings, modules, brings_optimizers=bool(given))
     _check_modules(modules, settings)
+    _check_parallelism(modules, settings)
     _check_optimizers(given, fresh, modules, settings)
+    for optimizer in fresh:
+        _optimizer.require_attachable(optimizer, settings)
     _tell_of_widening(modules, settings)  # Warnings may be errors.
 
     _prepare_modules(roots, modules, settings, for_optimizers=bool(fresh))
@@ -84,6 +87,11 @@ def _modules_of(roots: list[nn.Module]) -> dict[nn.Module, str]:
         for path, module in module_paths(root):
             paths.setdefault(module, path)
     return paths
+
+
+def _unwrapped(root: nn.Module) -> nn.Module:
+    """The wrapper is no part of the model, nor of the paths that scope rules match."""
+    return root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
 
 
 def _reconciled(
@@ -112,17 +120,20 @@ def _check_modules(modules: dict[nn.Module, str], settings: Settings) -> None:
             )
         if isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"{place} is TorchScript; initialize the module that it was made from")
-        if (
-            isinstance(module, nn.parallel.DistributedDataParallel)
-            and settings.opt_level in {"O2", "O3"}
-            and _model.state_of(module.module) is None
-        ):
-            raise ValueError(
-                f"{place} is a DistributedDataParallel, which stops reducing gradients when its "
-                f"weights change type; call initialize first, then wrap the model"
-            )
         if any(nn.parameter.is_lazy(weight) for weight in _weights.own_weights(module).values()):
             raise ValueError(f"{place} is lazy and has no weights yet; run one forward pass first")
+
+
+def _check_parallelism(modules: dict[nn.Module, str], settings: Settings) -> None:
+    new = [w for m in modules if _model.state_of(m) is None for w in m.parameters(recurse=False)]
+    narrows = settings.opt_level in {"O2", "O3"}
+    _replicas.require_unwrapped(
+        [w for w in new if w.requires_grad and (narrows or w.dtype in NARROW)]
+    )
+    for wrapper in _replicas.wrappers_of(new):
+        _replicas.require_supported(wrapper)
+    _shards.reshard(modules)
+    _shards.require_supported(modules, settings)
 
 
 def _check_optimizers(
@@ -178,8 +189,12 @@ def _prepare_modules(
         sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         for name, weight in _weights.own_weights(module).items():
             parameters.append(_weights.parameter_of(weight, settings.exact))
-            sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
+            if _weights.is_sharded(weight):
+                parameters[-1].name = parameters[-1].name or join_path(path, name)
+            else:
+                sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
     native.convert_weights(sites, settings.options())
+    _shards.prepare({module: path for module, (_, path) in homes.items()}, settings)
     for module, (home, path) in homes.items():
         _model.attach(module, home, path)
 

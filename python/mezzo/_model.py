@@ -1,15 +1,17 @@
 """Makes each module of a model enter the model's region when it is called."""
 
+import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
 
 from mezzo import _core, _weights
+from mezzo._compile import marks
 from mezzo._dtypes import parse_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._outputs import cast_outputs
@@ -36,11 +38,13 @@ class ModelState:
         self.policy = settings.policy._native
         output = settings.output_dtype
         self.output_dtype = None if output is None else TORCH_DTYPES[parse_dtype(output, "type")]
+        self.facts = (self.dtype.name, self.policy.toml, str(self.output_dtype))
+        self.casts_parts = True  # Whether a submodule that is called directly casts its outputs.
         self.backup = native.BufferBackup()
         self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelState, (self.settings,)
+        return ModelState, (self.settings,), None if self.casts_parts else {"casts_parts": False}
 
 
 class ModuleState:
@@ -60,6 +64,7 @@ class ModuleState:
         self.parameters: dict[str, native.Parameter] = {}
 
     @property
+    @marks.starts_no_graph
     def module(self) -> nn.Module:
         module = self._module()
         if module is None:
@@ -67,6 +72,7 @@ class ModuleState:
         return module
 
     @property
+    @marks.starts_no_graph
     def __wrapped__(self) -> Callable[..., Any]:
         """The module's own `forward`, which is also where `inspect.signature` looks."""
         module = self.module
@@ -76,20 +82,36 @@ class ModuleState:
     def __name__(self) -> str:
         return "forward"
 
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads it before it calls the model, where it gets a proper error."""
+        return self.__wrapped__.__code__
+
+    @marks.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run(self.__wrapped__, args, kwargs)
 
+    @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
         module = self.module
         return self._run(type(module)._call_impl.__get__(module), args, kwargs)
 
+    @marks.passes_through
+    def call_compiled(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """After an earlier `module.compile()`, calls go past `_call_impl`."""
+        return self._run(compiled, args, kwargs)
+
+    @marks.passes_through
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return _eagerly(self._run, function, args, kwargs)
+            if torch.compiler.is_exporting():
+                return self._run_in_export(function, args, kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return self._run_in_graph(function, args, kwargs)
         if native.current_model() != self.model.id:
             return self._run_as_outermost(function, args, kwargs)
-        if self._needs_casts_that_are_off():
+        if self.needs_casts_that_are_off():
             outer = native.enter_following()
         elif native.has_scopes():
             outer = native.enter_scope(self.path)
@@ -100,7 +122,34 @@ class ModuleState:
         finally:
             outer.restore()
 
-    def _needs_casts_that_are_off(self) -> bool:
+    def _run_in_graph(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """See Note [Regions under torch.compile]."""
+        output_dtype = marks.enter_module(self, self.model)
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            marks.leave()
+        return output if output_dtype is None else cast_outputs(output, output_dtype)
+
+    def facts(self) -> tuple[Any, ...]:
+        """Modules of one class that agree in these can share a compiled graph."""
+        model = self.model
+        return (
+            model.facts,
+            native.scope_class(model.policy, self.path),
+            bool(self.path) and not model.casts_parts,
+            native.current_model() == model.id,
+        )
+
+    def _run_in_export(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if state_of(self.module) is self:
+            raise RuntimeError(
+                "torch.export cannot follow mezzo's casts; use mezzo.export(model, args, path)"
+            )
+        return function(*args, **kwargs)  # Detached, but someone's wrapper of `forward` has it.
+
+    @marks.starts_no_graph
+    def needs_casts_that_are_off(self) -> bool:
         """`with torch.autocast(enabled=False): layer(x.float())` counts on fp32 weights."""
         if torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda"):
             return False
@@ -110,26 +159,54 @@ class ModuleState:
             for weight in _weights.own_weights(self.module).values()
         )
 
+    @marks.passes_through
     def _run_as_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        model = self.model
-        caller_casts = native.current_model() and torch.is_autocast_enabled("cpu")
-        trains = bool(model.optimizers) and _leads_to_backward()
+        output_dtype = self.output_dtype_here()
+        trains = self.leads_to_backward()
         if trains:
-            for optimizer in model.optimizers:
-                optimizer.take_parameters()
-            self._show_buffers()
-        outer = native.enter_model(model.dtype, model.policy, self.path, model.id)
+            self.before_training_pass()
+        outer = self.enter_model()
         try:
             output = function(*args, **kwargs)
         finally:
             outer.restore()
         if trains:
-            self._show_buffers()
-        if caller_casts or model.output_dtype is None:
-            return output
-        return cast_outputs(output, model.output_dtype)
+            self.after_training_pass()
+        return output if output_dtype is None else cast_outputs(output, output_dtype)
+
+    @marks.starts_no_graph
+    def output_dtype_here(self) -> torch.dtype | None:
+        """What an outermost call that is made now casts its outputs to."""
+        caller_casts = native.current_model() and torch.is_autocast_enabled("cpu")
+        if caller_casts or (self.path and not self.model.casts_parts):
+            return None
+        return self.model.output_dtype
+
+    @staticmethod
+    @marks.starts_no_graph
+    def leads_to_backward() -> bool:
+        # Inside an autograd function, such as a reentrant checkpoint, both kinds of AD are off.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        return torch.is_grad_enabled() or in_function
+
+    @marks.starts_no_graph
+    def enter_model(self) -> native.ThreadState:
+        model = self.model
+        return native.enter_model(model.dtype, model.policy, self.path, model.id)
+
+    @marks.starts_no_graph
+    def before_training_pass(self) -> None:
+        for optimizer in self.model.optimizers:
+            optimizer.take_parameters()
+        self._show_buffers()
+
+    @marks.starts_no_graph
+    def after_training_pass(self) -> None:
+        self._show_buffers()
 
     def _show_buffers(self) -> None:
+        if not self.model.optimizers:
+            return
         for module in self.module.modules():
             if module.training:
                 for name, buffer in module._buffers.items():
@@ -143,18 +220,6 @@ class ModuleState:
 
     def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
         self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
-
-
-@_disable_dynamo
-def _eagerly(function: Callable[..., Any], *args: Any) -> Any:
-    """torch.compile cannot follow a region, so it must leave the module alone."""
-    return function(*args)
-
-
-def _leads_to_backward() -> bool:
-    # Inside an autograd function, such as a reentrant checkpoint, both kinds of AD are off.
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return torch.is_grad_enabled() or in_function
 
 
 def state_of(module: nn.Module) -> ModuleState | None:
@@ -172,12 +237,28 @@ def attach(module: nn.Module, model: ModelState, path: str) -> None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
         module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
         module.__dict__["_call_impl"] = state.call_with_hooks
+        if (compiled := module._compiled_call_impl) is not None:
+            module._compiled_call_impl = functools.partial(state.call_compiled, compiled)
         module.register_load_state_dict_pre_hook(before_load)
     state.model, state.path = model, path
     state.parameters = {
         name: _weights.parameter_of(weight, model.settings.exact)
         for name, weight in _weights.own_weights(module).items()
     }
+
+
+def detach(module: nn.Module) -> None:
+    """Takes the stand-ins away. Whoever calls this has to keep the module's state alive."""
+    state = state_of(module)
+    if state is None:
+        return
+    del module.__dict__[_ATTRIBUTE]
+    module.__dict__.pop("_call_impl", None)
+    own_forward = state._forward
+    if module.__dict__.get("forward") is state:
+        del module.__dict__["forward"]
+        if own_forward is not None:
+            module.__dict__["forward"] = own_forward
 
 
 def before_load(

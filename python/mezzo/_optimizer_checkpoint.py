@@ -1,18 +1,20 @@
 """The masters and the loss scale in an optimizer's `state_dict`. docs/formats.md has the format."""
 
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 
-from mezzo._extension import NARROW, native
+from mezzo import _checkpoint_layout, _weights
+from mezzo._checkpoint_layout import KEY
+from mezzo._dtypes import parse_16_bit_dtype
+from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._general_step import descends_from_torch
 
 if TYPE_CHECKING:
     from mezzo._optimizer import OptimizerState
-
-_KEY = "mezzo"
 
 # The state in torch.optim that has its parameter's shape.
 _ELEMENTWISE = frozenset(
@@ -27,13 +29,18 @@ def attach(state: "OptimizerState") -> None:
     def after_save(optimizer: Optimizer, stored: dict[str, Any]) -> None:
         state.synchronize()
         hidden = enumerate(parameter.hidden() for parameter in state.parameters)
-        stored[_KEY] = state.control.state() | {
-            "shapes": [list(parameter.weight.shape) for parameter in state.parameters],
+        stored[KEY] = state.control.state() | {
+            "shapes": [list(weight.shape) for weight in state.weights],
             "masters": {index: tensor for index, tensor in hidden if tensor is not None},
         }
+        for group in stored["param_groups"]:
+            group.pop(KEY, None)
+        if _checkpoint_layout.is_wanted():
+            _checkpoint_layout.fold(state, stored)
 
     def before_load(optimizer: Optimizer, stored: dict[str, Any]) -> None:
         state.synchronize()
+        _checkpoint_layout.unfold(stored)
         pending[:] = [_Load(state, stored)]
 
     state.optimizer.register_state_dict_post_hook(after_save)
@@ -41,6 +48,48 @@ def attach(state: "OptimizerState") -> None:
     state.optimizer.register_load_state_dict_post_hook(
         lambda _: pending.pop().finish(), prepend=True
     )
+
+
+def warn_of_early_load(optimizer: Optimizer, dtype: str) -> None:
+    """A plain optimizer drops a checkpoint's masters, and casts its state to the weights' type.
+
+    mezzo is not there to see it happen, so this looks for the traces of each.
+    """
+    stepped = {
+        weight: entry
+        for weight, entry in optimizer.state.items()
+        if isinstance(weight, torch.Tensor) and not weight.is_meta and _has_stepped(entry)
+    }
+    moments = (entry[name] for entry in stepped.values() for name in _ELEMENTWISE & entry.keys())
+    if any(getattr(moment, "dtype", None) in NARROW for moment in moments):
+        trace = "its state has only 16 bits"
+    elif _lost_masters(list(stepped), TORCH_DTYPES[parse_16_bit_dtype(dtype)]):
+        trace = f"its weights are rounded to {dtype} and have no masters"
+    else:
+        return
+    warnings.warn(
+        f"the {type(optimizer).__name__} optimizer has taken steps, but {trace}. That is what "
+        f"remains of a checkpoint that was loaded too early; load it after the optimizer has been "
+        f"initialized",
+        stacklevel=4,
+    )
+
+
+def _has_stepped(entry: Any) -> bool:
+    """Adagrad makes its state before the first step."""
+    return isinstance(entry, dict) and bool(entry) and bool(entry.get("step", 1))
+
+
+def _lost_masters(weights: list[torch.Tensor], dtype: torch.dtype) -> bool:
+    """Steps in fp32 leave next to no weight on a 16-bit number. Norms never had 16 bits."""
+    sizes = {True: 0, False: 0}
+    for weight in weights:
+        if _weights.is_sharded(weight):
+            continue
+        if weight.dim() > 1 and weight.numel() >= 32 and weight.dtype in {torch.float32, dtype}:
+            values = _weights.parameter_of(weight, exact=False).value()
+            sizes[bool(values.any()) and values.to(dtype).float().equal(values)] += weight.numel()
+    return sizes[True] > sizes[False]
 
 
 class _Load:
@@ -55,12 +104,13 @@ class _Load:
                 f"this is not an optimizer's state dict: it has the keys {list(stored)[:5]}, "
                 f'not "state" and "param_groups"'
             )
-        if _KEY in stored:
-            self._read_extras(stored[_KEY])
+        if KEY in stored:
+            self._read_extras(stored[KEY])
         self._require_same_groups(stored["param_groups"])
         keys = [key for group in stored["param_groups"] for key in group["params"]]
-        self._entries = {i: stored["state"][k] for i, k in enumerate(keys) if k in stored["state"]}
-        if descends_from_torch(state.optimizer):
+        entries = (stored["state"].get(key) for key in keys)
+        self._entries = {index: entry for index, entry in enumerate(entries) if entry is not None}
+        if descends_from_torch(state.updater):
             for index, entry in self._entries.items():
                 for name in _ELEMENTWISE & entry.keys():
                     if isinstance(entry[name], torch.Tensor):
@@ -76,7 +126,7 @@ class _Load:
             ]
         except (AttributeError, KeyError, RuntimeError, TypeError) as error:
             raise ValueError(
-                f'the "{_KEY}" entry of the optimizer\'s checkpoint is damaged ({error!r}); load '
+                f'the "{KEY}" entry of the optimizer\'s checkpoint is damaged ({error!r}); load '
                 f"another checkpoint, or delete the entry to go on without its masters and scale"
             ) from error
         for index, shape in shapes:
@@ -92,8 +142,8 @@ class _Load:
             )
 
     def _require_shape(self, index: int, shape: Any) -> None:
-        parameters = self._state.parameters
-        here = tuple(parameters[index].weight.shape) if 0 <= index < len(parameters) else None
+        weights = self._state.weights
+        here = tuple(weights[index].shape) if 0 <= index < len(weights) else None
         if tuple(shape) != here:
             found = "the optimizer has no such parameter" if here is None else f"here it has {here}"
             raise ValueError(
@@ -105,10 +155,12 @@ class _Load:
         state = self._state
         # torch has cast the state of each 16-bit weight to 16 bits.
         for index, entry in self._entries.items():
-            weight = state.parameters[index].weight
+            weight = state.weights[index]
             narrow = weight.dtype in NARROW
-            loaded = state.optimizer.state[weight]
-            state.optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
+            loaded = state.updater.state[weight]
+            state.updater.state[weight] = _uncast(loaded, entry if narrow else loaded)
+        if state.updater is not state.optimizer:
+            state.optimizer.state.clear()  # A rounded copy that nothing reads.
         if self._control_state is not None:
             state.control.restore(self._control_state)
         for index, hidden in self._masters.items():

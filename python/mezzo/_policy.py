@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -100,6 +101,14 @@ def as_policy(policy: PolicyLike) -> Policy:
     if isinstance(policy, str | os.PathLike):
         return Policy.load(policy)
     raise TypeError(f"policy must be a mezzo.Policy or a path, but got {type(policy).__name__}")
+
+
+def with_rules(policy: Policy, rules: Iterable[Mapping[str, Any]]) -> Policy:
+    """`policy` with more rules, which win over its own."""
+    keys = tomllib.loads(policy._native.toml)
+    del keys["version"]
+    own = keys.pop("rule", [])
+    return Policy(**keys, rules=[*(own if isinstance(own, list) else [own]), *rules])
 
 
 def _op_name(op: object) -> str:

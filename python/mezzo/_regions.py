@@ -1,18 +1,38 @@
 """Regions: `autocast` and `fp32`."""
 
 import contextlib
+import functools
 import threading
 import warnings
 import weakref
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias, TypeVar, cast
+
+import torch
 
 from mezzo._checkpointing import carry_regions_into_checkpoints
+from mezzo._compile import extend_dynamo, marks
+from mezzo._core import Dtype
 from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._extension import native
 from mezzo._policy import Policy, PolicyLike, as_policy
 from mezzo._scopes import ScopeTracker
 
+F = TypeVar("F", bound=Callable[..., Any])
+_Diversion: TypeAlias = Callable[[Dtype, Policy | None], contextlib.AbstractContextManager[None]]
+
 _checked_policies: weakref.WeakSet[Policy] = weakref.WeakSet()
+
+
+class _Thread(threading.local):
+    # While a model is traced for export, this is entered in place of `autocast` and `fp32`.
+    diversion: _Diversion | None = None
+
+
+thread = _Thread()
+
+# Not on first use, which may be in the middle of a trace.
+extend_dynamo()
 
 
 def prepare_for(policy: Policy) -> None:
@@ -33,12 +53,14 @@ class Region(contextlib.ContextDecorator):
     def _enter(self, exits: contextlib.ExitStack) -> None:
         raise NotImplementedError
 
+    @marks.starts_no_graph
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as exits:
             self._enter(exits)
             self._exits.setdefault(threading.get_ident(), []).append(exits.pop_all())
         return self
 
+    @marks.starts_no_graph
     def __exit__(self, *exception: object) -> None:
         entries = self._exits[threading.get_ident()]
         exits = entries.pop()
@@ -47,30 +69,84 @@ class Region(contextlib.ContextDecorator):
         exits.close()
 
 
-class autocast(Region):  # noqa: N801
+class _CastingRegion(Region, marks.Enterable):
+    """One that a compiled graph can enter too. See Note [Regions under torch.compile]."""
+
+    _dtype: str  # By name, which Dynamo can hold as a constant.
+    _policy: Policy | None
+
+    @marks.passes_through
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        @marks.passes_through
+        def in_region(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(F, in_region)
+
+    @marks.starts_no_graph
+    def __enter__(self) -> Self:
+        if not _in_graph():
+            return super().__enter__()
+        marks.enter_region(self._dtype, self._policy)
+        return self
+
+    @marks.starts_no_graph
+    def __exit__(self, *exception: object) -> None:
+        if _in_graph():
+            marks.leave()
+        else:
+            super().__exit__(*exception)
+
+
+def _in_graph() -> bool:
+    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+
+
+@marks.constant
+def _name_of(dtype: DtypeLike) -> str:
+    return parse_16_bit_dtype(dtype).name
+
+
+class autocast(_CastingRegion):  # noqa: N801
     """A region in which ops on this thread are cast to `dtype` or fp32, as `policy` says.
 
     Scope rules see paths from the outermost module that is called in the region.
     """
 
+    _policy: Policy
+
+    @marks.starts_no_graph
     def __init__(self, dtype: DtypeLike, policy: PolicyLike = None) -> None:
         super().__init__()
-        self._dtype = parse_16_bit_dtype(dtype)
+        self._dtype = _name_of(dtype)
         self._policy = as_policy(policy)
-        prepare_for(self._policy)
+        if not _in_graph():
+            prepare_for(self._policy)
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
-        exits.callback(native.enter_region(self._dtype, self._policy._native).restore)
+        dtype = getattr(Dtype, self._dtype)
+        if thread.diversion is not None:
+            exits.enter_context(thread.diversion(dtype, self._policy))
+            return
+        exits.callback(native.enter_region(dtype, self._policy._native).restore)
         if self._policy._native.has_scopes:
             exits.enter_context(ScopeTracker.inherited_or_new().tracking())
 
 
-class fp32(Region):  # noqa: N801
+class fp32(_CastingRegion):  # noqa: N801
     """A region in which ops on this thread compute in fp32, also those of initialized models."""
 
+    @marks.starts_no_graph
     def __init__(self) -> None:
         super().__init__()
-        carry_regions_into_checkpoints()
+        self._dtype, self._policy = "fp32", None
+        if not _in_graph():
+            carry_regions_into_checkpoints()
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
+        if thread.diversion is not None:
+            exits.enter_context(thread.diversion(Dtype.fp32, None))
+            return
         exits.callback(native.enter_fp32().restore)

@@ -3,10 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
+from mezzo._compile import marks
 from mezzo._extension import native
 
 
@@ -20,48 +23,113 @@ def join_path(module_path: str, name: str) -> str:
     return f"{module_path}.{name}" if module_path else name
 
 
+class _Thread(threading.local):
+    tracker: "ScopeTracker | None" = None
+
+
+_thread = _Thread()
+
+
 class ScopeTracker:
     """Follows the calls of modules that were never initialized, and so do not know their paths."""
 
-    _threads = threading.local()
-
     def __init__(self, paths: dict[nn.Module, str] | None = None) -> None:
         self._paths = paths or {}  # Of the model that is running; empty between models.
+        self._outer: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
+
+    @staticmethod
+    def active() -> "ScopeTracker | None":
+        return _thread.tracker
 
     @classmethod
     def snapshot(cls) -> "ScopeTracker | None":
         """A tracker that takes up where this thread's one stands, if there is one."""
-        active = getattr(cls._threads, "tracker", None)
-        return None if active is None else cls(active._paths)
+        return None if _thread.tracker is None else cls(_thread.tracker._paths)
 
     @classmethod
     def inherited_or_new(cls) -> "ScopeTracker":
         return cls.snapshot() or cls()
 
+    @property
+    def root(self) -> nn.Module | None:
+        return next(iter(self._paths), None)
+
+    def enter(self, module: nn.Module) -> None:
+        self._outer.append((native.ThreadState.capture(), self._paths))
+        self._paths = self._paths or {child: path for path, child in module_paths(module)}
+        if module in self._paths and not native.current_model():
+            native.enter_scope(self._paths[module])
+
+    def leave(self) -> None:
+        if self._outer:
+            state, self._paths = self._outer.pop()
+            state.restore()
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        """Meanwhile a copy is this thread's tracker."""
+        outer, _thread.tracker = _thread.tracker, ScopeTracker(self._paths)
+        try:
+            yield
+        finally:
+            _thread.tracker = outer
+
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        outer_states: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
+        with self.activated(), _hooks.installed():
+            yield
 
-        def enter(module: nn.Module, args: object) -> None:
-            if getattr(self._threads, "tracker", None) is not self:
-                return
-            outer_states.append((native.ThreadState.capture(), self._paths))
-            self._paths = self._paths or {child: path for path, child in module_paths(module)}
-            if module in self._paths and not native.current_model():
-                native.enter_scope(self._paths[module])
 
-        def leave(module: nn.Module, args: object, output: object) -> None:
-            if getattr(self._threads, "tracker", None) is self and outer_states:
-                state, self._paths = outer_states.pop()
-                state.restore()
+def _is_subgraph(module: nn.Module) -> bool:
+    """A part of a compiled graph, which has its scopes in it already."""
+    return "torchdynamo_force_dynamic" in vars(module)
 
-        outer = getattr(self._threads, "tracker", None)
-        self._threads.tracker = self
+
+# Where Dynamo inlines these two, it calls the tracker itself.
+
+
+@marks.starts_no_graph
+def _before_module(module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
+        _thread.tracker.enter(module)
+
+
+@marks.starts_no_graph
+def _after_module(module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
+        _thread.tracker.leave()
+
+
+class _Hooks:
+    """One pair for all trackers, always under the same key, since compiled graphs guard on it."""
+
+    _KEY = -1
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self._count(1)
         try:
-            with (
-                hooks.register_module_forward_pre_hook(enter),
-                hooks.register_module_forward_hook(leave, always_call=True),
-            ):
-                yield
+            yield
         finally:
-            self._threads.tracker = outer
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        tables: tuple[tuple[dict[int, Any], object], ...] = (
+            (hooks._global_forward_pre_hooks, _before_module),
+            (hooks._global_forward_hooks, _after_module),
+            (hooks._global_forward_hooks_always_called, True),
+        )
+        with self._lock:
+            self._users += change
+            for table, value in tables:
+                if self._users:
+                    table[self._KEY] = value
+                else:
+                    table.pop(self._KEY, None)
+
+
+_hooks = _Hooks()

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from mezzo import _weights
 from mezzo._extension import native
 from mezzo._optimizer import listed, state_of
 
@@ -42,7 +43,8 @@ def master_params(optimizer: Optimizer) -> list[torch.Tensor]:
     """
     state = state_of(optimizer)
     state.synchronize()
-    return state.control.master_params(state.member)
+    pairs = zip(state.weights, state.control.master_params(state.member), strict=True)
+    return [weight if _weights.is_sharded(weight) else master for weight, master in pairs]
 
 
 def stats(optimizer: Optimizer) -> Stats:
@@ -62,10 +64,10 @@ def grad(
     if scale == 1 and state_of(optimizer).settings.dtype != "fp16":
         return torch.autograd.grad(outputs, inputs, **kwargs)
     with torch.enable_grad():
-        scaled = tree_map_only(torch.Tensor, lambda output: _widen(output) * scale, outputs)
+        scaled = tree_map_only(torch.Tensor, lambda output: widen(output) * scale, outputs)
     gradients = torch.autograd.grad(scaled, inputs, **kwargs)
-    return tree_map_only(torch.Tensor, lambda gradient: _widen(gradient) / scale, gradients)
+    return tree_map_only(torch.Tensor, lambda gradient: widen(gradient) / scale, gradients)
 
 
-def _widen(tensor: torch.Tensor) -> torch.Tensor:
+def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,10 +1,15 @@
 """A model's weights and their masters: finding, saving and loading them."""
 
+import functools
+import sys
 import weakref
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed import utils as distributed_utils
+from torch.nn.parallel import distributed as data_parallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mezzo._extension import NARROW, native
@@ -20,8 +25,21 @@ def register(parameter: native.Parameter) -> native.Parameter:
 
 
 def parameter_of(weight: torch.Tensor, exact: bool) -> native.Parameter:
-    """The one record of `weight`, however many modules and optimizers share it."""
+    """The one record of `weight`, or of its local part, however many modules share it."""
+    weight = local_part(weight)
     return _by_tensor.get(weight._cdata) or register(native.Parameter(weight, exact))
+
+
+def is_known(weight: torch.Tensor) -> bool:
+    return weight._cdata in _by_tensor
+
+
+def is_sharded(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local_part(value: Any) -> Any:
+    return value._local_tensor if is_sharded(value) else value
 
 
 def own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -32,7 +50,7 @@ def fp32_state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy of `model.state_dict()` with each weight as its exact fp32 master.
 
     Tied weights are one tensor, and buffers keep their type. `model.load_state_dict` takes it
-    back without loss.
+    back without loss. Under FSDP the weights are sharded, as in `model.state_dict()`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp32_state_dict takes a torch.nn.Module, but got {type(model).__name__}")
@@ -47,6 +65,8 @@ def fp32_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def _fp32_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if is_sharded(tensor) and tensor.dtype in NARROW:
+        return tensor.detach().float()
     if isinstance(tensor, nn.Parameter) and tensor.dtype in NARROW:
         return parameter_of(tensor, exact=False).value()
     return tensor.detach().clone()
@@ -82,6 +102,8 @@ def load_weights(
             continue
         if not (stored.is_floating_point() and weight.is_floating_point()):
             continue
+        if is_sharded(stored) or is_sharded(weight):
+            continue
         target = _successor(weight, stored) if assign else weight
         if assign or (target.dtype in NARROW and not target.is_meta):
             loaded[name] = parameter_of(target, exact)
@@ -100,3 +122,41 @@ def _successor(weight: nn.Parameter, stored: torch.Tensor) -> nn.Parameter:
         successor = nn.Parameter(data, weight.requires_grad)
         _successors[weight] = weakref.ref(successor)
     return successor
+
+
+_sync_visible_states = distributed_utils._sync_module_states
+
+
+@functools.wraps(_sync_visible_states)
+def _sync_with_masters(
+    module: nn.Module,
+    process_group: Any,
+    broadcast_bucket_size: int,
+    src: int,
+    params_and_buffers_to_ignore: Container[str],
+    broadcast_buffers: bool = True,
+) -> None:
+    """DistributedDataParallel's broadcast of a model, after which the masters would differ."""
+    ignored = params_and_buffers_to_ignore
+    _sync_visible_states(
+        module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers
+    )
+    parameters = [
+        _by_tensor[weight._cdata]
+        for name, weight in module.named_parameters()
+        if name not in ignored and weight.dtype in NARROW and is_known(weight)
+    ]
+    if not parameters:
+        return
+    has_master = [parameter.hidden() is not None for parameter in parameters]
+    counts = torch.tensor(has_master, dtype=torch.int32, device=parameters[0].weight.device)
+    distributed.all_reduce(counts, group=process_group)
+    for parameter, count in zip(parameters, counts.tolist(), strict=True):
+        if count:
+            values = parameter.value().contiguous()
+            distributed.broadcast(values, group=process_group, group_src=src)
+            parameter.load(values)
+
+
+for _module in (distributed_utils, data_parallel):
+    vars(_module)["_sync_module_states"] = _sync_with_masters

@@ -158,6 +158,7 @@ def test_gradients_arrive_after_a_pass_under_no_grad_in_the_same_region():
     assert layer.weight.grad.tolist() == [[1, 1]]
 
 
+@pytest.mark.filterwarnings("ignore:mezzo has skipped")
 def test_200_nan_losses_change_nothing_and_end_in_an_error(dtype):
     model, optimizer = prepared(mlp(), dtype=dtype)
     train(model, optimizer, range(8))

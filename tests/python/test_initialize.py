@@ -287,10 +287,3 @@ def test_loading_under_inference_mode_leaves_the_model_trainable(dtype):
     before = loss_of(model)
     train(model, optimizer, [0] * 3)
     assert loss_of(model) < before
-
-
-def test_torch_compile_leaves_an_initialized_model_as_it_is():
-    eager, (model, optimizer) = prepared(mlp()), prepared(mlp())
-    train(*eager, range(2))
-    train(torch.compile(model, backend="aot_eager"), optimizer, range(2))
-    assert_identical(snapshot(model, optimizer), snapshot(*eager))

@@ -40,6 +40,32 @@ def test_a_plain_checkpoint_loads_before_or_after_initialize_and_loses_no_bits(b
     assert_identical(optimizer.state_dict()["state"], stored_optimizer["state"])
 
 
+@pytest.mark.parametrize("exact", [False, True], ids=["state_dict", "fp32_state_dict"])
+def test_masters_that_a_plain_optimizer_has_dropped_are_missed_aloud(exact, dtype):
+    saved, saved_optimizer = prepared(mlp(), dtype=dtype, loss_scale=8)
+    train(saved, saved_optimizer, range(2))
+    model = mlp(seed=1)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model.load_state_dict(mezzo.fp32_state_dict(saved) if exact else saved.state_dict())
+    optimizer.load_state_dict(saved_optimizer.state_dict())
+    if not exact:
+        with pytest.warns(UserWarning, match="have no masters.*load it after"):
+            mezzo.initialize(model, optimizer, dtype=dtype)
+        model.load_state_dict(saved.state_dict())
+        optimizer.load_state_dict(saved_optimizer.state_dict())
+    mezzo.initialize(model, optimizer, dtype=dtype)
+    assert_identical(mezzo.fp32_state_dict(model), mezzo.fp32_state_dict(saved))
+
+
+def test_state_that_a_plain_optimizer_has_rounded_is_missed_aloud(dtype):
+    model = mezzo.initialize(mlp(), dtype=dtype)
+    mezzo.initialize(model, torch.optim.Adagrad(model.parameters()), dtype=dtype)  # Has no steps.
+    optimizer = torch.optim.NAdam(model.parameters())
+    optimizer.load_state_dict(plain_run()[1])
+    with pytest.warns(UserWarning, match="state has only 16 bits.*load it after"):
+        mezzo.initialize(model, optimizer, dtype=dtype)
+
+
 def test_plain_pytorch_opens_what_mezzo_saved(dtype):
     model, optimizer = prepared(mlp(), dtype=dtype, loss_scale=8)
     train(model, optimizer, range(3))

@@ -1,0 +1,377 @@
+"""DDP, ZeRO and FSDP2 against one process of plain PyTorch. This file is the ranks' script too."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import signal
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import distributed, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import mezzo
+import ranks
+from toys import FIXTURES, Weight, assert_identical, backward, mlp, prepared, relative_error, step
+
+SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
+ADAM = functools.partial(torch.optim.AdamW, lr=1e-2)
+NADAM = functools.partial(torch.optim.NAdam, lr=1e-2)  # Takes the general step.
+SCALE = mezzo.LossScale(init_scale=1024, growth_interval=3)
+OVERFLOW, STEPS, LIMIT = 2, 6, 0.5
+
+
+class Net(nn.Module):
+    """Of odd sizes, with a branch for only the first row of the global batch."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.body, self.branch = mlp(seed, width=15), nn.Linear(8, 1)
+
+    def forward(self, x, first):
+        loss = (self.body(x) - x[:, :4].sin()).square().mean()
+        return loss if first is None else loss + first * self.branch(x[:1]).square().sum()
+
+
+def batch(seed):
+    return torch.randn(12, 8, generator=torch.Generator().manual_seed(seed))
+
+
+def local_loss(model, seed, unused=False):
+    rank, count = distributed.get_rank(), distributed.get_world_size()
+    first = count if rank == 0 else None if unused else 0
+    return model(batch(seed).chunk(count)[rank], first)
+
+
+def reference(make):
+    model, losses, norms = Net(), [], []
+    optimizer = make(model.parameters())
+    for index in (i for i in range(STEPS) if i != OVERFLOW):
+        loss = (model(batch(2 * index), 1) + model(batch(2 * index + 1), 1)) / 2
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), LIMIT).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict(), losses, norms
+
+
+def build(kind, make=SGD, seed=None, ddp=None, **settings):
+    settings = {"loss_scale": SCALE, "max_grad_norm": LIMIT} | settings
+    if kind in {"fsdp", "meta", "hybrid"}:
+        with torch.device("meta" if kind == "meta" else "cpu"):
+            model = Net(seed or 0)
+        names = ("replicas", "shards")
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=names) if kind == "hybrid" else None
+        fully_shard(model.body, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        model, optimizer = mezzo.initialize(model, make(model.parameters()), **settings)
+        return model.to_empty(device="cpu") if kind == "meta" else model, optimizer
+    model = Net(distributed.get_rank() if seed is None else seed)
+    if kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer  # Importing it warns.
+
+        make = functools.partial(
+            ZeroRedundancyOptimizer, optimizer_class=make.func, **make.keywords
+        )
+    model, optimizer = mezzo.initialize(model, make(model.parameters()), **settings)
+    return DistributedDataParallel(model, **ddp or {}), optimizer
+
+
+def masters(model):
+    state = mezzo.fp32_state_dict(getattr(model, "module", model))
+    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
+
+
+@contextlib.contextmanager
+def no_sync(model):
+    model.set_requires_gradient_sync(False)
+    yield
+    model.set_requires_gradient_sync(True)
+
+
+def train(model, optimizer, indices):
+    """Two micro-batches for each step. The overflow is in the first, on the last rank only."""
+    losses, norms = [], []
+    unused = getattr(model, "find_unused_parameters", False)
+    for index in indices:
+        overflows = index == OVERFLOW and distributed.get_rank() == distributed.get_world_size() - 1
+        with model.no_sync() if hasattr(model, "no_sync") else no_sync(model):
+            first = local_loss(model, 2 * index, unused) / 2
+            backward(first * (torch.inf if overflows else 1), optimizer)
+        if index == 1:
+            mezzo.master_params(optimizer)  # Unscales between the passes.
+        second = local_loss(model, 2 * index + 1, unused) / 2
+        step(second, optimizer)
+        assert mezzo.stats(optimizer).skipped == (index == OVERFLOW)
+        distributed.all_reduce(total := (first + second).detach())
+        if index != OVERFLOW:
+            losses.append(total.item() / distributed.get_world_size())
+            norms.append(mezzo.stats(optimizer).grad_norm)
+    return losses, norms
+
+
+def follows_one_process(kind, make=SGD, **settings):
+    model, optimizer = build(kind, make, **settings)
+    level = settings.get("opt_level", "O2")
+    if level != "O3":
+        assert_identical(masters(model), Net().state_dict())
+    losses, norms = train(model, optimizer, range(STEPS))
+    ranks.require_same_everywhere([masters(model), dataclasses.astuple(mezzo.stats(optimizer))])
+    assert mezzo.stats(optimizer).loss_scale == 1024  # Halved once, and doubled once.
+    weights, expected_losses, expected_norms = reference(make)
+    rounding = 1e-5 if level == "O0" else 0.004 if settings.get("dtype") == "fp16" else 0.03
+    assert losses == pytest.approx(expected_losses, rel=rounding)
+    assert norms == pytest.approx(expected_norms, rel=rounding)
+    flat = (torch.cat([v.flatten() for v in each.values()]) for each in (masters(model), weights))
+    assert relative_error(*flat) < rounding
+
+
+def an_overflow_outside_the_wrapper_skips_everywhere():
+    model, extra = mlp(), Weight(torch.ones(1))
+    optimizer = SGD([*model.parameters(), *extra.parameters()])
+    mezzo.initialize([model, extra], optimizer, dtype="fp16", loss_scale=SCALE)
+    wrapper = DistributedDataParallel(model)
+    step(wrapper(batch(0)).mean() + extra() * 1e4 * distributed.get_rank(), optimizer)
+    assert (mezzo.stats(optimizer).skipped, mezzo.stats(optimizer).loss_scale) == (True, 512)
+
+
+def uneven_inputs_end_with_the_same_masters_and_scale():
+    model, optimizer = build("ddp", dtype="fp16")
+    with model.join():
+        for index in range(1 + 3 * distributed.get_rank()):
+            step(local_loss(model, index), optimizer)
+    ranks.require_same_everywhere(masters(model))
+    assert mezzo.stats(optimizer).loss_scale == 2048
+
+
+def many_uses_sum_in_fp32():
+    model = Weight(torch.ones(2, 2), lambda w: sum(w[0, 0].float() for _ in range(1000)))
+    model, optimizer = prepared(model, grad_dtype="fp32")
+    wrapper = DistributedDataParallel(model)
+    backward(wrapper(), optimizer)
+    assert model.weight.grad[0, 0] == 1000
+
+
+def running_statistics_survive_an_overflow_on_one_rank():
+    model, optimizer = prepared(nn.Sequential(nn.Linear(8, 4), nn.BatchNorm1d(4)), dtype="fp16")
+    wrapper = DistributedDataParallel(model)
+    step(wrapper(batch(0) * 1e6 ** distributed.get_rank()).square().mean(), optimizer)
+    assert mezzo.stats(optimizer).skipped
+    assert_identical(model[1].running_var, torch.ones(4))
+
+
+def a_flattened_checkpoint_keeps_the_scale():
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    model, optimizer = build("fsdp", ADAM)
+    train(model, optimizer, range(3))
+    weights, state = get_state_dict(model, optimizer, options=options)
+    model, optimizer = build("fsdp", ADAM)
+    get_state_dict(model, optimizer, options=options)
+    stored = {"model_state_dict": weights, "optim_state_dict": state}
+    set_state_dict(model, optimizer, **stored, options=options)
+    assert mezzo.stats(optimizer).loss_scale == 512
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(33, 16), nn.Linear(16, 33, bias=False)
+        self.block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0)
+        self.head.weight, self.gain = self.table.weight, nn.Parameter(torch.tensor(1.0))
+
+    def forward(self, x):
+        hidden = torch.utils.checkpoint.checkpoint(self.block, self.table(x), use_reentrant=False)
+        return nn.functional.cross_entropy(self.head(hidden) * self.gain, (x + 1) % 33)
+
+
+def fsdp_serves_ties_recomputation_and_ignored_weights():
+    plain, model, tokens = Tied(), Tied(), torch.arange(33)
+    fully_shard(model.block)
+    fully_shard(model, ignored_params={model.gain})
+    with torch.no_grad():
+        model(tokens)  # Has gathered in fp32.
+    model.reshard()
+    model, optimizer = prepared(model, dtype="fp16", loss_scale=64)
+    step(model(tokens), optimizer)
+    plain(tokens).backward()
+    norm = nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
+    assert mezzo.stats(optimizer).grad_norm == pytest.approx(norm.item(), rel=0.004)
+
+
+def fsdp_gathers_by_policy():
+    model, _ = build("fsdp")
+    seen = []
+    for layer in model.body[:2]:
+        layer.register_forward_pre_hook(
+            lambda m, args: seen.append((m.weight.dtype, args[0].dtype))
+        )
+    local_loss(model, 0)
+    assert seen == [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+
+
+def what_cannot_work_is_refused():
+    wrapper = DistributedDataParallel(mlp())
+    with pytest.raises(ValueError, match="call initialize first"):
+        mezzo.initialize(wrapper.module)
+    with pytest.raises(ValueError, match="FSDP at O3"):
+        build("fsdp", opt_level="O3")
+    with pytest.raises(ValueError, match="param_dtype"):
+        mezzo.initialize(fully_shard(mlp(), mp_policy=MixedPrecisionPolicy(torch.float16)))
+    with pytest.raises(ValueError, match="have 16 bits"):
+        mezzo.initialize(fully_shard(mlp().bfloat16()))
+    model, optimizer = prepared(mlp())
+    fully_shard(model)
+    with pytest.raises(ValueError, match="fully_shard first"):
+        optimizer.step()
+    with pytest.raises(ValueError, match="parameters_as_bucket_view"):
+        build("zero", functools.partial(torch.optim.SGD, parameters_as_bucket_view=True))
+    model, optimizer = build("ddp", loss_scale=2 + distributed.get_rank())
+    with pytest.raises(RuntimeError, match="different loss scales"):
+        step(local_loss(model, 0), optimizer)
+
+
+def zero_resumes_bit_for_bit():
+    model, optimizer = build("zero", ADAM)
+    train(model, optimizer, range(4))
+    optimizer.consolidate_state_dict()
+    stored = [None if distributed.get_rank() else [model.state_dict(), optimizer.state_dict()]]
+    distributed.broadcast_object_list(stored)
+    other, other_optimizer = build("zero", ADAM, seed=5)
+    other.load_state_dict(stored[0][0])
+    other_optimizer.load_state_dict(stored[0][1])
+    assert train(other, other_optimizer, [4, 5]) == train(model, optimizer, [4, 5])
+    assert_identical(masters(other), masters(model))
+
+
+def checkpoint(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def saves(kind, dtype):
+    model, optimizer = build(kind, ADAM, dtype=dtype)
+    train(model, optimizer, range(4))
+    dcp.save(checkpoint(model, optimizer), checkpoint_id=ranks.folder() / f"{kind}-{dtype}")
+    ends = [masters(model), train(model, optimizer, [4, 5]), masters(model)]
+    torch.save(ends, ranks.folder() / f"{kind}-{dtype}-{distributed.get_rank()}.pt")
+
+
+def resumes(kind, dtype):
+    model, optimizer = build("meta" if kind == "fsdp" else kind, ADAM, seed=7, dtype=dtype)
+    state = checkpoint(model, optimizer)
+    dcp.load(state, checkpoint_id=ranks.folder() / f"{kind}-{dtype}")
+    stored = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+    set_state_dict(model, optimizer, **stored)
+    start, history, end = torch.load(ranks.folder() / f"{kind}-{dtype}-0.pt")
+    assert_identical(masters(model), start)
+    assert (mezzo.stats(optimizer).loss_scale, mezzo.stats(optimizer).skipped_steps) == (512, 1)
+    losses, norms = train(model, optimizer, [4, 5])
+    assert mezzo.stats(optimizer).loss_scale == 1024
+    assert losses == pytest.approx(history[0], rel=0.02)
+    if distributed.get_world_size() == 2:
+        assert_identical([(losses, norms), masters(model)], [history, end])
+
+
+def is_killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def named(function, *args, **kwargs):
+    words = [getattr(a, "func", a) for a in (function, *args, *kwargs.values())]
+    name = " ".join(getattr(word, "__name__", str(word)) for word in words)
+    return name, functools.partial(function, *args, **kwargs)
+
+
+TYPES = ("bf16", "fp16")
+UNUSED = {"find_unused_parameters": True}
+VIEWS = UNUSED | {"gradient_as_bucket_view": True}
+RUNS = list(itertools.product(["ddp", "fsdp"], TYPES))
+LEVELS = {"ddp": ["O0", "O1", "O2", "O3"], "zero": ["O1", "O2", "O3"], "fsdp": ["O0", "O1", "O2"]}
+FIRST = dict(
+    [
+        *(
+            named(follows_one_process, kind, opt_level=level, dtype=dtype)
+            for kind, levels in LEVELS.items()
+            for level, dtype in itertools.product(levels, TYPES)
+        ),
+        *(
+            named(follows_one_process, "ddp", ddp=options, dtype=dtype, grad_dtype=sums)
+            for options, dtype, sums in itertools.product([UNUSED, VIEWS], TYPES, [None, "fp32"])
+        ),
+        *(named(follows_one_process, kind, NADAM, dtype="fp16") for kind in LEVELS),
+        named(follows_one_process, "fsdp", ADAM, dtype="fp16", grad_dtype="fp32"),
+        named(an_overflow_outside_the_wrapper_skips_everywhere),
+        named(uneven_inputs_end_with_the_same_masters_and_scale),
+        named(many_uses_sum_in_fp32),
+        named(running_statistics_survive_an_overflow_on_one_rank),
+        named(a_flattened_checkpoint_keeps_the_scale),
+        named(fsdp_serves_ties_recomputation_and_ignored_weights),
+        named(fsdp_gathers_by_policy),
+        named(follows_one_process, "hybrid", dtype="fp16"),
+        named(what_cannot_work_is_refused),
+        named(zero_resumes_bit_for_bit),
+        *(named(saves, *run) for run in RUNS),
+    ]
+)
+LATER = dict(named(resumes, *run) for run in RUNS)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def killed_run(folder):
+    return ranks.launch(__file__, 2, folder, "first")
+
+
+@pytest.mark.parametrize("name", FIRST)
+def test_on_two_ranks(killed_run, name):
+    ranks.require_passed(killed_run, name)
+
+
+def test_a_killed_run_resumes_and_on_as_many_ranks_bit_for_bit(killed_run, folder):
+    assert "SIGKILL" in killed_run[1]
+    launched = ranks.run([sys.executable, __file__, folder, "later"], folder)
+    for name, count in itertools.product(LATER, [2, 3]):
+        ranks.require_passed(launched, f"{name} on {count}", count)
+
+
+def test_a_run_of_two_ranks_resumes_on_one(killed_run, folder, monkeypatch):
+    monkeypatch.setattr(ranks, "folder", lambda: folder)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for case in LATER.values():
+            case()
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_the_distributed_layout_of_version_1_still_opens(name):
+    """It holds an overflow, then three AdamW steps of 1e-3 from weights and gradients of 1."""
+    stored = torch.load(FIXTURES / "distributed_v1.pt")[name]
+    model, optimizer = prepared(Weight(torch.zeros(2)), dtype=name, loss_scale="dynamic")
+    set_state_dict(model, optimizer, **stored)
+    assert (mezzo.stats(optimizer).loss_scale, mezzo.stats(optimizer).skipped_steps) == (32768, 1)
+    step(model(), optimizer)
+    assert masters(model)["weight"].tolist() == pytest.approx([0.996] * 2, abs=1e-6)
+
+
+if __name__ == "__main__":
+    if sys.argv[2] == "first":
+        ranks.serve(FIRST | dict([named(is_killed)]))
+    else:
+        ADAM(Net().parameters())  # The first optimizer imports much that the ranks then inherit.
+        for size in (2, 3):
+            ranks.fork(size, {f"{name} on {size}": case for name, case in LATER.items()})
