@@ -1,8 +1,9 @@
-# Every target first creates .env/, builds mezzo and installs it there. Only the first run needs
-# the network.
+# Every target here first creates .env/, builds mezzo and installs it there. Only the first run
+# needs the network.
 
 PYTHON ?= python3
 ENV := $(CURDIR)/.env
+SYSTEM_PATH := $(subst $(ENV)/bin:,,$(PATH))
 export PATH := $(ENV)/bin:$(PATH)
 export PYTHONNOUSERSITE := 1
 # Lets checkouts in different folders share compiled objects.
@@ -10,9 +11,9 @@ export CCACHE_BASEDIR := $(CURDIR)
 
 SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
-CXX_FILES = $(shell find include src tests examples -name '*.h' -o -name '*.cc')
+CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 
-.PHONY: setup demo test lint format bench bench-training bench-onnx clean
+.PHONY: setup demo test lint format bench bench-training bench-onnx bench-deploy clean
 
 setup: .env/.installed
 
@@ -22,7 +23,7 @@ demo: setup
 test: setup
 	cmake --build --preset release
 	ctest --preset release
-	python -m pytest
+	OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)
@@ -36,9 +37,9 @@ format: .env/.created
 	ruff check --fix-only --quiet
 	ruff format
 
-bench: bench-training bench-onnx
+bench: bench-training bench-onnx bench-deploy
 
-bench-training: setup
+bench-training: .env/.peers
 	python benchmarks/optimizer_step.py
 	python benchmarks/training_step.py
 	python benchmarks/training_memory.py
@@ -46,17 +47,25 @@ bench-training: setup
 	python benchmarks/bytes_per_parameter.py
 	python benchmarks/convergence.py
 	python benchmarks/training_accuracy.py
+	python benchmarks/compiled_step.py
+	python benchmarks/distributed_step.py
+	python benchmarks/trainer_speed.py
+	python benchmarks/trainer_accuracy.py
+	python benchmarks/diagnose_t5.py
 
-bench-onnx: setup
-	python -m pip install --quiet --root-user-action=ignore -r benchmarks/requirements.txt
+bench-onnx: .env/.peers
 	python benchmarks/onnx_speed.py
 	python benchmarks/onnx_accuracy.py
+
+bench-deploy: .env/.peers
+	python benchmarks/provider_speed.py
+	python benchmarks/provider_accuracy.py
 
 clean:
 	rm -rf build .env/.installed
 
 .env/.created: environment.yml
-	PATH="$(subst $(ENV)/bin:,,$(PATH))" $(PYTHON) scripts/create_env.py environment.yml .env
+	PATH="$(SYSTEM_PATH)" $(PYTHON) scripts/create_env.py environment.yml .env
 	touch $@
 
 .env/.installed: .env/.created $(SOURCES)
@@ -65,3 +74,9 @@ clean:
 		--no-build-isolation --force-reinstall \
 		-Cbuild-dir=build/release -Ccmake.args=--preset=release .
 	touch $@
+
+.env/.peers: benchmarks/requirements.txt .env/.installed
+	python -m pip install --quiet --root-user-action=ignore -r $<
+	touch $@
+
+include gpu.mk

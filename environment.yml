@@ -16,6 +16,7 @@ dependencies:
   - scikit-build-core >=0.11
   - pybind11 3.0.*
   - libhwy 1.4.*
+  - onednn >=3.7
   - tomlplusplus >=3.3
   - libonnx 1.22.*
   - onnxruntime-cpp 1.24.* *cpu
@@ -29,9 +30,11 @@ dependencies:
   - tqdm
   - transformers 5.*
   # Tests
+  - lightning 2.6.*
   - gtest
   - rapidcheck
   - pytest
+  - pytest-xdist
   - hypothesis
   # Linters
   - clang-22 # For the compiler headers that clang-tidy reads.
@@ -41,6 +44,9 @@ dependencies:
   - mypy >=1.19
   - types-protobuf
   - types-tqdm
-  # What conda-forge lacks
+  # What conda-forge lacks, or has only in old versions
   - pip:
+      - onnxscript==0.7.* # For torch's ONNX exporter.
+      - accelerate==1.16.*
+      - peft==0.22.*
       - expecttest # PyTorch's sample inputs for every op import it.

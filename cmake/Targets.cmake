@@ -1,8 +1,21 @@
 # What all of mezzo's targets have in common.
 
+# In a Python package the libraries and the extension modules lie side by side, and the package's
+# folder is the prefix for C++.
+if(MEZZO_PYTHON)
+  set(MEZZO_LIBRARY_DIR mezzo)
+  set(MEZZO_INCLUDE_DIR mezzo/include)
+  set(MEZZO_CMAKE_DIR mezzo/share/cmake/mezzo)
+else()
+  include(GNUInstallDirs)
+  set(MEZZO_LIBRARY_DIR ${CMAKE_INSTALL_LIBDIR})
+  set(MEZZO_INCLUDE_DIR ${CMAKE_INSTALL_INCLUDEDIR})
+  set(MEZZO_CMAKE_DIR ${CMAKE_INSTALL_LIBDIR}/cmake/mezzo)
+endif()
+
 function(mezzo_set_warnings target)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
-    $<$<BOOL:${MEZZO_STRICT}>:-Werror>)
+  set(flags -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${MEZZO_STRICT}>:-Werror>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${flags}>")
 endfunction()
 
 # One shared library per folder of src/. With no undefined symbols allowed, each can use only the
@@ -13,19 +26,17 @@ function(mezzo_add_library name)
   add_library(mezzo::${name} ALIAS ${target})
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_include_directories(${target}
-    PUBLIC ${PROJECT_SOURCE_DIR}/include
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${MEZZO_INCLUDE_DIR}>
     PRIVATE ${PROJECT_SOURCE_DIR}/src)
   mezzo_set_warnings(${target})
   if(MEZZO_STRICT)
     target_link_options(${target} PRIVATE LINKER:--no-undefined)
   endif()
-  mezzo_install(${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  mezzo_install(${target} EXPORT mezzo)
 endfunction()
 
-# The libraries and the extension modules lie side by side in the Python package.
 function(mezzo_install target)
   set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
-  if(MEZZO_PYTHON)
-    install(TARGETS ${target} LIBRARY DESTINATION mezzo)
-  endif()
+  install(TARGETS ${target} ${ARGN} LIBRARY DESTINATION ${MEZZO_LIBRARY_DIR})
 endfunction()

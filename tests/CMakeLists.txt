@@ -5,6 +5,7 @@ find_package(hwy REQUIRED)
 find_library(RAPIDCHECK_LIBRARY rapidcheck REQUIRED)
 
 add_custom_target(mezzo_tests)
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
 
 function(mezzo_add_test folder)
   set(target test_${folder})
@@ -24,8 +25,25 @@ endfunction()
 mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.cc)
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
-mezzo_add_test(kernels convert_test.cc extent_test.cc gemm_test.cc gradients_test.cc weights_test.cc)
+mezzo_add_test(kernels convert_test.cc cuda_test.cc extent_test.cc gemm_test.cc gradients_test.cc
+  packed_test.cc pointwise_test.cc reductions_test.cc weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
+target_compile_options(test_kernels PRIVATE -ffp-contract=off)
+
+if(MEZZO_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  add_executable(test_cuda cuda/gpu_test.cc)
+  add_executable(bench_cuda ${PROJECT_SOURCE_DIR}/benchmarks/cuda_step.cc)
+  foreach(target test_cuda bench_cuda)
+    target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+    target_compile_options(${target} PRIVATE -O1 -ffp-contract=off)
+    target_link_libraries(${target} PRIVATE mezzo_cuda mezzo_kernels CUDA::cudart_static)
+    mezzo_set_warnings(${target})
+    add_dependencies(mezzo_tests ${target})
+  endforeach()
+  add_test(NAME cuda COMMAND test_cuda)
+  set_tests_properties(cuda PROPERTIES SKIP_REGULAR_EXPRESSION "No GPU was found")
+endif()
 
 if(MEZZO_ONNX)
   mezzo_add_test(report document_test.cc page_test.cc summary_test.cc text_test.cc)
@@ -33,13 +51,19 @@ if(MEZZO_ONNX)
   mezzo_add_test(tune feeds_test.cc interface_test.cc npz_test.cc search_test.cc synthetic_test.cc)
   find_package(libzip REQUIRED CONFIG)
   target_link_libraries(test_tune PRIVATE mezzo_onnx mezzo_protobuf libzip::zip)
+
+  mezzo_add_test(provider onednn_test.cc)
+  target_link_libraries(test_provider PRIVATE mezzo_provider_parts)
+
+  add_dependencies(mezzo_tests run_in_bf16)
+  add_test(NAME onnx_example
+    COMMAND run_in_bf16 ${PROJECT_SOURCE_DIR}/examples/small_cnn.onnx small_cnn_bf16.onnx)
 endif()
 
 if(MEZZO_TORCH)
   mezzo_add_test(torch fused_test.cc optimizer_test.cc update_test.cc)
   target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)
 
-  add_subdirectory(${PROJECT_SOURCE_DIR}/examples examples)
   add_dependencies(mezzo_tests train_classifier)
-  add_test(NAME example COMMAND train_classifier)
+  add_test(NAME torch_example COMMAND train_classifier)
 endif()
