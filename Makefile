@@ -8,12 +8,14 @@ export PATH := $(ENV)/bin:$(PATH)
 export PYTHONNOUSERSITE := 1
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
+# Without these, nothing that uses a precompiled header is cached.
+export CCACHE_SLOPPINESS := pch_defines,time_macros
 
 SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 
-.PHONY: setup demo test lint format bench bench-training bench-onnx bench-deploy clean
+.PHONY: setup demo test lint check-package format bench bench-training bench-onnx bench-deploy clean
 
 setup: .env/.installed
 
@@ -31,6 +33,14 @@ lint: setup
 	ruff check
 	mypy
 	python scripts/clang_tidy.py build/release
+
+# Needs nothing from .env/. VENVS=folder keeps the environments for the next run.
+check-package: PATH := $(SYSTEM_PATH)
+check-package:
+	$(PYTHON) -m venv build/checker
+	build/checker/bin/python -m pip install --quiet pytest 'py-rattler>=0.20,<0.31' pyyaml
+	env -u CCACHE_BASEDIR build/checker/bin/python -m pytest tests/package --verbose \
+		-o pythonpath=scripts $(if $(VENVS),--venvs=$(VENVS))
 
 format: .env/.created
 	clang-format -i $(CXX_FILES)
@@ -72,7 +82,7 @@ clean:
 	@echo "Building mezzo. The first build takes several minutes."
 	python -m pip install --quiet --root-user-action=ignore --no-index --no-deps \
 		--no-build-isolation --force-reinstall \
-		-Cbuild-dir=build/release -Ccmake.args=--preset=release .
+		-Cbundle=false -Cbuild-dir=build/release -Ccmake.args=--preset=release .
 	touch $@
 
 .env/.peers: benchmarks/requirements.txt .env/.installed

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 BOOTSTRAP_PACKAGES = ("py-rattler>=0.20,<0.31", "pyyaml>=6")
 
@@ -34,16 +35,21 @@ def import_from_pypi(folder: str) -> None:
     sys.path.insert(0, f"{folder}/packages")
 
 
-async def create(description: Path, prefix: Path) -> None:
+def read(description: Path) -> dict[str, Any]:
+    return importlib.import_module("yaml").safe_load(description.read_text())
+
+
+async def install(channels: list[str], specs: list[str], prefix: Path) -> None:
     rattler = importlib.import_module("rattler")
-    wanted = importlib.import_module("yaml").safe_load(description.read_text())
-    records = await rattler.solve(
-        wanted["channels"],
-        [entry for entry in wanted["dependencies"] if isinstance(entry, str)],
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
+    records = await rattler.solve(channels, specs, virtual_packages=rattler.VirtualPackage.detect())
     print(f"Installing {len(records)} packages into {prefix}", flush=True)
     await rattler.install(records, prefix.resolve(), show_progress=sys.stderr.isatty())
+
+
+def create(description: Path, prefix: Path) -> None:
+    wanted = read(description)
+    specs = [entry for entry in wanted["dependencies"] if isinstance(entry, str)]
+    asyncio.run(install(wanted["channels"], specs, prefix))
     for entry in wanted["dependencies"]:
         if isinstance(entry, dict):
             pip_install(prefix / "bin" / "python", *entry["pip"])
@@ -54,7 +60,7 @@ def main() -> None:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         import_from_pypi(folder)
-        asyncio.run(create(Path(sys.argv[1]), Path(sys.argv[2])))
+        create(Path(sys.argv[1]), Path(sys.argv[2]))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ const Policy& unchanged() {
 
 std::string_view name_of(OpClass op_class) { return kClassNames.at(static_cast<size_t>(op_class)); }
 
-std::string describe(const Decision& decision) {
+std::string describe(const Decision& decision, std::string_view op, Dtype dtype) {
   std::string text(name_of(decision.op_class));
   if (decision.output) {
     text += std::format(" with {} output", kWidthNames.at(static_cast<size_t>(*decision.output)));
@@ -32,7 +32,13 @@ std::string describe(const Decision& decision) {
   text += std::format(", because {}{}", decision.reason.starts_with("rule") ? "of " : "",
                       decision.reason);
   if (decision.accumulate == Width::low) {
-    text += R"(; accumulate = "low" is unused, since every back end here sums in fp32)";
+    const bool may_reach_cublas = dtype == Dtype::fp16 && !op.starts_with("onnx::") &&
+                                  decision.op_class == OpClass::low &&
+                                  decision.output != Width::fp32;
+    text +=
+        may_reach_cublas
+            ? R"(; accumulate = "low" holds for cuBLAS's forward products, and is unused elsewhere)"
+            : R"(; accumulate = "low" is unused, since only cuBLAS's fp16 products can sum so)";
   }
   return text;
 }
@@ -42,7 +48,7 @@ std::string explain_op(const Policy& policy, const std::string& op, Dtype dtype,
                        std::string_view scope) {
   const OpPolicy op_policy(policy, op, dtype);
   const Decision decision = op_policy.decide(scope);
-  std::string text = describe(decision);
+  std::string text = describe(decision, op, dtype);
   const KnownOp* known = find_op(op);
   if (decision.op_class == OpClass::banned && known != nullptr && !known->replacement.empty()) {
     text += "; use " + known->replacement;

@@ -26,9 +26,11 @@ Function* find(void* library, const char* name) {
 }
 
 void* open_library() {
-  void* library = dlopen("libdnnl.so.3", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw std::runtime_error("oneDNN 3 (libdnnl.so.3) was not found");
-  return library;
+  // The first is the copy in a wheel.
+  for (const char* name : {"libdnnl-mezzo.so.3", "libdnnl.so.3"}) {
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
+  }
+  throw std::runtime_error("oneDNN 3 (libdnnl.so.3) was not found");
 }
 
 struct Library {

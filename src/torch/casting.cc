@@ -11,6 +11,7 @@
 #include "core/formats.h"
 #include "core/op_table.h"
 #include "mezzo/error.h"
+#include "torch/low_sums.h"
 #include "torch/observer.h"
 #include "torch/routes.h"
 #include "torch/shared_casts.h"
@@ -272,6 +273,10 @@ void run_unfused(Call& call, const Decision& decision, const Arrivals& arrivals,
   if (decision.op_class == OpClass::fp32 || decision.output == Width::fp32) {
     run_in(call, at::kFloat);
   } else if (decision.op_class == OpClass::low) {
+    std::optional<LowSums> low_sums;
+    if (decision.accumulate == Width::low && low == at::kHalf && call.device() == at::kCUDA) {
+      low_sums.emplace();
+    }
     run_cast(call, low);
   } else if (decision.op_class == OpClass::mixed) {
     run_mixed(call, arrivals.data);

@@ -46,6 +46,54 @@ print(json.dumps(found))
 """
 
 
+SUMS = """
+import json, torch, mezzo
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+cublas = torch.backends.cuda.matmul
+policy = mezzo.Policy(rules=[{"op": "aten::mm", "accumulate": "low"}])
+
+class Spy(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            self.switch = cublas.allow_fp16_accumulation
+        return op(*args, **kwargs or {})
+
+def switch_during(op, dtype="fp16", device="cuda", shape=(4, 4)):
+    x = torch.empty(shape, device=device)
+    with Spy() as spy, mezzo.autocast(dtype, policy):
+        try:
+            op(x, x)
+        except RuntimeError:
+            assert shape == (4, 5)
+    return [spy.switch, cublas.allow_fp16_accumulation]
+
+with FakeTensorMode():
+    found = {
+        "named": switch_during(torch.mm),
+        "failing": switch_during(torch.mm, shape=(4, 5)),
+        "other op": switch_during(torch.bmm, shape=(2, 4, 4)),
+        "bf16": switch_during(torch.mm, dtype="bf16"),
+        "cpu": switch_during(torch.mm, device="cpu"),
+    }
+    cublas.allow_fp16_accumulation = True
+    found["on already"] = switch_during(torch.mm)
+print(json.dumps(found))
+"""
+
+
+def test_low_accumulation_turns_on_cublas_s_switch_for_the_op_alone():
+    assert json.loads(run_python(SUMS).stdout) == {
+        "named": [True, False],
+        "failing": [True, False],
+        "other op": [False, False],
+        "bf16": [False, False],
+        "cpu": [False, False],
+        "on already": [True, True],
+    }
+
+
 @pytest.fixture(scope="module")
 def found():
     return json.loads(run_python(SCRIPT).stdout)

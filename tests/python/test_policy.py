@@ -145,3 +145,10 @@ def test_a_policy_needs_no_torch(tmp_path):
     """
     printed = run_python(code, tmp_path).stdout
     assert printed == 'gelu: fp32, because "gelu" is in fp32 (policy) False\n'
+
+
+def test_explain_says_where_low_accumulation_is_used():
+    policy = mezzo.Policy(rules=[{"op": "matmul", "accumulate": "low"}])
+    assert "holds for cuBLAS" in policy.explain("aten::mm", "fp16")
+    assert '"low" is unused' in policy.explain("aten::mm", "bf16")
+    assert '"low" is unused' in policy.explain("onnx::MatMul", "fp16")

@@ -1,0 +1,129 @@
+"""scikit-build-core's backend, for machines that have neither the compiler nor the libraries.
+
+It fetches both, builds against the torch that is installed, and bundles the libraries in the wheel.
+docs/install.md lists the settings.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shutil
+import site
+import sys
+import tempfile
+from pathlib import Path
+
+from scikit_build_core import build as base
+
+import bundle
+import toolchain
+
+Settings = dict[str, str | list[str]]
+
+OLDEST_TORCH = (2, 13)
+FOLDER = Path("build/wheel").resolve()
+
+
+def _bundles(settings: Settings) -> bool:
+    """Without build isolation the solver is missing, and the libraries are the user's own."""
+    choice = settings.get("bundle", "true" if importlib.util.find_spec("rattler") else "false")
+    if choice not in ("true", "false"):
+        sys.exit(f"error: -Cbundle is true or false, but got {choice!r}")
+    return choice == "true"
+
+
+def _asked_torch(settings: Settings) -> str:
+    choice = settings.get("torch", "installed")
+    if choice in ("installed", "none"):
+        return choice
+    if not isinstance(choice, str) or not re.fullmatch(r"\d+\.\d+", choice):
+        sys.exit(f"error: -Ctorch is installed, none or a version such as 2.13, but got {choice!r}")
+    if _numbers(choice) < OLDEST_TORCH:
+        sys.exit(f"error: mezzo needs torch 2.13 or later, but got -Ctorch={choice}")
+    return choice
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in version.split(".")[:2])
+
+
+def _find_torch(settings: Settings) -> tuple[str, Path] | None:
+    """The minor version, and the package's folder."""
+    asked = _asked_torch(settings)
+    if asked == "none":
+        return None
+    # pip's isolation takes the last two off sys.path, but they are where mezzo is going.
+    user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    places = [*sys.path, *user, *site.getsitepackages()]
+    found = next(iter(importlib.metadata.distributions(name="torch", path=places)), None)
+    version = ".".join(found.version.split(".")[:2]) if found else None
+    if asked not in ("installed", version):
+        sys.exit(f"error: -Ctorch={asked} needs that torch: pip install 'torch=={asked}.*'")
+    if found is None or version is None or _numbers(version) < OLDEST_TORCH:
+        print("There is no torch 2.13 or later, so this build leaves out training.", flush=True)
+        return None
+    return version, Path(str(found.locate_file("torch")))
+
+
+def _for_base(settings: Settings | None) -> Settings:
+    return {key: value for key, value in (settings or {}).items() if key not in ("bundle", "torch")}
+
+
+def _definitions(prefix: Path, torch: Path | None) -> Settings:
+    definitions = {
+        "CMAKE_CXX_COMPILER": prefix / "bin/g++",
+        "CMAKE_CXX_COMPILER_LAUNCHER": prefix / "bin/ccache",
+        "CMAKE_PREFIX_PATH": prefix,
+        "MEZZO_ONNX": "ON",
+        "MEZZO_TORCH": "ON" if torch else "OFF",
+    } | ({"MEZZO_TORCH_PACKAGE": torch} if torch else {})
+    return {f"cmake.define.{name}": str(value) for name, value in definitions.items()}
+
+
+def get_requires_for_build_wheel(config_settings: Settings | None = None) -> list[str]:
+    asked = _asked_torch(config_settings or {})
+    torch = [] if asked in ("installed", "none") else [f"torch=={asked}.*"]
+    return base.get_requires_for_build_wheel(_for_base(config_settings)) + torch
+
+
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Settings | None = None
+) -> str:
+    return base.prepare_metadata_for_build_wheel(metadata_directory, _for_base(config_settings))
+
+
+def build_wheel(
+    wheel_directory: str,
+    config_settings: Settings | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    settings = config_settings or {}
+    version, torch = _find_torch(settings) or (None, None)
+    if not _bundles(settings):
+        own = {} if torch else {"cmake.define.MEZZO_TORCH": "OFF"}
+        return base.build_wheel(wheel_directory, own | _for_base(settings), metadata_directory)
+    prefix = toolchain.fetch(FOLDER / "toolchain")
+    # What CMake remembers of an earlier build may be another torch's.
+    shutil.rmtree(FOLDER / "objects", ignore_errors=True)
+    # pip builds each time in another folder. This lets them share compiled objects.
+    os.environ.setdefault("CCACHE_BASEDIR", str(Path.cwd()))
+    own = _definitions(prefix, torch) | {"build-dir": str(FOLDER / "objects")}
+    with tempfile.TemporaryDirectory() as folder:
+        bare = Path(folder, base.build_wheel(folder, own | _for_base(settings), metadata_directory))
+        build_tag = f"0torch{version}" if version else None
+        return bundle.finish_wheel(bare, prefix, Path(wheel_directory), build_tag)
+
+
+def get_requires_for_build_sdist(config_settings: Settings | None = None) -> list[str]:
+    return base.get_requires_for_build_sdist(_for_base(config_settings))
+
+
+def build_sdist(sdist_directory: str, config_settings: Settings | None = None) -> str:
+    return base.build_sdist(sdist_directory, _for_base(config_settings))
+
+
+# An editable install bundles nothing, and needs the libraries of environment.yml.
+get_requires_for_build_editable = base.get_requires_for_build_editable
+prepare_metadata_for_build_editable = base.prepare_metadata_for_build_editable
+build_editable = base.build_editable

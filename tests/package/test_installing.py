@@ -1,0 +1,82 @@
+"""mezzo in plain virtual environments, beside the packages of PyPI. Run by `make check-package`."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from venvs import GIT_URL, MODEL
+
+ALL_JOBS = Path(__file__).with_name("all_jobs.py")
+TRAINING = "import mezzo; mezzo.initialize"
+
+
+def orders(modules):
+    """Each module comes first and last, and each pair comes in both orders."""
+    rotations = [modules[i:] + modules[:i] for i in range(len(modules))]
+    return [*rotations, modules[::-1]]
+
+
+def check_conversion(venv, also=()):
+    venv.run("mezzo", "convert", MODEL, "-o", "small.onnx", "--dtype", "bf16")
+    venv.run("mezzo", "verify", MODEL, "small.onnx", "--tolerance", "0.02")
+    assert "latency" in venv.run("mezzo", "bench", MODEL, "small.onnx", "--seconds", "0.1")
+    for order in orders(["mezzo.onnx", "onnx", "onnxruntime", *also]):
+        venv.run("python", ALL_JOBS, MODEL, *order)
+
+
+def check_everything(venv):
+    assert "mezzo O2 bf16" in venv.run("python", "-m", "mezzo.demo", "--steps", "3")
+    venv.python("import mezzo.apex; mezzo.apex.install(); from apex import amp; amp.initialize")
+    check_conversion(venv, also=["torch", "mezzo.allocator"])
+
+
+def commands_in_error(venv, cause):
+    result = venv.attempt("python", "-c", TRAINING)
+    assert result.returncode == 1, result.stdout
+    error = result.stdout.partition("ImportError: ")[2]
+    assert cause in error
+    return re.findall(r"^    (pip .*)", error, re.MULTILINE)
+
+
+@pytest.mark.parametrize("torch", ["2.13", "newest"])
+def test_a_wheel_does_every_job(venv_with, wheel_for, torch):
+    check_everything(venv_with(torch).install_mezzo(wheel_for(torch)))
+
+
+def test_a_git_url_does_every_job(venv_with):
+    check_everything(venv_with("2.13").install_mezzo(GIT_URL))
+
+
+def test_a_build_without_torch_prints_the_command_after_which_it_does_every_job(venv_with):
+    venv = venv_with("newest").install_mezzo(GIT_URL, "-Ctorch=none")
+    (rebuild,) = commands_in_error(venv, "built without torch")
+    venv.run("sh", "-c", rebuild)
+    check_everything(venv)
+
+
+def test_a_wheel_for_another_torch_names_the_cure_and_still_converts(venv_with, wheel_for):
+    venv = venv_with("newest").install_mezzo(wheel_for("2.13"))
+    assert "pip install 'torch==2.13.*'" in commands_in_error(venv, "built for torch 2.13")
+    check_conversion(venv)
+
+
+@pytest.mark.parametrize("source", ["git", "wheel"])
+def test_conversion_needs_no_torch(venv_with, wheel_for, source):
+    venv = venv_with("none").install_mezzo(GIT_URL if source == "git" else wheel_for("2.13"))
+    assert venv.attempt("python", "-c", "import torch").returncode == 1
+    check_conversion(venv)
+    assert "pip install torch" in venv.attempt("python", "-c", TRAINING).stdout
+
+
+def test_a_wheel_has_types_headers_and_the_licences_of_what_it_bundles(wheel_for):
+    wheel = wheel_for("2.13")
+    assert re.fullmatch(r"mezzo-[\d.]+-0torch2\.13-.*-manylinux_2_35_x86_64\.whl", wheel.name)
+    names = zipfile.ZipFile(wheel).namelist()
+    for part in ("py.typed", "_core.pyi", "_onnx.pyi", "_torch.pyi", "include/mezzo/torch.h"):
+        assert f"mezzo/{part}" in names
+    for package in ("libonnx", "libprotobuf", "libhwy", "onednn", "tomlplusplus", "cli11"):
+        assert any(name.startswith(f"mezzo/libs/licences/{package}-") for name in names), package
+    tops = {re.sub(r"-.*", "", name.partition("/")[0]) for name in names}
+    assert tops == {"mezzo"}

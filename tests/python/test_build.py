@@ -1,0 +1,52 @@
+"""A build serves one minor version of torch, and says what to do about another."""
+
+import importlib.metadata
+import json
+import sys
+
+import pytest
+import torch
+
+from mezzo import _build
+
+MINOR = ".".join(torch.__version__.split(".")[:2])
+
+
+def error_for(version):
+    with pytest.raises(ImportError) as caught:
+        _build.require_torch(version)
+    return str(caught.value)
+
+
+def test_only_the_minor_version_counts():
+    _build.require_torch(f"{MINOR}.9+cu130")
+    error = error_for("2.99.0a0+git12345")
+    assert f"built for torch {MINOR}, but torch 2.99.0a0" in error
+    assert f"pip install 'torch=={MINOR}.*'" in error
+
+
+def test_a_torch_that_no_build_serves_is_upgraded_first():
+    assert "pip install --upgrade torch && pip install --force" in error_for("2.9.1")
+    assert "--upgrade" not in error_for("3.0.0")
+
+
+def test_a_build_without_torch_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mezzo._built_for", None)
+    assert "built without torch" in error_for(torch.__version__)
+
+
+@pytest.mark.parametrize(
+    ("origin", "source"),
+    [
+        ({"url": "file:///a", "vcs_info": {"vcs": "git", "commit_id": "1f"}}, "git+file:///a@1f"),
+        ({"url": "file:///a&b", "dir_info": {}}, "'file:///a&b'"),
+        ({"url": "file:///a.whl", "archive_info": {}}, "<mezzo's source folder or git URL>"),
+        (None, "<mezzo's source folder or git URL>"),
+    ],
+)
+def test_the_command_builds_from_where_pip_took_the_sources(origin, source, tmp_path, monkeypatch):
+    if origin:
+        (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+    installed = importlib.metadata.PathDistribution(tmp_path)
+    monkeypatch.setattr(importlib.metadata, "distribution", lambda name: installed)
+    assert f" {source}\n" in error_for("2.99.0")
