@@ -199,8 +199,9 @@ class OptimizerState:
             with torch.enable_grad():
                 loss = closure()
             self.show_gradients()
-        verdict = self.control.judge(self.member, self.ranks.measure())
-        if verdict.finite and not kwargs and self._can_fuse():
+        fuses = not kwargs and self._can_fuse()
+        verdict = self.control.judge(self.member, self.ranks.measure(), may_be_late=fuses)
+        if verdict.finite and fuses:
             _fused_step.step(self, verdict)
         elif verdict.finite:
             result = _general_step.step(self, verdict, kwargs)

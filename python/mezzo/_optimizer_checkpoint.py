@@ -26,6 +26,9 @@ _ELEMENTWISE = frozenset(
 def attach(state: "OptimizerState") -> None:
     pending: list[_Load] = []
 
+    def before_save(_: Optimizer) -> None:
+        state.control.await_verdict()  # It corrects counts of steps that other hooks may copy.
+
     def after_save(optimizer: Optimizer, stored: dict[str, Any]) -> None:
         state.synchronize()
         hidden = enumerate(parameter.hidden() for parameter in state.parameters)
@@ -43,6 +46,7 @@ def attach(state: "OptimizerState") -> None:
         _checkpoint_layout.unfold(stored)
         pending[:] = [_Load(state, stored)]
 
+    state.optimizer.register_state_dict_pre_hook(before_save, prepend=True)
     state.optimizer.register_state_dict_post_hook(after_save)
     state.optimizer.register_load_state_dict_pre_hook(before_load)
     state.optimizer.register_load_state_dict_post_hook(

@@ -51,42 +51,38 @@ class Ranks:
     def add_replica(self, replica: Replica, group: Any, device: torch.device) -> None:
         self._replicas.setdefault(replica, _Team(group, device))
 
-    def measure(self) -> Callable[[list[native.Parameter]], float] | None:
+    def measure(self) -> Callable[[list[native.Parameter]], torch.Tensor] | None:
         """What `judge` and `inspect` take. One process needs nothing."""
         return self._sum_of_squares if self._teams or self._replicas else None
 
-    def _sum_of_squares(self, parameters: list[native.Parameter]) -> float:
+    def _sum_of_squares(self, parameters: list[native.Parameter]) -> torch.Tensor:
         counts = {p: count for own in self._shard_counts.values() for p, count in own.items()}
         by_count: dict[int, list[native.Parameter]] = {}
         for parameter in parameters:
             by_count.setdefault(counts.get(parameter, 1), []).append(parameter)
-        squares: float = sum(n * native.sum_of_squares(alike) for n, alike in by_count.items())
         teams = dict(self._teams)
         for replica, team in self._replicas.items():
             if team.passes != replica.passes:
                 team.passes = replica.passes
                 teams.setdefault(team.group, team)
-        for team in teams.values():
-            squares = self._mean(squares, team)
-        return squares
-
-    def _mean(self, squares: float, team: _Team) -> float:
-        """The same all-reduce finds out whether the processes have one scale."""
-        scale = self._control.stats()[0]
-        exponent = math.log2(scale)
-        sums = torch.tensor(
-            [squares, exponent, exponent**2], dtype=torch.float64, device=team.device
-        )
         caller = native.leave_regions()
         try:
-            distributed.all_reduce(sums, group=team.group)
+            squares = torch.zeros((), dtype=torch.float64, device="cpu")
+            for count, alike in by_count.items():
+                squares = squares + count * native.sum_of_squares(alike)
+            for team in teams.values():
+                squares = self._mean(squares, team)
         finally:
             caller.restore()
-        mean, mean_exponent, mean_square = (total / team.group.size() for total in sums.tolist())
-        if mean_square - mean_exponent**2 > 1e-9:
-            raise RuntimeError(
-                f"the processes have different loss scales (here {scale}), so their gradients "
-                f"cannot be averaged. No step was taken. Pass the same loss_scale, and load the "
-                f"optimizer's checkpoint, on every rank"
-            )
-        return float(mean)
+        return squares
+
+    def _mean(self, squares: torch.Tensor, team: _Team) -> torch.Tensor:
+        """The same all-reduce finds out whether the processes have one scale. Nothing waits."""
+        exponent = math.log2(self._control.stats()[0])
+        sums = torch.empty(3, dtype=torch.float64, device=team.device)
+        for index, value in enumerate((squares, exponent, exponent**2)):
+            sums[index].fill_(value)  # Assigning would be a copy from the host, which waits.
+        differed = sums[0] < 0
+        distributed.all_reduce(sums, group=team.group)
+        mean, mean_exponent, mean_square = sums / team.group.size()
+        return torch.where(differed | (mean_square - mean_exponent**2 > 1e-9), -math.inf, mean)

@@ -30,7 +30,7 @@ def check_device(device: torch.device) -> None:
 
 
 def is_scaled(optimizer: Optimizer) -> bool:
-    return bool(_optimizer.state_of(optimizer).control.state()["scales"])
+    return _optimizer.state_of(optimizer).control.scales
 
 
 def step_metrics(optimizer: Optimizer) -> dict[str, float]:

@@ -88,18 +88,22 @@ kernels::UpdateRule rule_of(const py::dict& group, bool is_adam) {
                        .maximize = flag("maximize")};
 }
 
-// Adds one parameter, whose state is a dict with torch.optim's keys. Returns its step counter.
+// In a dict with torch.optim's keys.
+const char* moment_key(const kernels::UpdateRule& rule, size_t moment) {
+  constexpr std::array kAdamKeys = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+  return std::holds_alternative<kernels::Adam>(rule) ? kAdamKeys.at(moment) : "momentum_buffer";
+}
+
+// Adds one parameter. Returns its step counter.
 at::Tensor add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
                       const py::dict& state) {
-  constexpr std::array kAdamKeys = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
   const bool is_adam = std::holds_alternative<kernels::Adam>(rule);
-  const auto key = [&](size_t i) { return is_adam ? kAdamKeys.at(i) : "momentum_buffer"; };
   const auto stored = [&](const char* name) {
     return state.contains(name) && !state[name].is_none() ? state[name].cast<at::Tensor>()
                                                           : at::Tensor();
   };
   FusedStep::Moments moments;
-  for (size_t i = 0; i < count_moments(rule); ++i) moments.at(i) = stored(key(i));
+  for (size_t i = 0; i < count_moments(rule); ++i) moments.at(i) = stored(moment_key(rule, i));
   at::Tensor counter;
   if (is_adam) {
     counter = stored("step");
@@ -109,36 +113,71 @@ at::Tensor add_update(FusedStep& step, size_t index, const kernels::UpdateRule& 
   const std::int64_t had_moment = moments[0].defined() ? 1 : 0;
   step.add(index, rule, moments, is_adam ? counter.item<std::int64_t>() : had_moment);
   if (is_adam) state["step"] = counter;
-  for (size_t i = 0; i < count_moments(rule); ++i) state[key(i)] = moments.at(i);
+  for (size_t i = 0; i < count_moments(rule); ++i) state[moment_key(rule, i)] = moments.at(i);
   return counter;
 }
 
-// The step of a torch.optim SGD, Adam or AdamW, whose parameters are the member's in order.
-// None takes the place of one that another process updates.
-void fused_step(const StepControl& control, size_t member, const Verdict& verdict,
-                const py::object& optimizer, bool is_adam) {
-  FusedStep step(control, member, verdict);
-  const py::object states = optimizer.attr("state");
-  std::vector<at::Tensor> counters;
+struct Due {
+  size_t index;
+  py::object weight;
+  kernels::UpdateRule rule;
+};
+
+// None takes the place of a parameter that another process updates.
+std::vector<Due> updates_due(const Parameters& parameters, const py::object& optimizer,
+                             bool is_adam) {
+  std::vector<Due> due;
   size_t next = 0;
   for (const py::handle group : optimizer.attr("param_groups")) {
     const kernels::UpdateRule rule = rule_of(group.cast<py::dict>(), is_adam);
     for (const py::handle weight : group["params"]) {
       const size_t index = next++;
-      if (weight.is_none()) continue;
-      if (!control.parameters(member).at(index)->gradient().values.defined()) continue;
-      const py::dict state = count_moments(rule) == 0 ? py::dict() : py::dict(states[weight]);
-      counters.push_back(add_update(step, index, rule, state));
+      if (weight.is_none() || !parameters.at(index)->gradient().values.defined()) continue;
+      due.push_back({.index = index, .weight = weight.cast<py::object>(), .rule = rule});
     }
+  }
+  return due;
+}
+
+bool lacks_moments(const Due& due, const py::object& states) {
+  const size_t count = count_moments(due.rule);
+  if (count == 0) return false;
+  const py::object state = states.attr("get")(due.weight);
+  return state.is_none() || state.attr("get")(moment_key(due.rule, count - 1)).is_none();
+}
+
+// Lets a data loader's threads run meanwhile.
+Verdict await_verdict(StepControl& control) {
+  const py::gil_scoped_release release;
+  return control.await_verdict();
+}
+
+// The step of a torch.optim SGD, Adam or AdamW, whose parameters are the member's in order.
+void fused_step(StepControl& control, size_t member, Verdict verdict, const py::object& optimizer,
+                bool is_adam) {
+  const py::object states = optimizer.attr("state");
+  const std::vector<Due> all = updates_due(control.parameters(member), optimizer, is_adam);
+  // A skipped step must not leave new moments behind.
+  if (verdict.late && std::ranges::any_of(all, [&](auto& d) { return lacks_moments(d, states); })) {
+    verdict = await_verdict(control);
+    if (!verdict.finite) return;
+  }
+  FusedStep step(control, member, verdict);
+  std::vector<at::Tensor> counters;
+  for (const auto& [index, weight, rule] : all) {
+    const py::dict state = count_moments(rule) == 0 ? py::dict() : py::dict(states[weight]);
+    const at::Tensor counter = add_update(step, index, rule, state);
+    if (counter.defined()) counters.push_back(counter);
   }
   const py::gil_scoped_release release;
   step.run();
   for (const at::Tensor& counter : counters) {
-    if (counter.defined()) counter.fill_(counter.item<double>() + 1);
+    counter.fill_(counter.item<double>() + 1);
+    if (verdict.late) verdict.late->add_counter(counter);
   }
 }
 
-py::dict state_as_dict(const StepControl& control) {
+py::dict state_as_dict(StepControl& control) {
   const auto [scaler, steps] = control.state();
   return py::dict(py::arg("version") = kCheckpointVersion, py::arg("scale") = scaler.scale,
                   py::arg("clean_steps") = scaler.clean_steps,
@@ -165,14 +204,16 @@ StepControl::State state_from_dict(const py::dict& stored) {
 void bind_step_control(py::module_& module) {
   py::class_<Verdict>(module, "Verdict")
       .def_readonly("finite", &Verdict::finite)
-      .def_readonly("clip", &Verdict::clip);
+      .def_readonly("clip", &Verdict::clip)
+      .def_property_readonly("is_late", [](const Verdict& v) { return v.late != nullptr; });
   py::class_<StepControl::State>(module, "ControlState").def(py::init(&state_from_dict));
   py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
       .def(py::init<const Options&, size_t>())
       .def("set_parameters", &StepControl::set_parameters)
       .def("add_backup", &StepControl::add_backup)
       .def("judge", &StepControl::judge, py::arg("member"), py::arg("measure") = py::none(),
-           ReleaseGil())
+           py::arg("may_be_late") = false, ReleaseGil())
+      .def("await_verdict", &await_verdict)
       .def("inspect", &StepControl::inspect, py::arg("member"), py::arg("measure") = py::none(),
            ReleaseGil())
       .def("conclude", &StepControl::conclude)
@@ -182,17 +223,23 @@ void bind_step_control(py::module_& module) {
       .def("noise_key", &StepControl::noise_key)
       .def("can_fuse",
            [](const StepControl& c, size_t member) { return can_fuse(c.parameters(member)); })
+      .def_property_readonly("scales", &StepControl::scales)
       .def("fused_step", &fused_step)
       .def("state", &state_as_dict)
       .def("restore", &StepControl::restore)
-      .def("stats", [](const StepControl& control) {
+      .def("stats", [](StepControl& control) {
+        await_verdict(control);
         const Stats stats = control.stats();
         return py::make_tuple(stats.loss_scale, stats.skipped, stats.skipped_steps,
                               stats.grad_norm);
       });
+  module.def("force_late_verdicts", &force_late_verdicts);
   module.def("sum_of_squares", &sum_of_squares, ReleaseGil());
   module.def("scale_loss",
              [](const at::Tensor& loss, const std::vector<std::shared_ptr<StepControl>>& controls) {
+               for (const auto& control : controls) {
+                 if (control->scales()) await_verdict(*control);
+               }
                return scale_loss(loss, controls);
              });
 }

@@ -13,6 +13,7 @@ struct Operands {
   Weights weights;
   const void* gradient = nullptr;
   std::array<void*, 3> moments = {};
+  const float* clip = nullptr;
   std::uint32_t noise_key = 0;
   Dtype gradient_type = Dtype::fp32;
 };
@@ -21,6 +22,7 @@ inline Operands operands_of(const Update& update) {
   return {.weights = update.weights,
           .gradient = update.gradient.values.data,
           .moments = update.moments,
+          .clip = update.clip,
           .noise_key = update.noise_key,
           .gradient_type = update.gradient.values.dtype};
 }
@@ -73,6 +75,15 @@ inline AdamCoefficients coefficients(const Adam& rule, const Update& update) {
       .step_size = static_cast<float>(rule.lr / (1 - std::pow(rule.beta1, step))),
       .amsgrad = rule.amsgrad,
   };
+}
+
+// Returns whether the update takes place.
+template <class Coefficients>
+constexpr bool apply_clip(const Operands& operands, Coefficients& coefficients) {
+  if (operands.clip == nullptr) return true;
+  const float clip = *operands.clip;
+  coefficients.gradient_scale *= clip;
+  return clip >= 0;
 }
 
 }  // namespace mezzo::kernels

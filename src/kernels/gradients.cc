@@ -10,7 +10,7 @@
 #define HWY_TARGET_INCLUDE "kernels/gradients.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "kernels/formats-inl.h"
+#include "kernels/rules-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
@@ -49,6 +49,11 @@ double scan_chunk(const ConstSpan values, const Chunk& chunk) {
   });
 }
 
+void unscale_chunk(const Unscaling job, const Chunk& chunk) {
+  unscale_vectors(
+      job, [&](const auto& body) HWY_ATTR { for_each_vector(chunk.begin, chunk.end, body); });
+}
+
 void accumulate_chunk(const Span sum, void* carry, const ConstSpan addend, const Chunk& chunk) {
   const auto roundoff = static_cast<float>(unit_roundoff(sum.dtype));
   with_format(sum.dtype, [&]<class Format>(Format) HWY_ATTR {
@@ -72,6 +77,7 @@ HWY_AFTER_NAMESPACE();
 namespace mezzo::kernels {
 
 HWY_EXPORT(scan_chunk);
+HWY_EXPORT(unscale_chunk);
 HWY_EXPORT(accumulate_chunk);
 
 double scan_gradients(std::span<const ScaledGradient> gradients, const Threads& threads) {
@@ -85,6 +91,15 @@ double scan_gradients(std::span<const ScaledGradient> gradients, const Threads& 
     sums[chunk.number] = HWY_DYNAMIC_DISPATCH(scan_chunk)(values, chunk) * multiplier * multiplier;
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
+}
+
+void unscale_gradients(std::span<const Unscaling> jobs, const Threads& threads) {
+  std::vector<size_t> sizes;
+  sizes.reserve(jobs.size());
+  for (const Unscaling& job : jobs) sizes.push_back(job.result.size);
+  for_each_chunk(threads, sizes, [&](const Chunk& chunk) {
+    HWY_DYNAMIC_DISPATCH(unscale_chunk)(jobs[chunk.array], chunk);
+  });
 }
 
 void accumulate_gradient(Span sum, void* carry, ConstSpan addend, const Threads& threads) {

@@ -16,6 +16,15 @@ struct ScaledGradient {
 // Returns the sum of their squares, which is finite exactly if every gradient is.
 double scan_gradients(std::span<const ScaledGradient> gradients, const Threads& threads);
 
+// `result` has the gradient's size. It is the same memory, or other memory in fp32.
+struct Unscaling {
+  ScaledGradient gradient;
+  Span result;
+};
+
+// Writes the true gradients, for those who want to see them. A step needs no such pass.
+void unscale_gradients(std::span<const Unscaling> jobs, const Threads& threads);
+
 // Note [Summing gradients in 16 bits]
 // A bf16 sum of ones stops at 256. So what each rounding drops is kept in `carry`, one bf16 per
 // element, and joins the next addition. `sum` is then the exact total rounded once, up to an error

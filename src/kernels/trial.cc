@@ -37,6 +37,7 @@ constexpr std::array<UpdateRule, 4> kRules = {
 
 constexpr std::size_t kArrays = 6;  // Weights, master, gradient and moments.
 constexpr std::size_t kGap = 16;
+constexpr std::array<float, 2> kClips = {0.7F, NAN};  // They lie in the memory's first gap.
 
 constexpr std::size_t room_for(std::size_t size) {
   return (divide_up(size * sizeof(float), kGap) + 2) * kGap;
@@ -79,9 +80,10 @@ bool Trial::Outcome::agrees_with(const Outcome& other) const {
 Trial::Trial(std::span<const std::size_t> sizes) {
   std::size_t bytes = 0;
   for (const std::size_t size : sizes) bytes += kArrays * room_for(size);
-  memory_.resize(bytes * kKinds.size() * kRules.size());
+  memory_.resize(kGap + (bytes * kKinds.size() * kRules.size()));
+  std::memcpy(memory_.data(), kClips.data(), sizeof kClips);
   std::mt19937 random(1);
-  std::byte* next = memory_.data();
+  std::byte* next = memory_.data() + kGap;
   for (const std::size_t size : sizes) {
     for (const Kind& kind : kKinds) {
       for (const UpdateRule& rule : kRules) {
@@ -100,16 +102,27 @@ double Trial::run_in(void* copy, const StepKernels& kernels) const {
   };
   std::vector<Update> updates = updates_;
   std::vector<ScaledGradient> gradients;
+  std::vector<Unscaling> unscalings;
   for (Update& update : updates) {
     move(update.weights.visible.data);
     move(update.weights.master);
     move(update.gradient.values.data);
     for (void*& moment : update.moments) move(moment);
+    if (const std::size_t turn = gradients.size() % 7; turn < kClips.size()) {
+      update.clip = static_cast<const float*>(copy) + turn;
+    }
+    // In place, or into the moment that only one rule has.
+    const auto [values, size, dtype] = update.gradient.values;
+    const Span own = {.data = const_cast<void*>(values), .size = size, .dtype = dtype};
+    const Span wide = {.data = update.moments[2], .size = size, .dtype = Dtype::fp32};
+    unscalings.push_back({.gradient = update.gradient,
+                          .result = gradients.size() % kRules.size() == 0 ? wide : own});
     gradients.push_back(update.gradient);
   }
   kernels.update(updates);
   for (Update& update : updates) ++update.step;
   kernels.update(updates);
+  kernels.unscale(unscalings);
   return kernels.scan(gradients);
 }
 

@@ -15,6 +15,7 @@ namespace mezzo::kernels {
 struct StepKernels {
   std::function<double(std::span<const ScaledGradient>)> scan;
   std::function<void(std::span<const Update>)> update;
+  std::function<void(std::span<const Unscaling>)> unscale;
 };
 
 class Trial {
@@ -27,7 +28,8 @@ class Trial {
     [[nodiscard]] bool agrees_with(const Outcome& other) const;
   };
 
-  // Each kind of update gets a tensor of each size. One tensor in three is not aligned.
+  // Each kind of update gets a tensor of each size. One tensor in three is not aligned, and
+  // two in seven are clipped or skipped from the device's memory.
   explicit Trial(std::span<const std::size_t> sizes);
   Trial(const Trial&) = delete;
   Trial& operator=(const Trial&) = delete;

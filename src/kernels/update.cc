@@ -23,7 +23,8 @@ HWY_NOINLINE HWY_FLATTEN void update_elements(const auto c, const Operands& give
 
 void update_chunk(const Update& update, const Chunk& chunk) {
   const Operands operands = operands_of(update);
-  const auto run = [&](const auto c) HWY_ATTR {
+  const auto run = [&](auto c) HWY_ATTR {
+    if (!apply_clip(operands, c)) return;
     with_types(operands, [&]<class Storage, class Gradient>(Storage, Gradient)
                              HWY_ATTR { update_elements<Storage, Gradient>(c, operands, chunk); });
   };

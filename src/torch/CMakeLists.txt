@@ -28,17 +28,20 @@ mezzo_add_library(torch
   buffer_backup.cc
   devices.cc
   fused_step.cc
+  late_verdict.cc
   master.cc
   parameter.cc
   preparation.cc
   step_control.cc
+  unscaler.cc
   # <mezzo/torch.h>
   allocator.cc
   autocast.cc
   libtorch_checkpoint.cc
   libtorch_steps.cc
   optimizer.cc)
-target_link_libraries(mezzo_torch PUBLIC mezzo_core torch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
+target_link_libraries(mezzo_torch
+  PUBLIC mezzo_core mezzo::libtorch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
 # No inner loop lives here, and torch's headers are slow to parse and to optimise.
 target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)
 target_precompile_headers(mezzo_torch PRIVATE <ATen/ATen.h> <torch/csrc/autograd/custom_function.h>)

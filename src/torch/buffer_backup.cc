@@ -1,6 +1,11 @@
 #include "torch/buffer_backup.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/where.h>
+
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "kernels/gradients.h"
 #include "torch/tensors.h"
@@ -24,7 +29,9 @@ void BufferBackup::show(std::uintptr_t module, const std::string& name, const at
   if (!buffer.defined() || buffer.is_meta() || buffer.is_inference()) return;
   const bool statistic =
       name == "running_mean" || name == "running_var" || name == "num_batches_tracked";
-  if (!statistic && (!buffer.is_floating_point() || buffer.layout() != at::kStrided)) return;
+  // The 8-bit floats hold quantized constants, and have no `isfinite`.
+  const bool is_float = buffer.is_floating_point() && buffer.element_size() > 1;
+  if (!statistic && (!is_float || buffer.layout() != at::kStrided)) return;
   const std::scoped_lock lock(mutex_);
   const auto [found, is_first] = entries_.try_emplace({module, name});
   auto& [place, entry] = *found;
@@ -56,6 +63,30 @@ void BufferBackup::commit() {
   for (const auto& [place, entry] : std::exchange(entries_, {})) {
     // On another device each look would wait for it.
     if (entry.statistic && entry.buffer.is_cpu()) put_back(entry, /*if_finite=*/false);
+  }
+}
+
+bool BufferBackup::can_conclude_on(at::Device device) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::all_of(entries_ | std::views::values, [&](const Entry& entry) {
+    const auto& [buffer, version, copy, statistic] = entry;
+    return !copy.defined() ||
+           (is_plain(buffer) && buffer.is_non_overlapping_and_dense() &&
+            buffer.device() == device && copy.device() == device &&
+            buffer.sizes() == copy.sizes() && buffer.scalar_type() == copy.scalar_type());
+  });
+}
+
+void BufferBackup::conclude(const at::Tensor& finite) {
+  const NoAutocast no_autocast;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [place, entry] : std::exchange(entries_, {})) {
+    if (!entry.copy.defined()) continue;
+    at::Tensor buffer = entry.buffer.variable_data();
+    const auto is_sound = [&] { return buffer.isfinite().all() | ~entry.copy.isfinite().all(); };
+    at::Tensor stays = entry.statistic ? finite : finite | is_sound();
+    if (entry.statistic && buffer.is_cpu()) stays = stays & is_sound();
+    at::where_out(buffer, stays, buffer, entry.copy);
   }
 }
 

@@ -25,6 +25,11 @@ class BufferBackup {
   // Puts back only statistics that are no longer finite, as after a pass for another model's step.
   void commit();
 
+  // One or the other as `finite` says, a bool on a device, without waiting for it. That takes
+  // plain buffers on the same device.
+  [[nodiscard]] bool can_conclude_on(at::Device device);
+  void conclude(const at::Tensor& finite);
+
   void clear();
 
  private:

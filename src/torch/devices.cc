@@ -3,6 +3,7 @@
 #include <ATen/DeviceGuard.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <array>
@@ -18,6 +19,7 @@ namespace mezzo {
 namespace {
 
 using Gradients = std::span<const kernels::ScaledGradient>;
+using Unscalings = std::span<const kernels::Unscaling>;
 using Updates = std::span<const kernels::Update>;
 
 #ifdef MEZZO_CUDA
@@ -26,18 +28,23 @@ void* current_stream(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
 }
 
-double scan_on_gpu(at::Device device, Gradients gradients) {
+at::Tensor scan_on_gpu(at::Device device, Gradients gradients) {
   const at::DeviceGuard guard(device);
   const at::Tensor memory = at::empty(static_cast<int64_t>(kernels::cuda::scan_memory(gradients)),
                                       at::device(device).dtype(at::kDouble));
   kernels::cuda::scan_gradients(gradients, memory.mutable_data_ptr<double>(),
                                 current_stream(device));
-  return memory[0].item<double>();
+  return memory[0];
 }
 
 void update_on_gpu(at::Device device, Updates updates) {
   const at::DeviceGuard guard(device);
   kernels::cuda::apply_updates(updates, current_stream(device));
+}
+
+void unscale_on_gpu(at::Device device, Unscalings jobs) {
+  const at::DeviceGuard guard(device);
+  kernels::cuda::unscale_gradients(jobs, current_stream(device));
 }
 
 // Without a lock, since a warning may wait for Python. Two threads at worst both run the trial.
@@ -50,7 +57,15 @@ bool has_kernels(at::Device device) {
   return standing == passed;
 }
 #else
-bool has_kernels(at::Device /*device*/) { return false; }
+bool has_kernels(at::Device device) {
+  static std::atomic<bool> warned = false;
+  if (device.is_cuda() && !warned.exchange(true)) {
+    warn(
+        "this mezzo was built without its GPU kernels, so steps there use PyTorch's ops, which are "
+        "slower. Build it again with an nvcc on the PATH that supports the build's compiler");
+  }
+  return false;
+}
 #endif
 
 kernels::Trial::Outcome run_on(at::Device device, const kernels::Trial& trial,
@@ -74,12 +89,21 @@ bool fits_step(const at::Tensor& tensor) {
 kernels::StepKernels step_kernels([[maybe_unused]] at::Device device) {
 #ifdef MEZZO_CUDA
   if (device.is_cuda()) {
-    return {.scan = std::bind_front(&scan_on_gpu, device),
-            .update = std::bind_front(&update_on_gpu, device)};
+    return {.scan = [=](Gradients all) { return scan_on_gpu(device, all).item<double>(); },
+            .update = std::bind_front(&update_on_gpu, device),
+            .unscale = std::bind_front(&unscale_on_gpu, device)};
   }
 #endif
   return {.scan = [](Gradients all) { return kernels::scan_gradients(all, torch_threads()); },
-          .update = [](Updates all) { kernels::apply_updates(all, torch_threads()); }};
+          .update = [](Updates all) { kernels::apply_updates(all, torch_threads()); },
+          .unscale = [](Unscalings all) { kernels::unscale_gradients(all, torch_threads()); }};
+}
+
+at::Tensor queue_scan(at::Device device, Gradients gradients) {
+#ifdef MEZZO_CUDA
+  if (device.is_cuda()) return scan_on_gpu(device, gradients);
+#endif
+  return at::scalar_tensor(step_kernels(device).scan(gradients), at::kDouble);
 }
 
 bool passes_trial(at::Device device, const kernels::StepKernels& candidates) {

@@ -15,6 +15,9 @@ bool fits_step(const at::Tensor& tensor);
 // waits for its result.
 kernels::StepKernels step_kernels(at::Device device);
 
+// The scan that does not wait: its result is a double without dimensions, on the device.
+at::Tensor queue_scan(at::Device device, std::span<const kernels::ScaledGradient> gradients);
+
 // Whether `candidates` give on `device` what the CPU's kernels give. Warns if they do not.
 bool passes_trial(at::Device device, const kernels::StepKernels& candidates);
 

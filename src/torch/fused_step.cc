@@ -34,8 +34,8 @@ size_t count_moments(const kernels::UpdateRule& rule) {
   return std::get<kernels::Sgd>(rule).momentum != 0 ? 1 : 0;
 }
 
-FusedStep::FusedStep(const StepControl& control, size_t member, const Verdict& verdict)
-    : control_(&control), member_(member), clip_(verdict.clip) {}
+FusedStep::FusedStep(const StepControl& control, size_t member, Verdict verdict)
+    : control_(&control), member_(member), verdict_(std::move(verdict)) {}
 
 void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& moments,
                     std::int64_t steps) {
@@ -57,7 +57,9 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   }
   const auto [values, multiplier] = parameter.gradient();
   kept_alive_.push_back(laid_out_like(values, weight, values.scalar_type()));
-  update.gradient = {.values = const_span(kept_alive_.back()), .multiplier = multiplier * clip_};
+  update.gradient = {.values = const_span(kept_alive_.back()),
+                     .multiplier = multiplier * verdict_.clip};
+  if (verdict_.late) update.clip = verdict_.late->clip().const_data_ptr<float>();
   update.weights = parameter.master().for_kernels();
   updates_[weight.device()].push_back(update);
 }

@@ -23,7 +23,7 @@ class FusedStep {
  public:
   using Moments = std::array<at::Tensor, 3>;
 
-  FusedStep(const StepControl& control, std::size_t member, const Verdict& verdict);
+  FusedStep(const StepControl& control, std::size_t member, Verdict verdict);
 
   // Adds the member's parameter number `index`, which has a gradient and has had `steps` updates.
   // Replaces the moments that are undefined, or not as the kernel needs them. Throws InputError
@@ -36,7 +36,7 @@ class FusedStep {
  private:
   const StepControl* control_;
   std::size_t member_;
-  double clip_;
+  Verdict verdict_;
   std::unordered_map<at::Device, std::vector<kernels::Update>> updates_;
   std::vector<at::Tensor> kept_alive_;
 };

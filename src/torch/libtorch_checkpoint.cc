@@ -88,7 +88,7 @@ void load_optimizer(InputArchive& archive, torch::optim::Optimizer& optimizer,
 }  // namespace
 
 void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& optimizer,
-                     const StepControl& control) {
+                     StepControl& control) {
   optimizer.save(archive);
   OutputArchive own(archive.compilation_unit());
   const auto [scaler, steps] = control.state();

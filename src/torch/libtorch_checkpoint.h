@@ -10,7 +10,7 @@
 namespace mezzo {
 
 void save_checkpoint(torch::serialize::OutputArchive& archive,
-                     const torch::optim::Optimizer& optimizer, const StepControl& control);
+                     const torch::optim::Optimizer& optimizer, StepControl& control);
 
 // Throws InputError for a checkpoint that does not fit, and has then changed nothing.
 void load_checkpoint(torch::serialize::InputArchive& archive, torch::optim::Optimizer& optimizer,

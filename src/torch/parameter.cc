@@ -193,7 +193,7 @@ Gradient Parameter::gradient() const {
   return {.values = weight().grad(), .multiplier = 1 / scale_};
 }
 
-void Parameter::fill_stand_in() {
+void Parameter::fill_stand_in(Unscaler& unscaler) {
   const at::Tensor values = master_.shared_value();
   if (!stand_in_.defined() || stand_in_.device() != values.device()) {
     stand_in_ = values.detach();
@@ -202,23 +202,27 @@ void Parameter::fill_stand_in() {
   }
   stand_in_.set_requires_grad(weight().requires_grad());
   if (published()) return;
-  const auto [sum, multiplier] = gradient();
-  stand_in_.mutable_grad() =
-      sum.defined() ? sum.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier)
-                    : sum;
+  const at::Tensor& sum = weight().grad();
+  stand_in_.mutable_grad() = sum.defined() ? unscaler.add_widened(gradient()) : sum;
   source_.remember(sum);
   handed_out_ = true;
 }
 
-at::Tensor Parameter::unscale() {
+at::Tensor Parameter::unscale(Unscaler& unscaler) {
   const at::NoGradGuard no_grad;
   const NoAutocast no_autocast;
   // fp16 cannot hold a true gradient: that is why it was scaled.
   if (weight().scalar_type() == at::kHalf) {
-    fill_stand_in();
+    fill_stand_in(unscaler);
     return stand_in_;
   }
-  if (weight().grad().defined()) rescale(1);
+  if (!weight().grad().defined()) return weight();
+  if (!published() && scale_ != 1) {
+    unscaler.add_in_place(gradient());
+    carry_.reset();
+    scale_ = 1;
+  }
+  rescale(1);
   return weight();
 }
 
@@ -227,8 +231,10 @@ at::Tensor Parameter::lend_stand_in(double clip) {
   const at::NoGradGuard no_grad;
   if (!weight().requires_grad() && !weight().grad().defined()) return weight();
   lent_ = is_16_bit(weight().scalar_type());
-  if (lent_) fill_stand_in();
-  const at::Tensor lent = lent_ ? stand_in_ : unscale();
+  Unscaler unscaler;
+  if (lent_) fill_stand_in(unscaler);
+  const at::Tensor lent = lent_ ? stand_in_ : unscale(unscaler);
+  unscaler.run();
   if (clip != 1 && lent.grad().defined()) lent.grad().mul_(clip);
   return lent;
 }

@@ -8,18 +8,13 @@
 #include <string>
 
 #include "torch/master.h"
+#include "torch/unscaler.h"
 
 namespace torch::autograd {
 struct Node;
 }
 
 namespace mezzo {
-
-// The true gradient is `values` times `multiplier`. Without a gradient, `values` is undefined.
-struct Gradient {
-  at::Tensor values;
-  double multiplier = 1;
-};
 
 // A weight in training: its master, and what is known about the tensor in its `.grad`.
 //
@@ -67,8 +62,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   [[nodiscard]] Gradient gradient() const;
 
-  // A tensor whose `.grad` is the true gradient: the weight, or for fp16 a stand-in in fp32.
-  at::Tensor unscale();
+  // A tensor whose `.grad` is the true gradient once `unscaler` has run: the weight, or for fp16 a
+  // stand-in in fp32.
+  at::Tensor unscale(Unscaler& unscaler);
 
   // What an optimizer that needs fp32 updates in place of the weight, with the true gradient times
   // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
@@ -114,7 +110,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Whether the stand-in's gradient is the one that counts, and the end of that.
   [[nodiscard]] bool published() const;
   void withdraw();
-  void fill_stand_in();
+  void fill_stand_in(Unscaler& unscaler);
 
   Master master_;
   std::string name_;

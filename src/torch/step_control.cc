@@ -1,6 +1,7 @@
 #include "torch/step_control.h"
 
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -8,6 +9,7 @@
 #include <cmath>
 #include <format>
 #include <limits>
+#include <ranges>
 #include <unordered_set>
 
 #include "mezzo/error.h"
@@ -34,6 +36,10 @@ at::Tensor general_sum_of_squares(const Gradient& gradient) {
       .square();
 }
 
+bool has_overflowed(const Parameters& parameters) {
+  return !std::isfinite(sum_of_squares(parameters).item<double>());
+}
+
 // Whether they have gradients, but only ones that a step has used already.
 bool is_spent(const Parameters& parameters) {
   const auto has_gradient = [](const auto& p) { return p->gradient().values.defined(); };
@@ -47,7 +53,7 @@ std::string name_overflowed(const Parameters& parameters) {
   std::string names;
   size_t count = 0;
   for (size_t i = parameters.size(); i-- > 0;) {
-    if (std::isfinite(sum_of_squares({parameters[i]})) || count++ >= kMostNames) continue;
+    if (!has_overflowed({parameters[i]}) || count++ >= kMostNames) continue;
     const std::string& name = parameters[i]->name();
     names += std::format("{}{}", count > 1 ? ", " : ": ",
                          name.empty() ? std::format("number {}", i) : name);
@@ -74,12 +80,12 @@ void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
 
 }  // namespace
 
-double sum_of_squares(const Parameters& parameters) {
+at::Tensor sum_of_squares(const Parameters& parameters) {
   const NoAutocast no_autocast;
   std::unordered_map<at::Device, std::vector<kernels::ScaledGradient>> spans;
   std::unordered_map<at::Device, std::vector<at::Tensor>> others;
   for (const auto& parameter : parameters) {
-    if (parameter->overflowed()) return std::numeric_limits<double>::infinity();
+    if (parameter->overflowed()) return at::scalar_tensor(INFINITY, at::kDouble);
     const Gradient gradient = parameter->gradient();
     if (!gradient.values.defined()) continue;
     if (fits_step(gradient.values)) {
@@ -89,9 +95,14 @@ double sum_of_squares(const Parameters& parameters) {
       others[gradient.values.device()].push_back(general_sum_of_squares(gradient));
     }
   }
-  double sum = 0;
-  for (const auto& [device, gradients] : spans) sum += step_kernels(device).scan(gradients);
-  for (const auto& [device, sums] : others) sum += at::stack(sums).sum().item<double>();
+  std::vector<at::Tensor> parts;
+  parts.reserve(spans.size() + others.size());
+  for (const auto& [device, gradients] : spans) parts.push_back(queue_scan(device, gradients));
+  for (const auto& [device, sums] : others) parts.push_back(at::stack(sums).sum());
+  at::Tensor sum = parts.empty() ? at::scalar_tensor(0, at::kDouble) : parts[0];
+  for (const at::Tensor& part : parts | std::views::drop(1)) {
+    sum = part.device() == sum.device() ? sum.add(part) : sum.cpu().add(part.cpu());
+  }
   return sum;
 }
 
@@ -160,7 +171,8 @@ void StepControl::end_backward() {
   expect_scale(0);
 }
 
-Verdict StepControl::inspect(size_t member, const Measure& measure) {
+at::Tensor StepControl::scan(size_t member, const Measure& measure) {
+  await_verdict();
   // A backward pass that threw did not say that it was over.
   running_passes_ = 0;
   expect_scale(0);
@@ -174,18 +186,57 @@ Verdict StepControl::inspect(size_t member, const Measure& measure) {
     }
   }
   if (scales()) require_scaled(parameters);
-  const double norm = std::sqrt(measure ? measure(parameters) : sum_of_squares(parameters));
-  // The constant is clip_grad_norm_'s.
-  const double clip = max_grad_norm_ ? std::min(1.0, *max_grad_norm_ / (norm + 1e-6)) : 1;
+  return measure ? measure(parameters) : sum_of_squares(parameters);
+}
+
+Verdict StepControl::verdict_of(double sum_of_squares) const {
+  if (sum_of_squares < 0) {
+    throw TrainingError(std::format(
+        "the processes have different loss scales (here {}), so their gradients cannot be "
+        "averaged. No step was taken. Pass the same loss_scale, and load the optimizer's "
+        "checkpoint, on every rank",
+        scaler_.scale()));
+  }
+  const double norm = std::sqrt(sum_of_squares);
+  const double clip = max_grad_norm_ ? std::min(1.0, *max_grad_norm_ / (norm + kNormEpsilon)) : 1;
   return {.finite = std::isfinite(norm), .norm = norm, .clip = clip};
 }
 
+Verdict StepControl::inspect(size_t member, const Measure& measure) {
+  return verdict_of(scan(member, measure).item<double>());
+}
+
+bool StepControl::can_judge_late(size_t member, at::Device device) const {
+  // The warning about a run of skipped steps names parameters, which takes their gradients.
+  LossScaler after_skip = scaler_;
+  after_skip.update(/*overflowed=*/true);
+  const auto is_there = [&](const auto& p) {
+    return p->weight().device() == device || !p->gradient().values.defined();
+  };
+  return judges_late(device) && !after_skip.is_stuck() &&
+         std::ranges::all_of(parameters(member), is_there) &&
+         std::ranges::all_of(backups_, [&](const auto& b) { return b->can_conclude_on(device); });
+}
+
+Verdict StepControl::await_verdict() {
+  std::shared_ptr<LateVerdict> late;  // Outlives the lock, as in `set_parameters`.
+  const std::scoped_lock lock(awaiting_);
+  late = std::exchange(verdict_.late, nullptr);
+  if (late) {
+    verdict_.finite = false;  // In case that the next line throws.
+    verdict_ = verdict_of(late->await());
+    scaler_.update(!verdict_.finite);
+  }
+  return verdict_;
+}
+
 void StepControl::conclude(size_t member, const Verdict& verdict) {
+  await_verdict();
   verdict_ = verdict;
   judged_arrivals_ = arrivals();
   scale_by_hand_ = 1;
   ++steps_;
-  scaler_.update(!verdict.finite);
+  if (!verdict.late) scaler_.update(!verdict.finite);
   if (scaler_.is_stuck()) {
     Parameters all;
     for (const Member& other : members_) {
@@ -195,18 +246,29 @@ void StepControl::conclude(size_t member, const Verdict& verdict) {
   }
   for (Member& other : members_) other.stepped = is_spent(other.parameters);
   members_.at(member).stepped = true;
-  for (const auto& backup : backups_) verdict.finite ? backup->commit() : backup->roll_back();
+  for (const auto& backup : backups_) {
+    if (verdict.late) {
+      backup->conclude(verdict.late->finite());
+    } else {
+      verdict.finite ? backup->commit() : backup->roll_back();
+    }
+  }
 }
 
-Verdict StepControl::judge(size_t member, const Measure& measure) {
+Verdict StepControl::judge(size_t member, const Measure& measure, bool may_be_late) {
   if (!members_.at(member).stepped) {
     adopt_gradients(members_[member]);
     if (arrivals() == judged_arrivals_) {
       members_[member].stepped = true;
-      return verdict_;
+      const bool stays_late =
+          may_be_late && verdict_.late && can_judge_late(member, verdict_.late->clip().device());
+      return stays_late ? verdict_ : await_verdict();
     }
   }
-  conclude(member, inspect(member, measure));
+  const at::Tensor sum = scan(member, measure);
+  conclude(member, may_be_late && can_judge_late(member, sum.device())
+                       ? Verdict{.late = std::make_shared<LateVerdict>(sum, max_grad_norm_)}
+                       : verdict_of(sum.item<double>()));
   return verdict_;
 }
 
@@ -225,12 +287,19 @@ std::vector<at::Tensor> StepControl::master_params(size_t member) {
   adopt_gradients(members_[member]);
   scale_by_hand_ = 1;
   // Clipping by value would hide an overflow from the step.
-  if (!std::isfinite(sum_of_squares(own))) {
+  if (has_overflowed(own)) {
     for (const auto& parameter : own) parameter->mark_overflow();
   }
   std::vector<at::Tensor> tensors;
   tensors.reserve(own.size());
-  for (const auto& parameter : own) tensors.push_back(parameter->unscale());
+  Unscaler unscaler;
+  try {
+    for (const auto& parameter : own) tensors.push_back(parameter->unscale(unscaler));
+  } catch (...) {
+    unscaler.run();  // Those that had enough memory count as unscaled already.
+    throw;
+  }
+  unscaler.run();
   return tensors;
 }
 
@@ -238,14 +307,21 @@ std::uint32_t StepControl::noise_key(size_t member, size_t index) const {
   return kernels::noise_key(steps_, (std::uint64_t{member} << 48) + index);
 }
 
-Stats StepControl::stats() const {
+Stats StepControl::stats() {
+  await_verdict();
   return {.loss_scale = scaler_.scale(),
           .skipped = scaler_.state().skipped,
           .skipped_steps = scaler_.state().skipped_steps,
           .grad_norm = verdict_.norm};
 }
 
+StepControl::State StepControl::state() {
+  await_verdict();
+  return {.scaler = scaler_.state(), .steps = steps_};
+}
+
 void StepControl::restore(const State& state) {
+  await_verdict();
   scaler_.restore(state.scaler);
   steps_ = state.steps;
   for (Member& member : members_) member.stepped = true;

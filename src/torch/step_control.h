@@ -12,6 +12,7 @@
 #include "core/loss_scaler.h"
 #include "mezzo/options.h"
 #include "torch/buffer_backup.h"
+#include "torch/late_verdict.h"
 #include "torch/parameter.h"
 
 namespace mezzo {
@@ -23,13 +24,17 @@ struct Verdict {
   bool finite = true;
   double norm = 0;
   double clip = 1;  // Brings the norm within `max_grad_norm`.
+  // If it is set, only the device knows the rest yet. See Note [Steps that do not wait].
+  std::shared_ptr<LateVerdict> late;
 };
 
-// Of the true gradients in this process. It is finite exactly if none has overflowed.
-double sum_of_squares(const Parameters& parameters);
+// Of the true gradients in this process. It is finite exactly if none has overflowed. It is a
+// double without dimensions, on the gradients' device if they have one and the same.
+at::Tensor sum_of_squares(const Parameters& parameters);
 
-// Takes the place of `sum_of_squares` where several processes have to reach one verdict.
-using Measure = std::function<double(const Parameters&)>;
+// Takes the place of `sum_of_squares` where several processes have to reach one verdict. Minus
+// infinity says that their loss scales differ.
+using Measure = std::function<at::Tensor(const Parameters&)>;
 
 // One loss scale, one decision to skip and one norm, for the optimizers that were prepared
 // together. Those are its members, numbered from 0. Each step of one goes: `judge`, then the
@@ -51,8 +56,10 @@ class StepControl {
   void add_backup(std::shared_ptr<BufferBackup> backup);
 
   // Scans this member's gradients and all others that wait for a step, and moves the scale,
-  // unless another member has just done so.
-  Verdict judge(std::size_t member, const Measure& measure = {});
+  // unless another member has just done so. Only a fused step can take a late verdict.
+  Verdict judge(std::size_t member, const Measure& measure = {}, bool may_be_late = false);
+  // The latest verdict, once the host knows it. Whatever reads the scaler calls this first.
+  Verdict await_verdict();
   // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
   [[nodiscard]] Verdict inspect(std::size_t member, const Measure& measure = {});
   void conclude(std::size_t member, const Verdict& verdict);
@@ -65,9 +72,9 @@ class StepControl {
   std::vector<at::Tensor> master_params(std::size_t member);
 
   [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
-  [[nodiscard]] Stats stats() const;
+  [[nodiscard]] Stats stats();
   [[nodiscard]] bool scales() const { return scaler_.scales(); }
-  [[nodiscard]] State state() const { return {.scaler = scaler_.state(), .steps = steps_}; }
+  [[nodiscard]] State state();
   void restore(const State& state);
 
   // Bracket a backward pass from a scaled loss. These two and `set_parameters` may be called from
@@ -81,6 +88,9 @@ class StepControl {
     bool stepped = true;  // On the latest verdict.
   };
 
+  at::Tensor scan(std::size_t member, const Measure& measure);
+  [[nodiscard]] Verdict verdict_of(double sum_of_squares) const;
+  [[nodiscard]] bool can_judge_late(std::size_t member, at::Device device) const;
   void expect_scale(double scale);
   void adopt_gradients(const Member& member) const;
   [[nodiscard]] std::uint64_t arrivals() const;
@@ -95,6 +105,7 @@ class StepControl {
   std::string overflowed_;  // The parameters at fault, while the scaler is stuck.
   std::uint64_t judged_arrivals_ = 0;
   std::mutex mutex_;
+  std::mutex awaiting_;  // Several threads may scale losses.
   int running_passes_ = 0;
   std::uint64_t arrivals_before_backward_ = 0;
   // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:

@@ -24,9 +24,10 @@ Trial::Outcome run_on_gpu(const Trial& trial, cudaStream_t stream) {
   const size_t bytes = outcome.memory.size();
   const auto memory = allocate<std::byte>(bytes);
   copy(memory.get(), outcome.memory.data(), bytes, stream);
-  outcome.sum_of_squares =
-      trial.run_in(memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
-                                  .update = [=](auto all) { cuda::apply_updates(all, stream); }});
+  outcome.sum_of_squares = trial.run_in(
+      memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
+                     .update = [=](auto all) { cuda::apply_updates(all, stream); },
+                     .unscale = [=](auto all) { cuda::unscale_gradients(all, stream); }});
   copy(outcome.memory.data(), memory.get(), bytes, stream);
   return outcome;
 }
@@ -53,8 +54,8 @@ bool passes_all() {
   };
   const Trial trial(kSizes);
   const Trial::Outcome outcome = run_on_gpu(trial, stream);
-  check("every kind of update gives the host's bits",
-        outcome.agrees_with(trial.run_on_host({.scan = scan_on_host, .update = update_on_host})));
+  check("every kind of update and of unscaling gives the host's bits",
+        outcome.agrees_with(trial.run_on_host(kernels_on_host())));
   check("the scan gives the same sum twice",
         run_on_gpu(trial, stream).sum_of_squares == outcome.sum_of_squares);
   check("the scan of nothing is 0", scan_on_gpu(stream, {}) == 0);

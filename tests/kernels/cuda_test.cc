@@ -56,9 +56,10 @@ TEST(GpuThreads, GiveTheBitsOfTheCpusKernels) {
   const Trial trial(kSizes);
   const Trial::Outcome expected =
       trial.run_on_host({.scan = [](auto all) { return kernels::scan_gradients(all, {}); },
-                         .update = [](auto all) { kernels::apply_updates(all, {}); }});
+                         .update = [](auto all) { kernels::apply_updates(all, {}); },
+                         .unscale = [](auto all) { kernels::unscale_gradients(all, {}); }});
   ASSERT_FALSE(expected.memory == trial.memory());
-  const Trial::Outcome actual = trial.run_on_host({.scan = scan_on_host, .update = update_on_host});
+  const Trial::Outcome actual = trial.run_on_host(kernels_on_host());
   EXPECT_TRUE(actual.agrees_with(expected));
 }
 

@@ -33,6 +33,30 @@ TEST_P(Gradients, TheScanSumsTheSquaresOfTheTrueGradients) {
   }
 }
 
+TEST_P(Gradients, UnscalingRoundsOnceInPlaceAndNeverIntoFp32) {
+  std::mt19937 random(1);
+  std::normal_distribution<double> normal;
+  constexpr size_t kSize = kChunkSize + 5;
+  for (const Dtype dtype : kNarrowTypes) {
+    Halves values(kSize);
+    for (std::uint16_t& bits : values) bits = encode(100 * normal(random), dtype);
+    Halves narrow = values;
+    std::vector<float> wide(kSize);
+    const std::array<Unscaling, 2> jobs = {{
+        {.gradient = {.values = reading(values, dtype), .multiplier = 0.375},
+         .result = {.data = wide.data(), .size = kSize, .dtype = Dtype::fp32}},
+        {.gradient = {.values = reading(narrow, dtype), .multiplier = 0.375},
+         .result = {.data = narrow.data(), .size = kSize, .dtype = dtype}},
+    }};
+    unscale_gradients(jobs, real_threads(2));
+    for (size_t i = 0; i < kSize; ++i) {
+      const double exact = decode(values[i], dtype) * 0.375;
+      ASSERT_EQ(wide[i], exact) << i;
+      ASSERT_EQ(narrow[i], encode(exact, dtype)) << i;
+    }
+  }
+}
+
 TEST_P(Gradients, TheScanFindsOneBadValueInAnyPlace) {
   for (const float bad : {kInfinity, -kInfinity, kNan}) {
     for (size_t place = 0; place < 131; ++place) {

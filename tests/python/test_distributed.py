@@ -1,6 +1,5 @@
 """DDP, ZeRO and FSDP2 against one process of plain PyTorch. This file is the ranks' script too."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -13,109 +12,28 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import mezzo
 import ranks
+from mezzo._extension import native
 from toys import FIXTURES, Weight, assert_identical, backward, mlp, prepared, relative_error, step
-
-SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-ADAM = functools.partial(torch.optim.AdamW, lr=1e-2)
-NADAM = functools.partial(torch.optim.NAdam, lr=1e-2)  # Takes the general step.
-SCALE = mezzo.LossScale(init_scale=1024, growth_interval=3)
-OVERFLOW, STEPS, LIMIT = 2, 6, 0.5
-
-
-class Net(nn.Module):
-    """Of odd sizes, with a branch for only the first row of the global batch."""
-
-    def __init__(self, seed=0):
-        super().__init__()
-        self.body, self.branch = mlp(seed, width=15), nn.Linear(8, 1)
-
-    def forward(self, x, first):
-        loss = (self.body(x) - x[:, :4].sin()).square().mean()
-        return loss if first is None else loss + first * self.branch(x[:1]).square().sum()
-
-
-def batch(seed):
-    return torch.randn(12, 8, generator=torch.Generator().manual_seed(seed))
-
-
-def local_loss(model, seed, unused=False):
-    rank, count = distributed.get_rank(), distributed.get_world_size()
-    first = count if rank == 0 else None if unused else 0
-    return model(batch(seed).chunk(count)[rank], first)
-
-
-def reference(make):
-    model, losses, norms = Net(), [], []
-    optimizer = make(model.parameters())
-    for index in (i for i in range(STEPS) if i != OVERFLOW):
-        loss = (model(batch(2 * index), 1) + model(batch(2 * index + 1), 1)) / 2
-        loss.backward()
-        losses.append(loss.item())
-        norms.append(nn.utils.clip_grad_norm_(model.parameters(), LIMIT).item())
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.state_dict(), losses, norms
-
-
-def build(kind, make=SGD, seed=None, ddp=None, **settings):
-    settings = {"loss_scale": SCALE, "max_grad_norm": LIMIT} | settings
-    if kind in {"fsdp", "meta", "hybrid"}:
-        with torch.device("meta" if kind == "meta" else "cpu"):
-            model = Net(seed or 0)
-        names = ("replicas", "shards")
-        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=names) if kind == "hybrid" else None
-        fully_shard(model.body, mesh=mesh)
-        fully_shard(model, mesh=mesh)
-        model, optimizer = mezzo.initialize(model, make(model.parameters()), **settings)
-        return model.to_empty(device="cpu") if kind == "meta" else model, optimizer
-    model = Net(distributed.get_rank() if seed is None else seed)
-    if kind == "zero":
-        from torch.distributed.optim import ZeroRedundancyOptimizer  # Importing it warns.
-
-        make = functools.partial(
-            ZeroRedundancyOptimizer, optimizer_class=make.func, **make.keywords
-        )
-    model, optimizer = mezzo.initialize(model, make(model.parameters()), **settings)
-    return DistributedDataParallel(model, **ddp or {}), optimizer
-
-
-def masters(model):
-    state = mezzo.fp32_state_dict(getattr(model, "module", model))
-    return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
-
-
-@contextlib.contextmanager
-def no_sync(model):
-    model.set_requires_gradient_sync(False)
-    yield
-    model.set_requires_gradient_sync(True)
-
-
-def train(model, optimizer, indices):
-    """Two micro-batches for each step. The overflow is in the first, on the last rank only."""
-    losses, norms = [], []
-    unused = getattr(model, "find_unused_parameters", False)
-    for index in indices:
-        overflows = index == OVERFLOW and distributed.get_rank() == distributed.get_world_size() - 1
-        with model.no_sync() if hasattr(model, "no_sync") else no_sync(model):
-            first = local_loss(model, 2 * index, unused) / 2
-            backward(first * (torch.inf if overflows else 1), optimizer)
-        if index == 1:
-            mezzo.master_params(optimizer)  # Unscales between the passes.
-        second = local_loss(model, 2 * index + 1, unused) / 2
-        step(second, optimizer)
-        assert mezzo.stats(optimizer).skipped == (index == OVERFLOW)
-        distributed.all_reduce(total := (first + second).detach())
-        if index != OVERFLOW:
-            losses.append(total.item() / distributed.get_world_size())
-            norms.append(mezzo.stats(optimizer).grad_norm)
-    return losses, norms
+from toys_on_ranks import (
+    ADAM,
+    NADAM,
+    OVERFLOW,
+    SCALE,
+    SGD,
+    STEPS,
+    Net,
+    batch,
+    build,
+    local_loss,
+    masters,
+    reference,
+    train,
+)
 
 
 def follows_one_process(kind, make=SGD, **settings):
@@ -132,6 +50,41 @@ def follows_one_process(kind, make=SGD, **settings):
     assert norms == pytest.approx(expected_norms, rel=rounding)
     flat = (torch.cat([v.flatten() for v in each.values()]) for each in (masters(model), weights))
     assert relative_error(*flat) < rounding
+
+
+def as_on_a_gpu(case, *args, **settings):
+    native.force_late_verdicts(True)
+    try:
+        case(*args, **settings)
+    finally:
+        native.force_late_verdicts(False)
+
+
+def unread_verdicts_give_the_same_run_with_one_all_reduce_each(kind):
+    def run():
+        model, optimizer = build(kind, ADAM, dtype="fp16")
+        for index in range(STEPS):
+            overflows = (index, distributed.get_rank()) == (OVERFLOW, 1)
+            backward(local_loss(model, index) * (torch.inf if overflows else 1), optimizer)
+            with torch.profiler.profile() as profile:
+                optimizer.step()
+            collectives = [e.name for e in profile.events() if e.name.startswith("c10d::")]
+            assert collectives == ["c10d::allreduce_"]
+            optimizer.zero_grad()
+        ends.append([masters(model), dataclasses.astuple(mezzo.stats(optimizer))])
+
+    ends = []
+    run()
+    as_on_a_gpu(run)
+    assert_identical(*ends)
+
+
+def different_scales_take_no_step_and_are_reported_when_the_verdict_is_read():
+    model, optimizer = build("ddp", torch.optim.SGD, loss_scale=2 + distributed.get_rank())
+    step(local_loss(model, 0), optimizer)
+    with pytest.raises(RuntimeError, match="different loss scales"):
+        mezzo.stats(optimizer)
+    assert_identical(masters(model), Net().state_dict())
 
 
 def an_overflow_outside_the_wrapper_skips_everywhere():
@@ -205,6 +158,18 @@ def fsdp_serves_ties_recomputation_and_ignored_weights():
     plain(tokens).backward()
     norm = nn.utils.get_total_norm([weight.grad for weight in plain.parameters()])
     assert mezzo.stats(optimizer).grad_norm == pytest.approx(norm.item(), rel=0.004)
+
+
+def a_model_from_the_meta_device_is_never_whole_in_fp32():
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model = fully_shard(nn.Linear(256, 256, bias=False, device="meta"))
+        model.to_empty(device="cpu").weight.detach().fill_(0.01)
+        model, optimizer = mezzo.initialize(model, ADAM(model.parameters()))
+        for _ in range(2):
+            step(model(torch.ones(4, 256)).mean(), optimizer)
+        checkpoint(model, optimizer)
+    events = profile.profiler.kineto_results.events()
+    assert max(event.nbytes() for event in events) == 256 * 256 * 4 // 2
 
 
 def fsdp_gathers_by_policy():
@@ -308,12 +273,17 @@ FIRST = dict(
         ),
         *(named(follows_one_process, kind, NADAM, dtype="fp16") for kind in LEVELS),
         named(follows_one_process, "fsdp", ADAM, dtype="fp16", grad_dtype="fp32"),
+        *(named(as_on_a_gpu, follows_one_process, kind, ADAM, dtype="fp16") for kind in LEVELS),
+        named(as_on_a_gpu, different_scales_take_no_step_and_are_reported_when_the_verdict_is_read),
+        named(unread_verdicts_give_the_same_run_with_one_all_reduce_each, "ddp"),
+        named(unread_verdicts_give_the_same_run_with_one_all_reduce_each, "fsdp"),
         named(an_overflow_outside_the_wrapper_skips_everywhere),
         named(uneven_inputs_end_with_the_same_masters_and_scale),
         named(many_uses_sum_in_fp32),
         named(running_statistics_survive_an_overflow_on_one_rank),
         named(a_flattened_checkpoint_keeps_the_scale),
         named(fsdp_serves_ties_recomputation_and_ignored_weights),
+        named(a_model_from_the_meta_device_is_never_whole_in_fp32),
         named(fsdp_gathers_by_policy),
         named(follows_one_process, "hybrid", dtype="fp16"),
         named(what_cannot_work_is_refused),

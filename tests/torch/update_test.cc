@@ -148,16 +148,21 @@ std::string fault_of(const StepKernels& candidates) {
 
 TEST(TheTrialOfADevice, PassesRightKernelsAndWarnsOfOthers) {
   using testing::HasSubstr;
-  const auto [scan, update] = step_kernels(at::kCPU);
-  EXPECT_EQ(fault_of({.scan = scan, .update = update}), "");
+  const auto [scan, update, unscale] = step_kernels(at::kCPU);
+  EXPECT_EQ(fault_of({.scan = scan, .update = update, .unscale = unscale}), "");
   const auto all_but_one = [&](auto updates) { update(updates.subspan(1)); };
-  EXPECT_THAT(fault_of({.scan = scan, .update = all_but_one}), HasSubstr("on cpu (their results"));
+  EXPECT_THAT(fault_of({.scan = scan, .update = all_but_one, .unscale = unscale}),
+              HasSubstr("on cpu (their results"));
   for (const double factor : {1.001, std::nan("")}) {
     const auto wrong = [&](auto gradients) { return scan(gradients) * factor; };
-    EXPECT_THAT(fault_of({.scan = wrong, .update = update}), HasSubstr("differ"));
+    EXPECT_THAT(fault_of({.scan = wrong, .update = update, .unscale = unscale}),
+                HasSubstr("differ"));
   }
+  const auto idle = [](auto /*jobs*/) {};
+  EXPECT_THAT(fault_of({.scan = scan, .update = update, .unscale = idle}), HasSubstr("differ"));
   const auto refused = [](auto /*updates*/) { throw std::runtime_error("the driver is old"); };
-  EXPECT_THAT(fault_of({.scan = scan, .update = refused}), HasSubstr("(the driver is old)"));
+  EXPECT_THAT(fault_of({.scan = scan, .update = refused, .unscale = unscale}),
+              HasSubstr("(the driver is old)"));
 }
 
 }  // namespace

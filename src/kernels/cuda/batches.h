@@ -24,6 +24,14 @@ struct ScanJob {
   [[nodiscard]] constexpr std::size_t size() const { return gradient.values.size; }
 };
 
+struct UnscaleJob {
+  static constexpr std::size_t kBlockSize = 1 << 13;
+
+  Unscaling unscaling;
+
+  [[nodiscard]] constexpr std::size_t size() const { return unscaling.result.size; }
+};
+
 template <class Coefficients>
 struct UpdateJob {
   static constexpr std::size_t kBlockSize = 1 << 12;
@@ -70,6 +78,7 @@ struct Batch {
 };
 
 static_assert(sizeof(Batch<ScanJob>) + sizeof(double*) <= 4096);
+static_assert(sizeof(Batch<UnscaleJob>) <= 4096);
 static_assert(sizeof(Batch<UpdateJob<AdamCoefficients>>) <= 4096);
 
 template <class Job>
@@ -94,6 +103,13 @@ template <class Launch>
 void for_each_batch(std::span<const ScaledGradient> gradients, const Launch& launch) {
   Batches<ScanJob> batches;
   for (const ScaledGradient& gradient : gradients) add_job(batches, {gradient});
+  for (const auto& batch : batches) launch(batch);
+}
+
+template <class Launch>
+void for_each_batch(std::span<const Unscaling> jobs, const Launch& launch) {
+  Batches<UnscaleJob> batches;
+  for (const Unscaling& job : jobs) add_job(batches, {job});
   for (const auto& batch : batches) launch(batch);
 }
 

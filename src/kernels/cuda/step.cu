@@ -26,6 +26,11 @@ __global__ void __launch_bounds__(kThreads)
   store_block_sum(part, total);
 }
 
+__global__ void __launch_bounds__(kThreads)
+    unscale(const __grid_constant__ Batch<UnscaleJob> batch) {
+  unscale_by_thread(batch, blockIdx.x, threadIdx.x);
+}
+
 template <class Job>
 __global__ void __launch_bounds__(kThreads) update(const __grid_constant__ Batch<Job> batch) {
   update_by_thread(batch, blockIdx.x, threadIdx.x);
@@ -58,6 +63,13 @@ void scan_gradients(std::span<const ScaledGradient> gradients, double* memory, v
   });
   add_up<<<1, kThreads, 0, queue>>>(sums, count, memory);
   require_launched();
+}
+
+void unscale_gradients(std::span<const Unscaling> jobs, void* stream) {
+  for_each_batch(jobs, [&](const Batch<UnscaleJob>& batch) {
+    unscale<<<batch.blocks(), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(batch);
+    require_launched();
+  });
 }
 
 void apply_updates(std::span<const Update> updates, void* stream) {

@@ -53,12 +53,21 @@ HWY_INLINE double scan_by_thread(const Batch<ScanJob>& batch, std::uint32_t bloc
   return sum * gradient.multiplier * gradient.multiplier;
 }
 
+HWY_INLINE void unscale_by_thread(const Batch<UnscaleJob>& batch, std::uint32_t block,
+                                  std::uint32_t thread) {
+  const Share share = batch.share_of(block);
+  const Unscaling job = batch.jobs[share.job].unscaling;
+  const bool aligned = are_aligned(job.gradient.values.data, job.result.data);
+  unscale_vectors(job, [&](const auto& body) { for_own_vectors<1>(share, thread, aligned, body); });
+}
+
 template <class Job>
 HWY_INLINE void update_by_thread(const Batch<Job>& batch, std::uint32_t block,
                                  std::uint32_t thread) {
   const Share share = batch.share_of(block);
-  const Job job = batch.jobs[share.job];
+  Job job = batch.jobs[share.job];
   const Operands& arrays = job.operands;
+  if (!apply_clip(arrays, job.coefficients)) return;
   const bool aligned =
       are_aligned(arrays.weights.visible.data, arrays.weights.master, arrays.gradient,
                   arrays.moments[0], arrays.moments[1], arrays.moments[2]);

@@ -1,0 +1,49 @@
+#pragma once
+
+// Note [Steps that do not wait]
+// Reading the scan's result would make the host wait for the whole backward pass, and the GPU then
+// for the host. So the GPU decides for itself whether to skip and how far to clip, while a copy of
+// the result travels to the host. The host takes the step for applied, and learns the truth when
+// it next needs it: to scale a loss or to step, by which time it has queued another forward pass.
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
+
+#include <optional>
+#include <vector>
+
+namespace mezzo {
+
+// clip_grad_norm_'s.
+inline constexpr double kNormEpsilon = 1e-6;
+
+class LateVerdict {
+ public:
+  // `sum_of_squares` is a double without dimensions.
+  LateVerdict(const at::Tensor& sum_of_squares, std::optional<double> max_grad_norm);
+
+  // On the device: a bool, and the float that `kernels::Update::clip` points to.
+  [[nodiscard]] const at::Tensor& finite() const { return finite_; }
+  [[nodiscard]] const at::Tensor& clip() const { return clip_; }
+
+  // An optimizer's count of steps on the host, which has gone up by one for this step.
+  void add_counter(at::Tensor counter) { counters_.push_back(std::move(counter)); }
+
+  // Returns the sum of squares, and takes the counts back if the step was skipped. Call it once.
+  double await();
+
+ private:
+  at::Tensor finite_;
+  at::Tensor clip_;
+  at::Tensor on_host_;
+  std::optional<c10::Event> copied_;
+  std::vector<at::Tensor> counters_;
+};
+
+// True of a GPU.
+bool judges_late(at::Device device);
+
+// For tests: makes it true of the CPU too, for the whole process.
+void force_late_verdicts(bool force);
+
+}  // namespace mezzo
