@@ -70,14 +70,7 @@ def _for_base(settings: Settings | None) -> Settings:
     return {key: value for key, value in (settings or {}).items() if key not in ("bundle", "torch")}
 
 
-def _definitions(prefix: Path, torch: Path | None) -> Settings:
-    definitions = {
-        "CMAKE_CXX_COMPILER": prefix / "bin/g++",
-        "CMAKE_CXX_COMPILER_LAUNCHER": prefix / "bin/ccache",
-        "CMAKE_PREFIX_PATH": prefix,
-        "MEZZO_ONNX": "ON",
-        "MEZZO_TORCH": "ON" if torch else "OFF",
-    } | ({"MEZZO_TORCH_PACKAGE": torch} if torch else {})
+def _defining(**definitions: str | Path) -> Settings:
     return {f"cmake.define.{name}": str(value) for name, value in definitions.items()}
 
 
@@ -100,19 +93,23 @@ def build_wheel(
 ) -> str:
     settings = config_settings or {}
     version, torch = _find_torch(settings) or (None, None)
+    own = _defining(MEZZO_TORCH="ON" if torch else "OFF", MEZZO_TORCH_PACKAGE=torch or "")
     if not _bundles(settings):
-        own = {} if torch else {"cmake.define.MEZZO_TORCH": "OFF"}
         return base.build_wheel(wheel_directory, own | _for_base(settings), metadata_directory)
     prefix = toolchain.fetch(FOLDER / "toolchain")
     # What CMake remembers of an earlier build may be another torch's.
     shutil.rmtree(FOLDER / "objects", ignore_errors=True)
     # pip builds each time in another folder. This lets them share compiled objects.
     os.environ.setdefault("CCACHE_BASEDIR", str(Path.cwd()))
-    own = _definitions(prefix, torch) | {"build-dir": str(FOLDER / "objects")}
+    own |= {"build-dir": str(FOLDER / "objects")} | _defining(
+        CMAKE_CXX_COMPILER=prefix / "bin/g++",
+        CMAKE_CXX_COMPILER_LAUNCHER=prefix / "bin/ccache",
+        CMAKE_PREFIX_PATH=prefix,
+        MEZZO_ONNX="ON",
+    )
     with tempfile.TemporaryDirectory() as folder:
         bare = Path(folder, base.build_wheel(folder, own | _for_base(settings), metadata_directory))
-        build_tag = f"0torch{version}" if version else None
-        return bundle.finish_wheel(bare, prefix, Path(wheel_directory), build_tag)
+        return bundle.finish_wheel(bare, prefix, Path(wheel_directory), version)
 
 
 def get_requires_for_build_sdist(config_settings: Settings | None = None) -> list[str]:

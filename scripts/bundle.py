@@ -1,5 +1,6 @@
 """Puts the libraries that a wheel loads into it, under names that no other package has."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -69,11 +70,10 @@ def _relink(binary: Path, prefix: Path, rpath: str) -> None:
 
 
 def _own_rpath(binary: Path, prefix: Path) -> str:
-    """The build's entry for the package's folder, and nothing of the machine that built it."""
+    """The build's entries for the package's folder, and nothing of the machine that built it."""
     entries = toolchain.run(prefix, "patchelf", "--print-rpath", binary).strip().split(":")
-    package = next(entry for entry in entries if entry.startswith("$ORIGIN"))
-    torch = [f"{package}/../torch/lib"] if "torch" in binary.name else []
-    return ":".join([package, f"{package}/libs", *torch])
+    places = ["", "/libs", *(["/../torch/lib"] if "torch" in binary.name else [])]
+    return ":".join(e + place for e in entries if e.startswith("$ORIGIN") for place in places)
 
 
 def _give_credit(libraries: list[str], prefix: Path, folder: Path) -> None:
@@ -108,16 +108,24 @@ def _wheel(*arguments: str | Path) -> None:
     subprocess.run([sys.executable, "-m", "wheel", *arguments], check=True)
 
 
-def finish_wheel(bare: Path, prefix: Path, destination: Path, build_tag: str | None) -> str:
-    """Returns the name of the new wheel in `destination`."""
+def _replace(file: Path, pattern: str, text: str) -> None:
+    file.write_text(re.sub(pattern, text, file.read_text(), flags=re.MULTILINE))
+
+
+def finish_wheel(bare: Path, prefix: Path, destination: Path, torch: str | None) -> str:
+    """Returns the name of the new wheel in `destination`. `torch` is a minor version."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         _wheel("unpack", bare, "--dest", folder)
         (tree,) = folder.iterdir()
         _bundle(tree, prefix)
-        (description,) = tree.glob("*.dist-info/WHEEL")
-        description.write_text(description.read_text().replace("-linux_x86_64", f"-{PLATFORM}"))
-        _wheel("pack", tree, "--dest-dir", folder, *(["--build", build_tag] if build_tag else []))
+        (info,) = tree.glob("*.dist-info")
+        _replace(info / "WHEEL", "-linux_x86_64$", f"-{PLATFORM}")
+        if torch:
+            _replace(info / "METADATA", r"(?<=^Requires-Dist: torch)>=[\d.]+", f"=={torch}.*")
+        _wheel(
+            "pack", tree, "--dest-dir", folder, *(["--build", f"0torch{torch}"] if torch else [])
+        )
         (wheel,) = folder.glob("*.whl")
         shutil.move(wheel, destination / wheel.name)
     return wheel.name

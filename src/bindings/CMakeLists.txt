@@ -4,7 +4,7 @@ function(mezzo_add_module name)
   pybind11_add_module(${name} NO_EXTRAS ${ARGN})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   # Modules share types and translate each other's exceptions only within one pybind11.
-  if(MEZZO_TORCH_PACKAGE)
+  if(MEZZO_TORCH AND EXISTS ${MEZZO_TORCH_PACKAGE}/include/pybind11)
     target_include_directories(${name} SYSTEM BEFORE PRIVATE ${MEZZO_TORCH_PACKAGE}/include)
   endif()
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O2>)
@@ -21,12 +21,11 @@ if(MEZZO_ONNX)
 endif()
 
 if(MEZZO_TORCH)
-  find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${torch_package}/lib REQUIRED)
+  find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${MEZZO_TORCH_PACKAGE}/lib REQUIRED)
   mezzo_add_module(_torch torch_module.cc torch_training.cc)
   target_link_libraries(_torch PRIVATE mezzo_torch ${TORCH_PYTHON_LIBRARY})
 
   # Read before _torch is loaded, which another version of torch could not survive.
-  file(CONFIGURE OUTPUT _built_for.py CONTENT
-    "TORCH = \"${Torch_VERSION_MAJOR}.${Torch_VERSION_MINOR}\"\n")
+  file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${MEZZO_TORCH_VERSION}\"\n")
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.py DESTINATION mezzo)
 endif()

@@ -26,7 +26,12 @@ if(SKBUILD)
     COMMAND ${Python_EXECUTABLE} -c
       "import os, sysconfig as s; print(os.path.relpath(s.get_path('platlib'), s.get_path('scripts')))"
     OUTPUT_VARIABLE packages OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  set(libraries ${packages}/mezzo)
+  # A wheel may go elsewhere than it was built: a venv, Fedora's or Debian's layout, or --target.
+  set(python python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+  set(libraries ${packages} ../lib/${python}/site-packages ../lib64/${python}/site-packages
+    ../lib/${python}/dist-packages ../lib/python3/dist-packages ..)
+  list(REMOVE_DUPLICATES libraries)
+  list(TRANSFORM libraries APPEND /mezzo)
   set(programs ${SKBUILD_SCRIPTS_DIR})
 else()
   include(GNUInstallDirs)
@@ -35,6 +40,7 @@ else()
     OUTPUT_VARIABLE libraries)
   cmake_path(RELATIVE_PATH libraries BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR})
 endif()
+list(TRANSFORM libraries PREPEND $ORIGIN/)
 set_target_properties(mezzo_cli PROPERTIES
-  INSTALL_RPATH $ORIGIN/${libraries} INSTALL_RPATH_USE_LINK_PATH ON)
+  INSTALL_RPATH "${libraries}" INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS mezzo_cli RUNTIME DESTINATION ${programs})

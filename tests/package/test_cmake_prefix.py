@@ -54,6 +54,7 @@ def test_the_example_builds_against_an_installed_prefix(source, build, tmp_path)
     check_example(build, prefix, tmp_path / "example")
 
 
-def test_the_example_builds_against_a_wheel(venv_with, wheel_for, build, tmp_path):
-    venv = venv_with("none").install_mezzo(wheel_for("none"))
+def test_the_examples_build_against_a_wheel(venv_with, wheel_for, build, tmp_path):
+    venv = venv_with("2.13").install_mezzo(wheel_for("2.13"))
     check_example(build, venv.python("import mezzo; print(mezzo.__path__[0])").strip(), tmp_path)
+    venv.run(tmp_path / "train_classifier")

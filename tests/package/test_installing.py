@@ -1,6 +1,7 @@
 """mezzo in plain virtual environments, beside the packages of PyPI. Run by `make check-package`."""
 
 import re
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -70,6 +71,18 @@ def test_conversion_needs_no_torch(venv_with, wheel_for, source):
     assert "pip install torch" in venv.attempt("python", "-c", TRAINING).stdout
 
 
+def test_a_wheel_asks_for_its_own_torch(venv_with, wheel_for):
+    venv = venv_with("none").install_mezzo(wheel_for("2.13"))
+    requirements = venv.python("import importlib.metadata as m; print(m.requires('mezzo'))")
+    assert re.findall(r"'(torch[^;]*);", requirements) == ["torch==2.13.*"]
+
+
+def test_the_program_runs_in_another_layout_than_it_was_built_in(venv_with, wheel_for, tmp_path):
+    venv = venv_with("none")
+    venv.pip("install", "--target", tmp_path, wheel_for("none"))
+    venv.run(tmp_path / "bin/mezzo", "convert", MODEL, "-o", tmp_path / "half.onnx")
+
+
 def test_a_wheel_has_types_headers_and_the_licences_of_what_it_bundles(wheel_for):
     wheel = wheel_for("2.13")
     assert re.fullmatch(r"mezzo-[\d.]+-0torch2\.13-.*-manylinux_2_35_x86_64\.whl", wheel.name)
@@ -78,5 +91,6 @@ def test_a_wheel_has_types_headers_and_the_licences_of_what_it_bundles(wheel_for
         assert f"mezzo/{part}" in names
     for package in ("libonnx", "libprotobuf", "libhwy", "onednn", "tomlplusplus", "cli11"):
         assert any(name.startswith(f"mezzo/libs/licences/{package}-") for name in names), package
+    assert ("mezzo/libmezzo_cuda.so" in names) == bool(shutil.which("nvcc"))
     tops = {re.sub(r"-.*", "", name.partition("/")[0]) for name in names}
     assert tops == {"mezzo"}
