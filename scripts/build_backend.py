@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pybind11
 from scikit_build_core import build as base
 
 import bundle
@@ -101,11 +102,13 @@ def build_wheel(
     shutil.rmtree(FOLDER / "objects", ignore_errors=True)
     # pip builds each time in another folder. This lets them share compiled objects.
     os.environ.setdefault("CCACHE_BASEDIR", str(Path.cwd()))
+    os.environ.setdefault("CCACHE_SLOPPINESS", "pch_defines,time_macros")
     own |= {"build-dir": str(FOLDER / "objects")} | _defining(
         CMAKE_CXX_COMPILER=prefix / "bin/g++",
         CMAKE_CXX_COMPILER_LAUNCHER=prefix / "bin/ccache",
         CMAKE_PREFIX_PATH=prefix,
         MEZZO_ONNX="ON",
+        pybind11_DIR=pybind11.get_cmake_dir(),
     )
     with tempfile.TemporaryDirectory() as folder:
         bare = Path(folder, base.build_wheel(folder, own | _for_base(settings), metadata_directory))

@@ -20,10 +20,17 @@ _LIBSTDCXX = ("GLIBCXX_", "CXXABI_")
 
 # Since GCC 13, <iostream> leaves it to the library to set up std::cout, and only names this symbol.
 _STREAMS = "_ZSt21ios_base_library_initv"
+# The static library's version needs its internals.
+_TERMINATE = "__cxa_call_terminate"
 _SOURCE = f"""
+#include <cxxabi.h>
 #include <ios>
 static const std::ios_base::Init streams;
 extern "C" void {_STREAMS}() {{}}
+extern "C" void {_TERMINATE}(void* exception) noexcept {{
+  if (exception) abi::__cxa_begin_catch(exception);
+  std::terminate();
+}}
 """
 
 
@@ -65,13 +72,13 @@ def _version_script(imports: set[tuple[str, str]]) -> str:
 def build(binaries: list[Path], prefix: Path, destination: Path) -> None:
     imports = {pair for binary in binaries for pair in _imports(binary, prefix)}
     cxx = {(name, version) for name, version in imports if version.startswith(_LIBSTDCXX)}
-    lacking = {name for name, version in cxx if _is_too_new(version)} - {_STREAMS}
+    lacking = {name for name, version in cxx if _is_too_new(version)} - {_STREAMS, _TERMINATE}
     library = destination / NAME
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        (folder / "streams.cc").write_text(_SOURCE)
+        (folder / "own.cc").write_text(_SOURCE)
         (folder / "versions").write_text(_version_script(cxx))
-        inputs = ["streams.cc", *_objects_defining(lacking, prefix, folder)]
+        inputs = ["own.cc", *_objects_defining(lacking, prefix, folder)]
         link = f"-Wl,--version-script=versions,--gc-sections,--no-undefined,-soname={NAME}"
         arguments = ["-shared", "-fPIC", "-O2", "-s", link, *inputs, "-o", library]
         toolchain.run(prefix, "g++", *arguments, cwd=folder)
