@@ -15,7 +15,7 @@ SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 
-.PHONY: setup demo test lint check-package format bench bench-training bench-onnx bench-deploy clean
+.PHONY: setup demo test test-asan test-tsan lint check-package format bench bench-training bench-onnx bench-deploy clean
 
 setup: .env/.installed
 
@@ -26,6 +26,11 @@ test: setup
 	cmake --build --preset release
 	ctest --preset release
 	OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-asan test-tsan: test-%: .env/.created
+	cmake --preset $*
+	cmake --build --preset $*
+	ctest --preset $*
 
 lint: setup
 	clang-format --dry-run --Werror $(CXX_FILES)

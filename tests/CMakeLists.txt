@@ -14,7 +14,7 @@ function(mezzo_add_test folder)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${target} PRIVATE
     MEZZO_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
-  target_compile_options(${target} PRIVATE -O1)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
   target_link_libraries(${target} PRIVATE mezzo_${folder} GTest::gmock GTest::gtest_main)
   mezzo_set_warnings(${target})
   add_dependencies(mezzo_tests ${target})

@@ -30,6 +30,10 @@ target_link_libraries(mezzo_kernels PRIVATE hwy::hwy)
 add_library(mezzo_simd_targets INTERFACE)
 target_compile_definitions(mezzo_simd_targets INTERFACE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE|HWY_RVV|HWY_SCALAR)")
+# A sanitizer gets this CPU's best target alone, which takes a third of the time.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=)
+  target_compile_options(mezzo_simd_targets INTERFACE -march=native -DHWY_COMPILE_ONLY_STATIC)
+endif()
 target_link_libraries(mezzo_kernels PRIVATE mezzo_simd_targets)
 # A multiplication and an addition are fused only where the code says so.
 target_compile_options(mezzo_kernels PRIVATE -ffp-contract=off)

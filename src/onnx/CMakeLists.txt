@@ -5,6 +5,13 @@ find_path(BOOST_GRAPH_INCLUDE_DIR boost/graph/adjacency_list.hpp REQUIRED)
 add_library(mezzo_protobuf INTERFACE)
 target_link_libraries(mezzo_protobuf INTERFACE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf
   absl::flat_hash_map absl::flat_hash_set)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=)
+  # Keeps Abseil's tables laid out as in its library, which has no sanitizer.
+  target_compile_definitions(mezzo_protobuf INTERFACE NDEBUG_SANITIZER)
+  # With these checks, GCC cannot evaluate Abseil's constant expressions.
+  target_compile_options(mezzo_protobuf INTERFACE
+    -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
+endif()
 
 mezzo_add_library(onnx
   # Files and weights
