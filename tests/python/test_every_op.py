@@ -1,6 +1,7 @@
 """PyTorch's own sample inputs for each op, with some or all of their tensors in 16 bits."""
 
 import contextlib
+import inspect
 import itertools
 import warnings
 
@@ -74,7 +75,9 @@ def faults_of(op, sample, dtype):
                 yield f"differs by {difference:.3g}"
 
 
-def test_every_op_that_works_in_fp32_works_in_a_region_with_any_mix_of_types(dtype):
+def test_every_op_that_works_in_fp32_works_in_a_region_with_any_mix_of_types(dtype, monkeypatch):
+    # For each sample, torch searches the stack for a test of its own, which takes minutes in all.
+    monkeypatch.setattr(inspect, "stack", list)
     faults, checked = [], 0
     for op in op_db:
         name = f"{op.name}.{op.variant_test_name}"
