@@ -80,8 +80,10 @@ class Ranks:
         """The same all-reduce finds out whether the processes have one scale. Nothing waits."""
         exponent = math.log2(self._control.stats()[0])
         sums = torch.empty(3, dtype=torch.float64, device=team.device)
-        for index, value in enumerate((squares, exponent, exponent**2)):
-            sums[index].fill_(value)  # Assigning would be a copy from the host, which waits.
+        # Assigning would be a copy from the host, which waits.
+        sums[0].fill_(squares)
+        sums[1].fill_(exponent)
+        sums[2].fill_(exponent**2)
         differed = sums[0] < 0
         distributed.all_reduce(sums, group=team.group)
         mean, mean_exponent, mean_square = sums / team.group.size()
