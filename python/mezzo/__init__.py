@@ -60,6 +60,7 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"mezzo.{name}")
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'mezzo' has no attribute {name!r}")
+        importlib.import_module("mezzo._extension")  # Explains a torch that is missing or unfit.
         globals()[name] = getattr(importlib.import_module(f"mezzo.{_MODULE_OF[name]}"), name)
         return globals()[name]
 

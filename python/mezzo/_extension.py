@@ -5,7 +5,9 @@ from mezzo import _build
 try:
     import torch
 except ModuleNotFoundError as error:
-    raise ImportError("training with mezzo needs PyTorch: pip install torch") from error
+    raise ModuleNotFoundError(
+        "training with mezzo needs PyTorch: pip install torch", name=error.name
+    ) from error
 
 _build.require_torch(torch.__version__)
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from mezzo import _build
+from toys import run_python
 
 MINOR = ".".join(torch.__version__.split(".")[:2])
 
@@ -33,6 +34,22 @@ def test_a_torch_that_no_build_serves_is_upgraded_first():
 def test_a_build_without_torch_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "mezzo._built_for", None)
     assert "built without torch" in error_for(torch.__version__)
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "cure"),
+    [("None", "pip install torch"), ("Namespace(__version__='2.1.0')", "--upgrade torch")],
+)
+def test_every_function_explains_a_torch_that_is_missing_or_too_old(stand_in, cure):
+    run_python(f"""
+        import sys
+        from argparse import Namespace
+        import mezzo, pytest
+        sys.modules["torch"] = {stand_in}
+        for name in set(mezzo.__all__) - {{"LossScale", "Policy"}}:
+            with pytest.raises(ImportError, match={cure!r}):
+                getattr(mezzo, name)
+    """)
 
 
 @pytest.mark.parametrize(
