@@ -24,8 +24,10 @@ Buffers& buffers() {
 
 void for_each_task(const Threads& threads, size_t tasks, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;
+  // A stronger order would hide races between tasks from ThreadSanitizer.
+  const auto claim = [&] { return next.fetch_add(1, std::memory_order_relaxed); };
   const std::function<void()> work = [&] {
-    for (size_t i = next++; i < tasks; i = next++) task(i);
+    for (size_t i = claim(); i < tasks; i = claim()) task(i);
   };
   const size_t workers = std::min(threads.count, tasks);
   if (workers > 1) {

@@ -12,6 +12,12 @@ if(CMAKE_CXX_FLAGS MATCHES -fsanitize=)
   target_compile_options(mezzo_protobuf INTERFACE
     -fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute)
 endif()
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)
+  # Told of this sanitizer, protobuf writes to a member that libonnx's messages do not have.
+  file(CONFIGURE OUTPUT hide_tsan.h
+    CONTENT "#include <absl/base/config.h>\n#undef ABSL_HAVE_THREAD_SANITIZER\n")
+  target_compile_options(mezzo_protobuf INTERFACE -include${CMAKE_CURRENT_BINARY_DIR}/hide_tsan.h)
+endif()
 
 mezzo_add_library(onnx
   # Files and weights

@@ -14,6 +14,10 @@
 #include "provider/partition.h"
 #include "provider/translate.h"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace mezzo::provider {
 namespace {
 
@@ -37,23 +41,40 @@ std::size_t usable_cores() {
   return sched_getaffinity(0, sizeof(set), &set) == 0 ? std::max(CPU_COUNT(&set), 2) : 64;
 }
 
+// Shows ThreadSanitizer an ordering that the runtime's pool, which it cannot see into, provides.
+struct Handover {
+#ifdef __SANITIZE_THREAD__
+  void give() { __tsan_release(this); }
+  void take() { __tsan_acquire(this); }
+#else
+  void give() {}
+  void take() {}
+#endif
+};
+
 void run_on_session_threads(Api api, const OrtKernelContext* context, std::size_t workers,
                             const std::function<void()>& work) {
   struct Job {
     const std::function<void()>& work;
     std::mutex mutex;
     std::exception_ptr error;
+    Handover start;
+    Handover end;
   } job = {.work = work};
   const auto call = [](void* opaque, std::size_t) noexcept {
     Job& shared = *static_cast<Job*>(opaque);
+    shared.start.take();
     try {
       shared.work();
     } catch (...) {
       const std::scoped_lock lock(shared.mutex);
       shared.error = std::current_exception();
     }
+    shared.end.give();
   };
+  job.start.give();
   api.check(api->KernelContext_ParallelFor(context, call, workers, 0, &job));
+  job.end.take();
   if (job.error) std::rethrow_exception(job.error);
 }
 
