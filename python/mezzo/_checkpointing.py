@@ -66,8 +66,9 @@ def carry_regions_into_checkpoints() -> None:
         module: Any = torch.utils.checkpoint
         reentrant = module.CheckpointFunction
         reentrant.forward = staticmethod(_tying(reentrant.forward, 1))
-        module._checkpoint_without_reentrant_generator = _tying(
-            module._checkpoint_without_reentrant_generator, 0
-        )
+        name = "_checkpoint_without_reentrant_generator"
+        if hasattr(module, f"{name}_impl"):  # In torch 2.16 the other only passes calls on.
+            name += "_impl"
+        setattr(module, name, _tying(getattr(module, name), 0))
         module._get_autocast_kwargs = _without_fp32(module._get_autocast_kwargs)
         _wrapped.set()

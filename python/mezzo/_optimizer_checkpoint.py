@@ -2,10 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from mezzo import _checkpoint_layout, _weights
 from mezzo._checkpoint_layout import KEY
@@ -45,6 +47,7 @@ def attach(state: "OptimizerState") -> None:
         state.synchronize()
         _checkpoint_layout.unfold(stored)
         pending[:] = [_Load(state, stored)]
+        _cast_ahead(state, stored)
 
     state.optimizer.register_state_dict_pre_hook(before_save, prepend=True)
     state.optimizer.register_state_dict_post_hook(after_save)
@@ -52,6 +55,19 @@ def attach(state: "OptimizerState") -> None:
     state.optimizer.register_load_state_dict_post_hook(
         lambda _: pending.pop().finish(), prepend=True
     )
+
+
+def _cast_ahead(state: "OptimizerState", stored: dict[str, Any]) -> None:
+    """torch casts state to its weight's type, and warns of it. `_Load.finish` undoes the cast."""
+    stored["state"] = entries = dict(stored["state"])
+    for key, weight in zip(_keys_of(stored), state.weights, strict=True):
+        if weight.dtype in NARROW and isinstance(entries.get(key), dict):
+            cast = tree_map_only(torch.Tensor, methodcaller("to", weight.dtype), entries[key])
+            entries[key] = cast | {name: entries[key][name] for name in cast.keys() & {"step"}}
+
+
+def _keys_of(stored: dict[str, Any]) -> list[Any]:
+    return [key for group in stored["param_groups"] for key in group["params"]]
 
 
 def warn_of_early_load(optimizer: Optimizer, dtype: str) -> None:
@@ -111,8 +127,7 @@ class _Load:
         if KEY in stored:
             self._read_extras(stored[KEY])
         self._require_same_groups(stored["param_groups"])
-        keys = [key for group in stored["param_groups"] for key in group["params"]]
-        entries = (stored["state"].get(key) for key in keys)
+        entries = (stored["state"].get(key) for key in _keys_of(stored))
         self._entries = {index: entry for index, entry in enumerate(entries) if entry is not None}
         if descends_from_torch(state.updater):
             for index, entry in self._entries.items():
@@ -157,7 +172,7 @@ class _Load:
 
     def finish(self) -> None:
         state = self._state
-        # torch has cast the state of each 16-bit weight to 16 bits.
+        # The state of each 16-bit weight has been cast to 16 bits.
         for index, entry in self._entries.items():
             weight = state.weights[index]
             narrow = weight.dtype in NARROW

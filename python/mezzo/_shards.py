@@ -115,6 +115,7 @@ def prepare(paths: dict[nn.Module, str], settings: Settings) -> None:
             state._mp_policy = dataclasses.replace(state._mp_policy, param_dtype=None)
             vars(group)[_ATTRIBUTE] = _Types(group, paths, settings)
         vars(group)[_ATTRIBUTE].sums_in_fp32 |= settings.grad_dtype == "fp32"
+        group._init_mp_dtypes()
 
 
 class _Types:
@@ -123,6 +124,8 @@ class _Types:
     def __init__(self, group: Any, paths: dict[nn.Module, str], settings: Settings) -> None:
         self.sums_in_fp32 = False
         self._group = group
+        # In torch 2.16 FSDP takes a mix of types, and sums in that of the shards if given no other.
+        self._mixes = hasattr(group, "_restore_unsharded_grad_dtypes")
         self._low = _low_type(settings)
         self._narrowed = {
             entry
@@ -138,13 +141,18 @@ class _Types:
         for entry in group.fsdp_params:  # What an earlier forward pass has gathered into.
             entry.all_gather_outputs = []
             vars(entry).pop("_unsharded_param", None)
-        group._init_mp_dtypes()
 
     def _init_mp_dtypes(self, own: Callable[[], None]) -> None:
         own()
         for entry in self._group.fsdp_params:
             is_cast = entry in self._narrowed and entry.orig_dtype != self._low
             entry.param_dtype = self._low if is_cast else None
+            if self._mixes:
+                entry.reduce_dtype = None  # The user's is for the wire alone.
+        if self._mixes:
+            entries = () if self.sums_in_fp32 else self._group.fsdp_params
+            deferring = [entry for entry in entries if entry.defers_grad_upcast]
+            self._group._fsdp_params_deferring_grad_upcast = deferring
 
     def unshard(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         caller = native.leave_regions()  # FSDP's own ops are not the model's.
@@ -166,27 +174,31 @@ class _Types:
     def _wire_type(self, entries: list[Any]) -> Any:
         """Norms go along in 16 bits, but not a matrix that the policy keeps in fp32."""
         wide = (e for e in entries if e not in self._narrowed and e.sharded_param.dim() > 1)
-        if self._group.mp_policy.reduce_dtype is not None:
-            return self._group.mp_policy.reduce_dtype
+        if entries[0].mp_policy.reduce_dtype is not None:
+            return entries[0].mp_policy.reduce_dtype
         if self.sums_in_fp32 or any(wide) or self._narrowed.isdisjoint(entries):
             return entries[0].orig_dtype
         return self._low
 
     def post_backward(self, own: Callable[..., None], *args: Any) -> None:
+        if entries := self._gathered():
+            self._group._reduce_dtype = self._wire_type(entries)
+            if not self._mixes:
+                self._unify(entries)
+        self.unshard(own, *args)
+
+    def _unify(self, entries: list[Any]) -> None:
         """FSDP wants the gradients in one type. Those that wait for more are summed in fp32."""
-        group, entries = self._group, self._gathered()
-        if entries:
-            group._reduce_dtype = common = self._wire_type(entries)
-            has_sums = any(entry.unsharded_accumulated_grad is not None for entry in entries)
-            if has_sums or not group.reduce_grads:
-                common = entries[0].orig_dtype
+        group = self._group
+        has_sums = any(entry.unsharded_accumulated_grad is not None for entry in entries)
+        waits = has_sums or not group.reduce_grads
+        common = entries[0].orig_dtype if waits else group._reduce_dtype
         for entry in entries:
             weight = entry.unsharded_param
             if entry.unsharded_accumulated_grad is None and weight.grad is not None:
                 entry.unsharded_accumulated_grad, weight.grad = weight.grad.to(common), None
             elif entry.unsharded_accumulated_grad is None and group.reduce_scatter_unused_params:
                 entry.unsharded_accumulated_grad = weight.new_zeros(weight.shape, dtype=common)
-        self.unshard(own, *args)
 
 
 def show_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:

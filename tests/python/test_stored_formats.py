@@ -57,6 +57,7 @@ def test_masters_that_a_plain_optimizer_has_dropped_are_missed_aloud(exact, dtyp
     assert_identical(mezzo.fp32_state_dict(model), mezzo.fp32_state_dict(saved))
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_state_that_a_plain_optimizer_has_rounded_is_missed_aloud(dtype):
     model = mezzo.initialize(mlp(), dtype=dtype)
     mezzo.initialize(model, torch.optim.Adagrad(model.parameters()), dtype=dtype)  # Has no steps.
