@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from venvs import GIT_URL, MODEL
+from venvs import GIT_URL, MODEL, REPOSITORY
 
 ALL_JOBS = Path(__file__).with_name("all_jobs.py")
 TRAINING = "import mezzo; mezzo.initialize"
+LEANING = ["checkpointing", "compile", "distributed", "optimizers", "policy", "stored_formats"]
+TEST_TOOLS = ["accelerate", "hypothesis", "lightning", "pytest-xdist", "transformers"]
 
 
 def orders(modules):
@@ -44,6 +46,14 @@ def commands_in_error(venv, cause):
 @pytest.mark.parametrize("torch", ["2.13", "newest"])
 def test_a_wheel_does_every_job(venv_with, wheel_for, torch):
     check_everything(venv_with(torch).install_mezzo(wheel_for(torch)))
+
+
+def test_what_leans_on_torchs_private_parts_holds_on_the_newest(venv_with, wheel_for):
+    venv = venv_with("newest").install_mezzo(wheel_for("newest"))
+    venv.pip("install", *TEST_TOOLS)
+    files = [REPOSITORY / f"tests/python/test_{name}.py" for name in LEANING]
+    pytest_command = ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]
+    venv.run("env", "OMP_WAIT_POLICY=passive", *pytest_command, *files)
 
 
 def test_a_git_url_does_every_job(venv_with):

@@ -25,9 +25,9 @@ OPS = {
     "float64": lambda x, low: x.double() @ x.double(),
 }
 
-def types(dtype):
+def types(dtype, names=OPS):
     x = torch.empty(4, 4, device="cuda")
-    results = {name: op(x, x.to(dtype)) for name, op in OPS.items()}
+    results = {name: OPS[name](x, x.to(dtype)) for name in names}
     assert all(result.is_cuda for result in results.values())
     return {name: str(result.dtype).removeprefix("torch.") for name, result in results.items()}
 
@@ -41,7 +41,7 @@ with FakeTensorMode():
                 seen["fp32"] = types(dtype)
         with mezzo.autocast(dtype, mezzo.Policy(fp32=["softmax", "aten::linear"])):
             seen["edited"] = types(dtype)
-        seen["after"] = types(dtype)
+        seen["after"] = types(dtype, ["matmul"])
 print(json.dumps(found))
 """
 

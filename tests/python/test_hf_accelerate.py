@@ -56,7 +56,8 @@ def test_clipping_acts_at_once_on_true_gradients(clip, dtype):
         loss_of(plain, seed).backward()
         accelerator.backward(loss_of(model, seed))
         expected = CLIPS[clip](torch.nn.utils, plain.parameters())
-        assert CLIPS[clip](accelerator, model.parameters()) == pytest.approx(expected, rel=0.02)
+        norm = CLIPS[clip](accelerator, model.parameters())
+        torch.testing.assert_close(norm, expected, rtol=0.02, atol=0)
     ours = torch.cat([gradient.flatten() for gradient in true_gradients(optimizer)])
     theirs = torch.cat([weight.grad.flatten() for weight in plain.parameters()])
     assert relative_error(ours, theirs) < 8 * torch.finfo(dtype).eps
