@@ -339,7 +339,8 @@ def test_a_language_model_keeps_its_tie_and_its_positions(exported):
     inputs = {"input_ids": ids[:, :7]}
     file = exported(model, inputs, dynamic_shapes={"input_ids": {1: "length"}})
     assert [sorted(w.dims) for w in file.graph.initializer].count([32, 300]) == 1
-    assert (op_types(file, "Cos"), op_types(file, "MatMul").count(FP32)) == ([FP32], 1)
+    # Eight weights and attention's two. Where the positions take a product too, it is in fp32.
+    assert (op_types(file, "Cos"), op_types(file, "MatMul").count(BF16)) == ([FP32], 10)
     assert distance_from(model(ids).logits, file, ids) < BF16_STEP
 
 
