@@ -183,6 +183,19 @@ def fsdp_gathers_by_policy():
     assert seen == [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
 
 
+def fsdp_sums_in_fp32_and_reduces_as_asked():
+    """A bf16 sum stops at 256, and in bf16 257 rounds to 256."""
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    for wire, count, expected in [(None, 300, 300), (None, 257, 256), (torch.float32, 257, 257)]:
+        model = nn.Sequential(nn.Linear(2, 2, bias=False))
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=wire))
+        model, optimizer = mezzo.initialize(model, SGD(model.parameters()), dtype="bf16")
+        for left in reversed(range(count)):
+            model.set_requires_gradient_sync(left == 0)
+            backward(model(torch.ones(1, 2)).sum(), optimizer)
+        assert model[0].weight.grad.to_local().tolist() == [[expected] * 2]
+
+
 def what_cannot_work_is_refused():
     wrapper = DistributedDataParallel(mlp())
     with pytest.raises(ValueError, match="call initialize first"):
@@ -285,6 +298,7 @@ FIRST = dict(
         named(fsdp_serves_ties_recomputation_and_ignored_weights),
         named(a_model_from_the_meta_device_is_never_whole_in_fp32),
         named(fsdp_gathers_by_policy),
+        named(fsdp_sums_in_fp32_and_reduces_as_asked),
         named(follows_one_process, "hybrid", dtype="fp16"),
         named(what_cannot_work_is_refused),
         named(zero_resumes_bit_for_bit),
