@@ -33,6 +33,10 @@ def fold(state: "OptimizerState", stored: dict[str, Any]) -> None:
         live[KEY] = None  # Of a flattened checkpoint, only keys that the group has come back.
 
 
+def keys_of(stored: dict[str, Any]) -> list[Any]:
+    return [key for group in stored["param_groups"] for key in group["params"]]
+
+
 def unfold(stored: dict[str, Any]) -> None:
     """Changes `stored`, but nothing inside it."""
     groups = stored.get("param_groups", [])
@@ -40,7 +44,7 @@ def unfold(stored: dict[str, Any]) -> None:
     if extras is None:
         return
     entries, masters = dict(stored["state"]), {}
-    for index, key in enumerate(key for group in groups for key in group["params"]):
+    for index, key in enumerate(keys_of(stored)):
         entry = dict(entries.pop(key, None) or {})
         if _MASTER in entry:
             masters[index] = entry.pop(_MASTER)

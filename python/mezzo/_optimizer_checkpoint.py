@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from mezzo import _checkpoint_layout, _weights
-from mezzo._checkpoint_layout import KEY
+from mezzo._checkpoint_layout import KEY, keys_of
 from mezzo._dtypes import parse_16_bit_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._general_step import descends_from_torch
@@ -60,14 +60,10 @@ def attach(state: "OptimizerState") -> None:
 def _cast_ahead(state: "OptimizerState", stored: dict[str, Any]) -> None:
     """torch casts state to its weight's type, and warns of it. `_Load.finish` undoes the cast."""
     stored["state"] = entries = dict(stored["state"])
-    for key, weight in zip(_keys_of(stored), state.weights, strict=True):
+    for key, weight in zip(keys_of(stored), state.weights, strict=True):
         if weight.dtype in NARROW and isinstance(entries.get(key), dict):
             cast = tree_map_only(torch.Tensor, methodcaller("to", weight.dtype), entries[key])
             entries[key] = cast | {name: entries[key][name] for name in cast.keys() & {"step"}}
-
-
-def _keys_of(stored: dict[str, Any]) -> list[Any]:
-    return [key for group in stored["param_groups"] for key in group["params"]]
 
 
 def warn_of_early_load(optimizer: Optimizer, dtype: str) -> None:
@@ -127,7 +123,7 @@ class _Load:
         if KEY in stored:
             self._read_extras(stored[KEY])
         self._require_same_groups(stored["param_groups"])
-        entries = (stored["state"].get(key) for key in _keys_of(stored))
+        entries = (stored["state"].get(key) for key in keys_of(stored))
         self._entries = {index: entry for index, entry in enumerate(entries) if entry is not None}
         if descends_from_torch(state.updater):
             for index, entry in self._entries.items():

@@ -185,10 +185,9 @@ def fsdp_gathers_by_policy():
 
 def fsdp_sums_in_fp32_and_reduces_as_asked():
     """A bf16 sum stops at 256, and in bf16 257 rounds to 256."""
-    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     for wire, count, expected in [(None, 300, 300), (None, 257, 256), (torch.float32, 257, 257)]:
         model = nn.Sequential(nn.Linear(2, 2, bias=False))
-        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(reduce_dtype=wire))
+        fully_shard(model, mp_policy=MixedPrecisionPolicy(reduce_dtype=wire))
         model, optimizer = mezzo.initialize(model, SGD(model.parameters()), dtype="bf16")
         for left in reversed(range(count)):
             model.set_requires_gradient_sync(left == 0)
