@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <cmath>
 #include <mutex>
 
@@ -23,6 +24,15 @@ struct NodeMutex : autograd::Node {
   static std::mutex& of(autograd::Node& node) { return node.*(&NodeMutex::mutex_); }
 };
 
+template <class Hook>
+bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hooks,
+              const Parameter& owner) {
+  return std::ranges::any_of(hooks, [&](const auto& hook) {
+    const auto* ours = dynamic_cast<const Hook*>(hook.get());
+    return ours != nullptr && ours->owner.lock().get() == &owner;
+  });
+}
+
 }  // namespace
 
 // On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
@@ -39,6 +49,28 @@ struct Parameter::Hook final : autograd::FunctionPreHook {
 
   std::weak_ptr<Parameter> owner;
   std::mutex* mutex;
+};
+
+// On the tensor. It puts a `Hook` on the accumulating node just before that node's hooks run.
+//
+// Keeping one node alive with its hook would be simpler, but a node belongs for good to the stream
+// on which it was made. Side streams and CUDA graphs need a new node for each pass.
+struct Parameter::HookInstaller final : autograd::FunctionPreHook {
+  explicit HookInstaller(std::weak_ptr<Parameter> owner) : owner(std::move(owner)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    const std::shared_ptr<Parameter> parameter = owner.lock();
+    if (!parameter) return gradients;
+    if (const auto node = autograd::get_current_node()) {
+      const std::scoped_lock lock(NodeMutex::of(*node));
+      if (!has_hook<Hook>(node->pre_hooks(), *parameter)) {
+        node->add_pre_hook(std::make_unique<Hook>(parameter, *node));
+      }
+    }
+    return gradients;
+  }
+
+  std::weak_ptr<Parameter> owner;
 };
 
 void Parameter::Seen::remember(const at::Tensor& tensor) {
@@ -61,15 +93,10 @@ Parameter::~Parameter() = default;
 
 void Parameter::watch() {
   if (!weight().requires_grad() || !weight().is_leaf()) return;
-  // Moving or casting a weight gives it a new accumulator, but resizing it does not.
-  if (accumulator_ && !accumulator_->input_metadata(0).is_same_shape(weight())) {
-    autograd::impl::set_grad_accumulator(
-        weight(), c10::weak_intrusive_ptr(c10::intrusive_ptr<autograd::Node>()));
-  }
-  auto accumulator = autograd::impl::grad_accumulator(weight());
-  if (accumulator == accumulator_) return;
-  accumulator_ = std::move(accumulator);
-  accumulator_->add_pre_hook(std::make_unique<Hook>(weak_from_this(), *accumulator_));
+  // The first `register_hook` on a tensor drops all its other hooks.
+  auto& hooks = autograd::impl::hooks(weight());
+  if (has_hook<HookInstaller>(hooks, *this)) return;
+  hooks.push_back(std::make_unique<HookInstaller>(weak_from_this()));
 }
 
 double Parameter::scale_of_pass() const {

@@ -10,10 +10,6 @@
 #include "torch/master.h"
 #include "torch/unscaler.h"
 
-namespace torch::autograd {
-struct Node;
-}
-
 namespace mezzo {
 
 // A weight in training: its master, and what is known about the tensor in its `.grad`.
@@ -86,6 +82,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
  private:
   struct Hook;
+  struct HookInstaller;
 
   // Recognises a tensor without keeping its memory.
   class Seen {
@@ -114,7 +111,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   Master master_;
   std::string name_;
-  c10::intrusive_ptr<torch::autograd::Node> accumulator_;
   std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
   at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
