@@ -62,7 +62,7 @@ void measure(std::size_t tensors, std::size_t size, void (*peer)()) {
         cuda::scan_gradients(gradients, sums.get(), nullptr);
         double sum = 0;
         copy(&sum, sums.get(), sizeof sum, nullptr);  // As training waits for it.
-        cuda::apply_updates(updates, nullptr);
+        launch(updates, nullptr);
         for (Update& update : updates) ++update.step;
       },
       [&] { copy(block.get() + half, block.get(), half, nullptr); }};

@@ -4,10 +4,13 @@ Its `get_state_dict` keeps only "state" and "param_groups", and takes no hooks. 
 caller, mezzo's entry moves into those two.
 """
 
+import functools
 import sys
 import traceback
 import warnings
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 if TYPE_CHECKING:
     from mezzo._optimizer import OptimizerState
@@ -22,7 +25,26 @@ def is_wanted() -> bool:
     return any(frame.f_globals.get("__name__") == _CALLER for frame, _ in frames)
 
 
+@functools.cache
+def _broadcast_masters_as_floats() -> None:
+    """For `broadcast_from_rank0`. Neither gloo nor NCCL sends int16, but both copy any fp16."""
+    caller: Any = sys.modules[_CALLER]
+    original = caller._broadcast_state_dict
+
+    def viewed(entries: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+        masters = {key: value for key, value in entries.items() if key.endswith(f".{_MASTER}")}
+        return {key: value.view(new) for key, value in masters.items() if value.dtype == old}
+
+    @functools.wraps(original)
+    def broadcast(full: dict[str, Any], local: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        original(full | viewed(full, torch.int16, torch.float16), local, *args, **kwargs)
+        local.update(viewed(local, torch.float16, torch.int16))
+
+    caller._broadcast_state_dict = broadcast
+
+
 def fold(state: "OptimizerState", stored: dict[str, Any]) -> None:
+    _broadcast_masters_as_floats()  # Before it broadcasts, the caller asks for this layout.
     extras = stored.pop(KEY)
     del extras["shapes"]
     masters = {i: m for i, m in extras["masters"].items() if state.weights[i].requires_grad}

@@ -38,7 +38,7 @@ def step(state: "OptimizerState", verdict: native.Verdict, kwargs: dict[str, Any
     try:
         _lend(state, own, verdict.clip)
         result = state.original_step(**kwargs)
-        _take_back(state)
+        state.control.take_back_stand_ins(state.member)
     finally:
         caller.restore()
         _seat_weights(state, own)
@@ -61,7 +61,7 @@ def step_with_closure(
         nonlocal verdict
         if unused_losses:
             return unused_losses.pop()
-        _take_back(state)
+        state.control.take_back_stand_ins(state.member)
         _seat_weights(state, own)
         inner = caller.resume()
         try:
@@ -115,18 +115,24 @@ def _lend(state: "OptimizerState", own: list[int], clip: float) -> None:
     optimizer = state.updater
     # State has 16 bits at O3, or if the optimizer made it from weights that had. But another
     # library's optimizer may keep it so on purpose.
-    for entry in optimizer.state.values() if descends_from_torch(optimizer) else ():
-        for key, value in entry.items():
-            if isinstance(value, torch.Tensor) and value.dtype in NARROW:
-                entry[key] = value.float()
+    entries = optimizer.state.values() if descends_from_torch(optimizer) else ()
+    narrow = [(entry, key) for entry in entries for key in entry if _is_narrow(entry[key])]
+    wide = native.widen_all([entry[key] for entry, key in narrow])
+    for (entry, key), tensor in zip(narrow, wide, strict=True):
+        entry[key] = tensor
     _place_counters(optimizer)
+    lent = native.lend_stand_ins([state.parameters[index] for index in own], clip)
     stand_ins = []
-    for index in own:
-        weight, stand_in = state.weights[index], state.parameters[index].lend_stand_in(clip)
+    for index, stand_in in zip(own, lent, strict=True):
+        weight = state.weights[index]
         # A shard has fp32 already, and its gradient has just been unscaled in place.
         stand_ins.append(weight if _weights.is_sharded(weight) else stand_in)
         vars(stand_ins[-1]).update(vars(weight))  # Such as a multiplier of the learning rate.
     _seat(optimizer, stand_ins)
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in NARROW
 
 
 def _place_counters(optimizer: Optimizer) -> None:
@@ -138,21 +144,21 @@ def _place_counters(optimizer: Optimizer) -> None:
                 entry["step"] = entry["step"].to(weight.device)
 
 
-def _take_back(state: "OptimizerState") -> None:
-    for index, parameter in enumerate(state.parameters):
-        parameter.take_back_stand_in(state.control.noise_key(state.member, index))
-
-
 def _narrow_moments(state: "OptimizerState") -> None:
     optimizer = state.updater
     if state.settings.exact or not descends_from_torch(optimizer):
         return
+    places, roundings = [], []
     for index, parameter in enumerate(state.parameters):
         entry = optimizer.state.get(parameter.weight, {})
         for number, key in enumerate(_MOMENTS, start=1):
             wide = entry.get(key)
             if wide is None or wide.dtype == parameter.moment_type or wide.is_sparse:
                 continue
-            entry[key] = torch.empty_like(wide, dtype=parameter.moment_type)
+            narrow = torch.empty_like(wide, dtype=parameter.moment_type)
             noise_key = state.control.noise_key(state.member, index + (number << 32))
-            native.round_at_random(wide, entry[key], noise_key)
+            places.append((entry, key))
+            roundings.append((wide, narrow, noise_key))
+    native.round_at_random(roundings)
+    for (entry, key), (_, narrow, _) in zip(places, roundings, strict=True):
+        entry[key] = narrow

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from mezzo import _model, _optimizer, _replicas, _shards, _weights
 from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._extension import NARROW, native
+from mezzo._flat_weights import kept_flat
 from mezzo._loss_scale import LossScaleLike
 from mezzo._policy import PolicyLike
 from mezzo._scopes import join_path, module_paths
@@ -193,7 +194,8 @@ def _prepare_modules(
                 parameters[-1].name = parameters[-1].name or join_path(path, name)
             else:
                 sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
-    native.convert_weights(sites, settings.options())
+    with kept_flat(modules):
+        native.convert_weights(sites, settings.options())
     _shards.prepare({module: path for module, (_, path) in homes.items()}, settings)
     for module, (home, path) in homes.items():
         _model.attach(module, home, path)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from mezzo import _core, _weights
 from mezzo._compile import marks
@@ -87,13 +88,24 @@ class ModuleState:
         """`torch.export` reads it before it calls the model, where it gets a proper error."""
         return self.__wrapped__.__code__
 
+    # These two run for each module of a model, and nearly always have nothing to do. The host's time
+    # bounds many steps on a GPU, so they find that out first.
+
     @marks.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and native.is_plainly_inside(self.model.id):
+            module = self._module()
+            if module is not None and self._forward is None:
+                return type(module).forward(module, *args, **kwargs)
         return self._run(self.__wrapped__, args, kwargs)
 
     @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
+        if not is_dynamo_compiling() and native.is_plainly_inside(self.model.id):
+            module = self._module()
+            if module is not None:
+                return type(module)._call_impl(module, *args, **kwargs)
         module = self.module
         return self._run(type(module)._call_impl.__get__(module), args, kwargs)
 
@@ -205,13 +217,20 @@ class ModuleState:
         self._show_buffers()
 
     def _show_buffers(self) -> None:
-        if not self.model.optimizers:
-            return
-        for module in self.module.modules():
-            if module.training:
-                for name, buffer in module._buffers.items():
-                    if buffer is not None:
-                        self.model.backup.show(id(module), name, buffer)
+        if self.model.optimizers:
+            self.model.backup.show(self.module)
+
+    def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `_apply`, so that what belongs to a weight moves with it in `to`."""
+        module = self.module
+        buffers = dict(module._buffers)
+        try:
+            return type(module)._apply(module, *args, **kwargs)
+        finally:
+            for parameter in self.parameters.values():
+                parameter.follow_weight()
+            if any(module._buffers.get(name) is not old for name, old in buffers.items()):
+                self.model.backup.forget(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         current = _weights.own_weights(self.module)
@@ -220,6 +239,7 @@ class ModuleState:
 
     def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
         self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
+        self.module.__dict__.setdefault("_apply", self.apply_to_tensors)  # Older pickles lack it.
 
 
 def state_of(module: nn.Module) -> ModuleState | None:
@@ -237,6 +257,7 @@ def attach(module: nn.Module, model: ModelState, path: str) -> None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
         module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
         module.__dict__["_call_impl"] = state.call_with_hooks
+        module.__dict__["_apply"] = state.apply_to_tensors
         if (compiled := module._compiled_call_impl) is not None:
             module._compiled_call_impl = functools.partial(state.call_compiled, compiled)
         module.register_load_state_dict_pre_hook(before_load)
@@ -254,6 +275,7 @@ def detach(module: nn.Module) -> None:
         return
     del module.__dict__[_ATTRIBUTE]
     module.__dict__.pop("_call_impl", None)
+    module.__dict__.pop("_apply", None)
     own_forward = state._forward
     if module.__dict__.get("forward") is state:
         del module.__dict__["forward"]

@@ -1,5 +1,7 @@
 // mezzo._torch: regions and their observation, and the allocator.
 
+#include <ATen/autocast_mode.h>
+
 #include "bindings/torch_parts.h"
 #include "core/decision.h"
 #include "core/policy_changes.h"
@@ -20,7 +22,23 @@ void warn_in_python(const std::string& message) {
   if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
 }
 
+bool follows_scopes(const Region& region) { return observer() || has_scopes(region.policy); }
+
+// Each call of a module asks this twice, so it does without pybind11's handling of arguments.
+PyObject* is_plainly_inside(PyObject* /*module*/, PyObject* model) {
+  const Region* region = current_region();
+  const std::uint64_t id = PyLong_AsUnsignedLongLong(model);
+  if (PyErr_Occurred() != nullptr) return nullptr;
+  const bool plain = region != nullptr && region->model == id && !follows_scopes(*region) &&
+                     at::autocast::is_autocast_enabled(at::kCPU) &&
+                     at::autocast::is_autocast_enabled(at::kCUDA);
+  return py::bool_(plain).release().ptr();
+}
+
 void bind_regions(py::module_& module) {
+  static std::array<PyMethodDef, 2> functions = {
+      {{.ml_name = "is_plainly_inside", .ml_meth = &is_plainly_inside, .ml_flags = METH_O}, {}}};
+  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
   py::class_<ThreadState>(module, "ThreadState")
       .def_static("capture", &ThreadState::capture)
       .def("restore", &ThreadState::restore)
@@ -41,9 +59,7 @@ void bind_regions(py::module_& module) {
   module.def("enter_scope", &enter_scope);
   module.def("current_model", [] { return current_region() ? current_region()->model : 0; });
   module.def("leave_regions", &leave_regions);
-  module.def("has_scopes", [] {
-    return current_region() && (observer() || has_scopes(current_region()->policy));
-  });
+  module.def("has_scopes", [] { return current_region() && follows_scopes(*current_region()); });
   module.def("find_dead_entries", &find_dead_entries);
   module.def("widens", [](Dtype dtype) { return widens(scalar_type(dtype)); });
   module.def("force_widening", &force_widening);

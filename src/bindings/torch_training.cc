@@ -1,4 +1,5 @@
 #include <ATen/ops/zeros.h>
+#include <c10/util/flat_hash_map.h>
 #include <pybind11/functional.h>
 
 #include "bindings/torch_parts.h"
@@ -46,8 +47,7 @@ void bind_parameter(py::module_& module) {
       .def("hidden", [](Parameter& p) { return p.master().hidden(); })
       .def("restore_hidden",
            [](Parameter& p, const at::Tensor& t) { p.master().restore_hidden(t); })
-      .def("lend_stand_in", &Parameter::lend_stand_in)
-      .def("take_back_stand_in", &Parameter::take_back_stand_in)
+      .def("follow_weight", &Parameter::follow_weight)
       .def(py::pickle(
           [](Parameter& p) {
             return py::make_tuple(p.weight(), p.master().exact(), p.master().hidden());
@@ -58,10 +58,50 @@ void bind_parameter(py::module_& module) {
             if (!state[2].is_none()) p->master().adopt_hidden(state[2].cast<at::Tensor>());
             return p;
           }));
-  module.def("round_at_random", &round_at_random);
+  module.def("lend_stand_ins", &Parameter::lend_stand_ins);
+  module.def("widen_all", &widen_all);
+  module.def("round_at_random",
+             [](const std::vector<std::tuple<at::Tensor, at::Tensor, std::uint32_t>>& jobs) {
+               MasterCopies copies;
+               for (const auto& [values, target, key] : jobs) {
+                 round_at_random(values, target, key, copies);
+               }
+               copies.run();
+             });
+}
+
+// Of the modules in training mode. It runs around every forward pass, where `Module.modules` would
+// take longer than a small layer.
+std::vector<BufferBackup::Buffer> buffers_in(const py::handle root) {
+  const py::str training("training");
+  const py::str buffers_key("_buffers");
+  const py::str modules_key("_modules");
+  const auto items = [](const py::object& mapping) { return py::dict(mapping); };
+  std::vector<BufferBackup::Buffer> buffers;
+  std::vector<py::object> waiting = {py::reinterpret_borrow<py::object>(root)};
+  ska::flat_hash_set<const void*> seen;
+  while (!waiting.empty()) {
+    const py::object module = std::move(waiting.back());
+    waiting.pop_back();
+    if (module.is_none() || !seen.insert(module.ptr()).second) continue;
+    for (const auto [name, child] : items(module.attr(modules_key))) {
+      waiting.push_back(py::reinterpret_borrow<py::object>(child));
+    }
+    for (const auto [name, buffer] : items(module.attr(buffers_key))) {
+      if (buffer.is_none() || !py::bool_(module.attr(training))) continue;
+      buffers.push_back({.module = module.ptr(),
+                         .name = name.cast<std::string>(),
+                         .tensor = buffer.cast<at::Tensor>()});
+    }
+  }
+  return buffers;
+}
+
+void bind_buffer_backup(py::module_& module) {
   py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
       .def(py::init())
-      .def("show", &BufferBackup::show)
+      .def("show", [](BufferBackup& backup, py::handle root) { backup.show(buffers_in(root)); })
+      .def("forget", [](BufferBackup& backup, py::handle owner) { backup.forget(owner.ptr()); })
       .def("clear", &BufferBackup::clear);
 }
 
@@ -220,6 +260,7 @@ void bind_step_control(py::module_& module) {
       .def("finish", &StepControl::finish)
       .def("forget_gradients", &StepControl::forget_gradients)
       .def("master_params", &StepControl::master_params, ReleaseGil())
+      .def("take_back_stand_ins", &StepControl::take_back_stand_ins)
       .def("noise_key", &StepControl::noise_key)
       .def("can_fuse",
            [](const StepControl& c, size_t member) { return can_fuse(c.parameters(member)); })
@@ -248,6 +289,7 @@ void bind_step_control(py::module_& module) {
 
 void bind_training(py::module_& module) {
   bind_parameter(module);
+  bind_buffer_backup(module);
   bind_options(module);
   bind_step_control(module);
 }

@@ -20,6 +20,7 @@ mezzo_add_library(kernels
   reductions.cc
   # The step
   gradients.cc
+  jobs.cc
   trial.cc
   update.cc
   weights.cc)

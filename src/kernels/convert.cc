@@ -6,19 +6,14 @@
 #define HWY_TARGET_INCLUDE "kernels/convert.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "kernels/formats-inl.h"
+#include "kernels/jobs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
 
 void convert_chunk(const ConstSpan from, const Span to, const Chunk& chunk) {
-  with_format(from.dtype, [&]<class From>(From) HWY_ATTR {
-    with_format(to.dtype, [&]<class To>(To) HWY_ATTR {
-      for_each_vector(chunk.begin, chunk.end,
-                      [&](auto at) HWY_ATTR { To::store(From::load(from.data, at), to.data, at); });
-    });
-  });
+  run_chunk(Conversion{.from = from, .to = to}, chunk);
 }
 
 bool convert_chunk_exactly(const ConstSpan from, const Span to, const Chunk& chunk) {
@@ -33,20 +28,6 @@ bool convert_chunk_exactly(const ConstSpan from, const Span to, const Chunk& chu
   return hn::AllFalse(kF32, differs);
 }
 
-bool chunk_converts_to(const ConstSpan from, const ConstSpan converted, const Chunk& chunk) {
-  auto differs = hn::MaskFalse(kF32);
-  with_format(from.dtype, [&]<class From>(From) HWY_ATTR {
-    with_format(converted.dtype, [&]<class To>(To) HWY_ATTR {
-      for_each_vector(chunk.begin, chunk.end, [&](auto at) HWY_ATTR {
-        const auto same =
-            hn::Eq(To::round(From::load(from.data, at)), To::load(converted.data, at));
-        differs = hn::Or(differs, hn::Not(same));
-      });
-    });
-  });
-  return hn::AllFalse(kF32, differs);
-}
-
 }  // namespace
 }  // namespace mezzo::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -56,7 +37,6 @@ namespace mezzo::kernels {
 
 HWY_EXPORT(convert_chunk);
 HWY_EXPORT(convert_chunk_exactly);
-HWY_EXPORT(chunk_converts_to);
 
 void convert(ConstSpan from, Span to, const Threads& threads) {
   for_each_chunk(threads, from.size,
@@ -69,14 +49,6 @@ bool convert_exactly(ConstSpan from, Span to, const Threads& threads) {
     if (exact && !HWY_DYNAMIC_DISPATCH(convert_chunk_exactly)(from, to, chunk)) exact = false;
   });
   return exact;
-}
-
-bool converts_to(ConstSpan from, ConstSpan converted, const Threads& threads) {
-  std::atomic<bool> same = true;
-  for_each_chunk(threads, from.size, [&](const Chunk& chunk) {
-    if (same && !HWY_DYNAMIC_DISPATCH(chunk_converts_to)(from, converted, chunk)) same = false;
-  });
-  return same;
 }
 
 }  // namespace mezzo::kernels

@@ -4,13 +4,11 @@
 #include <numeric>
 #include <vector>
 
-#include "core/formats.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gradients.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "kernels/rules-inl.h"
+#include "kernels/jobs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
@@ -49,25 +47,9 @@ double scan_chunk(const ConstSpan values, const Chunk& chunk) {
   });
 }
 
-void unscale_chunk(const Unscaling job, const Chunk& chunk) {
-  unscale_vectors(
-      job, [&](const auto& body) HWY_ATTR { for_each_vector(chunk.begin, chunk.end, body); });
-}
+void unscale_chunk(const Unscaling job, const Chunk& chunk) { run_chunk(job, chunk); }
 
-void accumulate_chunk(const Span sum, void* carry, const ConstSpan addend, const Chunk& chunk) {
-  const auto roundoff = static_cast<float>(unit_roundoff(sum.dtype));
-  with_format(sum.dtype, [&]<class Format>(Format) HWY_ATTR {
-    for_each_vector(chunk.begin, chunk.end, [&](auto at) HWY_ATTR {
-      const Floats before = Format::load(sum.data, at);
-      const Floats dropped = Bf16::load(carry, at);
-      const auto belongs = hn::Le(hn::Abs(dropped), hn::Mul(hn::Abs(before), splat(roundoff)));
-      const Floats total = hn::Add(
-          before, hn::Add(Format::load(addend.data, at), hn::IfThenElseZero(belongs, dropped)));
-      Format::store(total, sum.data, at);
-      Bf16::store(hn::Sub(total, Format::round(total)), carry, at);
-    });
-  });
-}
+void accumulate_chunk(const Accumulation job, const Chunk& chunk) { run_chunk(job, chunk); }
 
 }  // namespace
 }  // namespace mezzo::kernels::HWY_NAMESPACE
@@ -102,10 +84,9 @@ void unscale_gradients(std::span<const Unscaling> jobs, const Threads& threads) 
   });
 }
 
-void accumulate_gradient(Span sum, void* carry, ConstSpan addend, const Threads& threads) {
-  for_each_chunk(threads, sum.size, [&](const Chunk& chunk) {
-    HWY_DYNAMIC_DISPATCH(accumulate_chunk)(sum, carry, addend, chunk);
-  });
+void accumulate_gradient(const Accumulation& job, const Threads& threads) {
+  for_each_chunk(threads, job.sum.size,
+                 [&](const Chunk& chunk) { HWY_DYNAMIC_DISPATCH(accumulate_chunk)(job, chunk); });
 }
 
 }  // namespace mezzo::kernels

@@ -1,5 +1,4 @@
-// The update of one vector of weights, and the unscaling of gradients. GPUs run this too: see
-// Note [One arithmetic, two devices].
+// The update of one vector of weights. GPUs run this too: see Note [One arithmetic, two devices].
 
 #if defined(MEZZO_KERNELS_RULES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MEZZO_KERNELS_RULES_INL_H
@@ -87,22 +86,6 @@ HWY_INLINE void with_types(const Operands& operands, const Body& body) {
     } else {
       body(storage, typename Storage::Visible{});
     }
-  });
-}
-
-// `for_each` calls what it is given with the place of each vector.
-template <class ForEach>
-HWY_INLINE void unscale_vectors(const Unscaling& job, const ForEach& for_each) {
-  const void* values = job.gradient.values.data;
-  void* result = job.result.data;
-  const auto multiplier = static_cast<float>(job.gradient.multiplier);
-  const auto run = [&]<class From, class To>(From, To) HWY_ATTR {
-    for_each([=](auto at) HWY_ATTR {
-      To::store(hn::Mul(From::load(values, at), splat(multiplier)), result, at);
-    });
-  };
-  with_format(job.gradient.values.dtype, [&](auto format) HWY_ATTR {
-    job.result.dtype == Dtype::fp32 ? run(format, Fp32()) : run(format, format);
   });
 }
 

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <random>
 
+#include "core/formats.h"
+
 namespace mezzo::kernels {
 namespace {
 
@@ -37,13 +39,18 @@ constexpr std::array<UpdateRule, 4> kRules = {
 
 constexpr std::size_t kArrays = 6;  // Weights, master, gradient and moments.
 constexpr std::size_t kGap = 16;
-constexpr std::array<float, 2> kClips = {0.7F, NAN};  // They lie in the memory's first gap.
+
+// What jobs read from the device's memory beside arrays. It lies at the memory's start.
+struct alignas(kGap) Scalars {
+  std::array<float, 2> clips = {0.7F, -1};
+  std::array<std::int32_t, 2> passes = {0, 1};
+  std::array<double, 4> sums = {0.3, 7, INFINITY, NAN};
+  std::array<float, 4> factors = {};  // What `Clip` makes of the sums.
+};
 
 constexpr std::size_t room_for(std::size_t size) {
   return (divide_up(size * sizeof(float), kGap) + 2) * kGap;
 }
-
-constexpr std::size_t width_of(Dtype dtype) { return dtype == Dtype::fp32 ? 4 : 2; }
 
 // Numbers of either sign below 2, and in fp16 subnormal ones too.
 void fill(void* array, std::size_t size, Dtype dtype, std::mt19937& random) {
@@ -53,7 +60,7 @@ void fill(void* array, std::size_t size, Dtype dtype, std::mt19937& random) {
     const std::uint32_t half = dtype == Dtype::fp16 ? bits & 0xBFFFU : wide >> 16;
     const std::uint32_t value = dtype == Dtype::fp32 ? wide : half;
     static_assert(std::endian::native == std::endian::little);
-    std::memcpy(static_cast<std::byte*>(array) + (i * width_of(dtype)), &value, width_of(dtype));
+    std::memcpy(static_cast<std::byte*>(array) + (i * size_of(dtype)), &value, size_of(dtype));
   }
 }
 
@@ -70,6 +77,71 @@ Update made_up(std::byte* memory, std::size_t size, const Kind& kind, std::mt199
           .noise_key = static_cast<std::uint32_t>(random())};
 }
 
+// The arrays of the other jobs, for each size and kind of weights.
+enum Spare : std::uint8_t { master, sum, carry, source, saved, buffer, original, kSpares };
+
+void fill_spares(std::byte* memory, std::size_t size, bool spoilt, std::mt19937& random) {
+  for (const Spare spare : {source, buffer, original}) {
+    fill(memory + (spare * room_for(size)), size, Dtype::fp32, random);
+  }
+  const float infinity = INFINITY;
+  std::byte* middle = memory + (buffer * room_for(size)) + (size / 2 * sizeof infinity);
+  if (spoilt) std::memcpy(middle, &infinity, sizeof infinity);
+}
+
+// Each of these jobs leaves a result that no later one overwrites unread.
+class OtherJobs {
+ public:
+  OtherJobs(Scalars* scalars, std::byte* spares) : scalars_(scalars), next_(spares) {}
+
+  void add(const Weights& weights) {
+    const auto [data, size, dtype] = weights.visible;
+    const auto array = [&](Spare spare) -> void* { return next_ + (spare * room_for(size)); };
+    const auto floats = [&](Spare spare) { return static_cast<float*>(array(spare)); };
+    const Span total = {.data = array(sum), .size = size, .dtype = dtype};
+    const std::size_t turn = reads_.size();
+    const std::int32_t* passes = turn % 5 < 2 ? &scalars_->passes[turn % 5] : nullptr;
+    reads_.push_back({.weights = weights, .values = floats(master)});
+    conversions_.push_back({.from = {.data = array(source), .size = size}, .to = total});
+    sums_.push_back({.sum = total, .carry = array(carry), .addend = data, .has_carry = false});
+    writes_.push_back({.weights = weights,
+                       .values = floats(source),
+                       .direction = MasterCopy::write,
+                       .noise_key = static_cast<std::uint32_t>(turn)});
+    backups_.push_back({{array(source), array(saved), size / 2, std::size_t{2} << (turn % 3), passes}});
+    rollbacks_.push_back({.pair = {array(buffer), array(original), size, sizeof(float), passes},
+                          .exponent = 0x7F80'0000,
+                          .statistic = turn % 4 < 2,
+                          .skipped = true,
+                          .clip = turn % 3 < 2 ? &scalars_->clips[turn % 3] : nullptr});
+    next_ += kSpares * room_for(size);
+  }
+
+  void run(const StepKernels& kernels) {
+    std::vector<Clip> clips;
+    clips.reserve(scalars_->sums.size());
+    for (std::size_t i = 0; i < scalars_->sums.size(); ++i) {
+      clips.push_back({&scalars_->sums[i], 1, &scalars_->factors[i]});
+    }
+    for (const Jobs& jobs : {Jobs(reads_), Jobs(conversions_), Jobs(sums_)}) kernels.run(jobs);
+    for (Accumulation& again : sums_) again.has_carry = true;
+    for (const Jobs& jobs :
+         {Jobs(sums_), Jobs(writes_), Jobs(backups_), Jobs(rollbacks_), Jobs(clips)}) {
+      kernels.run(jobs);
+    }
+  }
+
+ private:
+  Scalars* scalars_;  // On the device, so only the addresses of its members may be used.
+  std::byte* next_;
+  std::vector<MasterCopy> reads_;
+  std::vector<Conversion> conversions_;
+  std::vector<Accumulation> sums_;
+  std::vector<MasterCopy> writes_;
+  std::vector<Backup> backups_;
+  std::vector<Rollback> rollbacks_;
+};
+
 }  // namespace
 
 bool Trial::Outcome::agrees_with(const Outcome& other) const {
@@ -79,11 +151,14 @@ bool Trial::Outcome::agrees_with(const Outcome& other) const {
 
 Trial::Trial(std::span<const std::size_t> sizes) {
   std::size_t bytes = 0;
-  for (const std::size_t size : sizes) bytes += kArrays * room_for(size);
-  memory_.resize(kGap + (bytes * kKinds.size() * kRules.size()));
-  std::memcpy(memory_.data(), kClips.data(), sizeof kClips);
+  for (const std::size_t size : sizes) bytes += room_for(size) * kKinds.size();
+  spares_ = sizeof(Scalars) + (bytes * kArrays * kRules.size());
+  memory_.resize(spares_ + (bytes * kSpares));
+  const Scalars scalars;
+  std::memcpy(memory_.data(), &scalars, sizeof scalars);
   std::mt19937 random(1);
-  std::byte* next = memory_.data() + kGap;
+  std::byte* next = memory_.data() + sizeof scalars;
+  std::byte* next_spares = memory_.data() + spares_;
   for (const std::size_t size : sizes) {
     for (const Kind& kind : kKinds) {
       for (const UpdateRule& rule : kRules) {
@@ -91,6 +166,8 @@ Trial::Trial(std::span<const std::size_t> sizes) {
         updates_.emplace_back(made_up(next + shift, size, kind, random)).rule = rule;
         next += kArrays * room_for(size);
       }
+      fill_spares(next_spares, size, /*spoilt=*/random() % 2 == 0, random);
+      next_spares += kSpares * room_for(size);
     }
   }
 }
@@ -100,6 +177,8 @@ double Trial::run_in(void* copy, const StepKernels& kernels) const {
     if (array == nullptr) return;
     array = static_cast<std::byte*>(copy) + (static_cast<const std::byte*>(array) - memory_.data());
   };
+  auto* const scalars = static_cast<Scalars*>(copy);
+  OtherJobs others(scalars, static_cast<std::byte*>(copy) + spares_);
   std::vector<Update> updates = updates_;
   std::vector<ScaledGradient> gradients;
   std::vector<Unscaling> unscalings;
@@ -108,9 +187,10 @@ double Trial::run_in(void* copy, const StepKernels& kernels) const {
     move(update.weights.master);
     move(update.gradient.values.data);
     for (void*& moment : update.moments) move(moment);
-    if (const std::size_t turn = gradients.size() % 7; turn < kClips.size()) {
-      update.clip = static_cast<const float*>(copy) + turn;
+    if (const std::size_t turn = gradients.size() % 7; turn < scalars->clips.size()) {
+      update.clip = &scalars->clips[turn];
     }
+    if (gradients.size() % kRules.size() == 0) others.add(update.weights);
     // In place, or into the moment that only one rule has.
     const auto [values, size, dtype] = update.gradient.values;
     const Span own = {.data = const_cast<void*>(values), .size = size, .dtype = dtype};
@@ -119,10 +199,11 @@ double Trial::run_in(void* copy, const StepKernels& kernels) const {
                           .result = gradients.size() % kRules.size() == 0 ? wide : own});
     gradients.push_back(update.gradient);
   }
-  kernels.update(updates);
+  kernels.run(updates);
   for (Update& update : updates) ++update.step;
-  kernels.update(updates);
-  kernels.unscale(unscalings);
+  kernels.run(updates);
+  kernels.run(unscalings);
+  others.run(kernels);
   return kernels.scan(gradients);
 }
 

@@ -1,21 +1,20 @@
 #pragma once
 
-// Two steps on made-up tensors in every format and under every rule, by which a device's kernels
-// are compared with the CPU's.
+// Two steps on made-up tensors in every format and under every rule, and every other kind of job.
+// By these a device's kernels are compared with the CPU's.
 
 #include <cstddef>
 #include <functional>
 #include <span>
 #include <vector>
 
-#include "kernels/update.h"
+#include "kernels/jobs.h"
 
 namespace mezzo::kernels {
 
 struct StepKernels {
   std::function<double(std::span<const ScaledGradient>)> scan;
-  std::function<void(std::span<const Update>)> update;
-  std::function<void(std::span<const Unscaling>)> unscale;
+  std::function<void(const Jobs&)> run;
 };
 
 class Trial {
@@ -44,6 +43,7 @@ class Trial {
  private:
   std::vector<std::byte> memory_;
   std::vector<Update> updates_;
+  std::size_t spares_ = 0;  // Where the arrays for the other jobs begin.
 };
 
 }  // namespace mezzo::kernels

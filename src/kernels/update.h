@@ -50,7 +50,7 @@ struct Update {
   std::array<void*, 3> moments = {};
   std::int64_t step = 1;  // 1 for the first update of these moments, which must then be zero.
   std::uint32_t noise_key = 0;
-  // If given, a factor for the gradient that lies in the device's memory. NaN skips the update.
+  // If given, a `clip_factor` in the device's memory. One that is not 0 or more skips the update.
   const float* clip = nullptr;
 };
 

@@ -12,7 +12,6 @@
 // An fp16 weight has a whole fp32 master, which counts only where it still rounds to the weight.
 
 #include <cstdint>
-#include <span>
 
 #include "kernels/spans.h"
 
@@ -32,8 +31,16 @@ constexpr std::uint32_t noise_key(std::uint64_t step, std::uint64_t tensor) {
   return static_cast<std::uint32_t>(x >> 32);
 }
 
-void read_master(const Weights& weights, std::span<float> values, const Threads& threads);
-void write_master(const Weights& weights, std::span<const float> values, std::uint32_t key,
-                  const Threads& threads);
+// Between weights with their master, and the fp32 values that they stand for.
+struct MasterCopy {
+  enum Direction : std::uint8_t { read, write };
+
+  Weights weights;
+  float* values = nullptr;  // A read may put them in an fp16 weight's own master.
+  Direction direction = read;
+  std::uint32_t noise_key = 0;  // For a write to weights that have no master.
+};
+
+void copy_master(const MasterCopy& job, const Threads& threads);
 
 }  // namespace mezzo::kernels

@@ -4,8 +4,8 @@ mezzo_add_library(torch
   casting.cc
   interception.cc
   op_facts.cc
+  operand_casts.cc
   region.cc
-  shared_casts.cc
   summary.cc
   tensors.cc
   warnings.cc
@@ -15,6 +15,7 @@ mezzo_add_library(torch
   convolution_methods.cc
   exact_sums.cc
   general_routes.cc
+  norm_routes.cc
   product.cc
   recomputation.cc
   widening.cc
@@ -33,7 +34,6 @@ mezzo_add_library(torch
   parameter.cc
   preparation.cc
   step_control.cc
-  unscaler.cc
   # <mezzo/torch.h>
   allocator.cc
   autocast.cc
@@ -50,5 +50,7 @@ set_source_files_properties(summary.cc PROPERTIES
   COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
 if(MEZZO_CUDA)
   target_link_libraries(mezzo_torch PRIVATE mezzo_cuda)
-  set_source_files_properties(devices.cc PROPERTIES COMPILE_DEFINITIONS MEZZO_CUDA)
+else()
+  target_sources(mezzo_torch PRIVATE ../kernels/cuda/without_nvcc.cc)
+  set_source_files_properties(../kernels/cuda/without_nvcc.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()

@@ -1,13 +1,16 @@
 #include "torch/buffer_backup.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_zero.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
+#include <c10/core/InferenceMode.h>
 
-#include <algorithm>
-#include <cmath>
 #include <ranges>
 
-#include "kernels/gradients.h"
+#include "torch/devices.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -16,83 +19,164 @@ namespace {
 // Most larger buffers are masks and tables, so one is copied only after it was seen to change.
 constexpr int64_t kAlwaysCopied = 1 << 16;
 
-bool is_finite(const at::Tensor& tensor) {
-  if (!tensor.is_floating_point()) return true;
-  if (!fits_span(tensor)) return tensor.isfinite().all().item<bool>();
-  const kernels::ScaledGradient values = {.values = const_span(tensor)};
-  return std::isfinite(kernels::scan_gradients(std::span(&values, 1), {}));
+bool is_statistic(const std::string& name) {
+  return name == "running_mean" || name == "running_var" || name == "num_batches_tracked";
 }
+
+bool is_backed_up(const BufferBackup::Buffer& buffer) {
+  const at::Tensor& tensor = buffer.tensor;
+  if (!tensor.defined() || tensor.is_meta() || tensor.is_inference()) return false;
+  // The 8-bit floats hold quantized constants, and have no `isfinite`.
+  const bool is_float = tensor.is_floating_point() && tensor.element_size() > 1;
+  return is_statistic(buffer.name) || (is_float && tensor.layout() == at::kStrided);
+}
+
+std::uint64_t exponent_bits(at::ScalarType type) {
+  switch (type) {
+    case at::kHalf:
+      return 0x7C00;
+    case at::kBFloat16:
+      return 0x7F80;
+    case at::kFloat:
+      return 0x7F80'0000;
+    case at::kDouble:
+      return 0x7FF0'0000'0000'0000;
+    default:
+      return 0;
+  }
+}
+
+// Whatever modes the caller is in.
+struct Bookkeeping {
+  c10::InferenceMode inference{false};
+  at::NoGradGuard no_grad;
+  NoAutocast no_autocast;
+};
 
 }  // namespace
 
-void BufferBackup::show(std::uintptr_t module, const std::string& name, const at::Tensor& buffer) {
-  if (!buffer.defined() || buffer.is_meta() || buffer.is_inference()) return;
-  const bool statistic =
-      name == "running_mean" || name == "running_var" || name == "num_batches_tracked";
-  // The 8-bit floats hold quantized constants, and have no `isfinite`.
-  const bool is_float = buffer.is_floating_point() && buffer.element_size() > 1;
-  if (!statistic && (!is_float || buffer.layout() != at::kStrided)) return;
-  const std::scoped_lock lock(mutex_);
-  const auto [found, is_first] = entries_.try_emplace({module, name});
-  auto& [place, entry] = *found;
-  if (!is_first && (!entry.buffer.is_same(buffer) || entry.version != buffer._version())) {
-    written_.insert(place);
+void BufferBackup::Entry::make_room(bool capturing) {
+  if (copy.defined() && copy.scalar_type() == buffer.scalar_type() &&
+      copy.device() == buffer.device() && copy.sizes() == buffer.sizes()) {
+    return;
   }
-  if (is_first && (statistic || buffer.numel() <= kAlwaysCopied || written_.contains(place))) {
-    entry.copy = buffer.detach().clone();
+  if (capturing) refuse_capture_without_warm_up();
+  copy = at::empty_like(buffer);
+  passes = buffer.is_cuda() && is_plain(buffer) ? buffer.new_zeros({}, at::kInt) : at::Tensor();
+  captured = false;
+}
+
+std::optional<kernels::BufferAndCopy> BufferBackup::Entry::for_kernels() const {
+  const bool is_number = exponent_bits(buffer.scalar_type()) != 0 || buffer.dtype() == at::kLong;
+  if (!is_number || !is_plain(buffer) || !buffer.is_non_overlapping_and_dense() ||
+      buffer.scalar_type() != copy.scalar_type() || !same_layout(buffer, copy) ||
+      !has_kernels(buffer.device())) {
+    return std::nullopt;
   }
-  entry.buffer = buffer;
-  entry.version = buffer._version();
-  entry.statistic = statistic;
+  // Autograd does not hear of the write, as with the norms: another loss may have saved the buffer.
+  return {{.buffer = buffer.data_ptr(),
+           .copy = copy.data_ptr(),
+           .size = static_cast<size_t>(buffer.numel()),
+           .width = static_cast<size_t>(buffer.element_size()),
+           .passes = captured ? passes.const_data_ptr<std::int32_t>() : nullptr}};
 }
 
-void BufferBackup::put_back(const Entry& entry, bool if_finite) {
-  if (!entry.copy.defined() || entry.buffer.sizes() != entry.copy.sizes()) return;
-  if (!if_finite && (is_finite(entry.buffer) || !is_finite(entry.copy))) return;
-  // Through `data`, as the norms write too: another loss's graph may have saved the buffer.
-  entry.buffer.variable_data().copy_(entry.copy);
+// What `kernels::Rollback` does.
+void BufferBackup::Entry::roll_back_by_ops(const at::Tensor& skipped) const {
+  if (buffer.sizes() != copy.sizes()) return;
+  const at::Tensor data = buffer.variable_data();
+  const at::Tensor old = copy.to(data.device(), data.scalar_type());
+  const at::Tensor spoilt = ~data.isfinite().all() & old.isfinite().all();
+  const at::Tensor there = skipped.is_cpu() ? skipped : skipped.to(data.device());
+  at::Tensor returns = statistic ? spoilt | there : spoilt & there;
+  if (captured) returns = returns & passes.ne(0);
+  data.copy_(at::where(returns, old, data));
 }
 
-void BufferBackup::roll_back() {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [place, entry] : std::exchange(entries_, {})) put_back(entry, entry.statistic);
-}
-
-void BufferBackup::commit() {
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [place, entry] : std::exchange(entries_, {})) {
-    // On another device each look would wait for it.
-    if (entry.statistic && entry.buffer.is_cpu()) put_back(entry, /*if_finite=*/false);
-  }
-}
-
-bool BufferBackup::can_conclude_on(at::Device device) {
-  const std::scoped_lock lock(mutex_);
-  return std::ranges::all_of(entries_ | std::views::values, [&](const Entry& entry) {
-    const auto& [buffer, version, copy, statistic] = entry;
-    return !copy.defined() ||
-           (is_plain(buffer) && buffer.is_non_overlapping_and_dense() &&
-            buffer.device() == device && copy.device() == device &&
-            buffer.sizes() == copy.sizes() && buffer.scalar_type() == copy.scalar_type());
+void BufferBackup::show(std::span<const Buffer> buffers) {
+  if (buffers.empty()) return;
+  const Bookkeeping guard;
+  const auto on_gpu = std::ranges::find_if(buffers, [](const Buffer& buffer) {
+    return buffer.tensor.defined() && buffer.tensor.is_cuda() && is_plain(buffer.tensor);
   });
+  const bool capturing = on_gpu != buffers.end() && is_capturing(on_gpu->tensor.device());
+  JobQueue<kernels::Backup> backups;
+  std::vector<Entry*> copied;
+  std::vector<at::Tensor> counts;
+  const std::scoped_lock lock(mutex_);
+  for (const Buffer& buffer : buffers | std::views::filter(is_backed_up)) {
+    const at::Tensor& tensor = buffer.tensor;
+    Entry& entry = entries_[{buffer.module, buffer.name}];
+    const bool is_first = !std::exchange(entry.shown, true);
+    entry.written |= !is_first && (!entry.buffer.is_same(tensor) || entry.version != tensor._version());
+    entry.buffer = tensor;
+    entry.version = tensor._version();
+    entry.statistic = is_statistic(buffer.name);
+    const bool captures = capturing && tensor.is_cuda();
+    const bool is_due = entry.written && (!captures || entry.copy.defined());
+    if (!(is_first || captures) || !(entry.statistic || tensor.numel() <= kAlwaysCopied || is_due)) {
+      continue;
+    }
+    entry.make_room(captures);
+    entry.captured |= captures;
+    if (const auto pair = entry.for_kernels()) {
+      backups.add(tensor.device(), {*pair});
+    } else {
+      entry.copy.copy_(entry.captured ? at::where(entry.passes.eq(0), tensor, entry.copy) : tensor);
+    }
+    copied.push_back(&entry);
+    if (entry.captured) counts.push_back(entry.passes);
+  }
+  backups.run();
+  for (Entry* entry : copied) entry->copied = true;
+  if (!counts.empty()) at::_foreach_add_(counts, 1);
 }
 
-void BufferBackup::conclude(const at::Tensor& finite) {
-  const NoAutocast no_autocast;
+void BufferBackup::conclude(bool skipped, const at::Tensor& clip) {
+  const Bookkeeping guard;
+  JobQueue<kernels::Rollback> rollbacks;
   const std::scoped_lock lock(mutex_);
-  for (const auto& [place, entry] : std::exchange(entries_, {})) {
-    if (!entry.copy.defined()) continue;
-    at::Tensor buffer = entry.buffer.variable_data();
-    const auto is_sound = [&] { return buffer.isfinite().all() | ~entry.copy.isfinite().all(); };
-    at::Tensor stays = entry.statistic ? finite : finite | is_sound();
-    if (entry.statistic && buffer.is_cpu()) stays = stays & is_sound();
-    at::where_out(buffer, stays, buffer, entry.copy);
+  for (const Entry& entry : entries_ | std::views::values) {
+    const bool may_return = entry.statistic || skipped || clip.defined();
+    if (!(entry.copied || entry.captured) || !may_return) continue;
+    const auto pair = entry.for_kernels();
+    if (!pair || (clip.defined() && clip.device() != entry.buffer.device())) {
+      entry.roll_back_by_ops(clip.defined() ? clip.lt(0) : at::scalar_tensor(skipped, at::kBool));
+      continue;
+    }
+    rollbacks.add(entry.buffer.device(),
+                  {.pair = *pair,
+                   .exponent = exponent_bits(entry.buffer.scalar_type()),
+                   .statistic = entry.statistic,
+                   .skipped = skipped,
+                   .clip = clip.defined() ? clip.const_data_ptr<float>() : nullptr});
   }
+  rollbacks.run();
+  start_anew();
+}
+
+void BufferBackup::start_anew() {
+  std::vector<at::Tensor> counts;
+  for (Entry& entry : entries_ | std::views::values) {
+    entry.shown = entry.copied = false;
+    if (entry.captured) {
+      counts.push_back(entry.passes);
+    } else {
+      entry.buffer.reset();
+    }
+  }
+  if (!counts.empty()) at::_foreach_zero_(counts);
 }
 
 void BufferBackup::clear() {
   const std::scoped_lock lock(mutex_);
-  entries_.clear();
+  start_anew();
+}
+
+void BufferBackup::forget(const void* module) {
+  const std::scoped_lock lock(mutex_);
+  auto next = entries_.lower_bound({module, ""});
+  while (next != entries_.end() && next->first.first == module) next = entries_.erase(next);
 }
 
 }  // namespace mezzo

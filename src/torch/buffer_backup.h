@@ -5,9 +5,12 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
-#include <set>
+#include <optional>
+#include <span>
 #include <string>
 #include <utility>
+
+#include "kernels/buffers.h"
 
 namespace mezzo {
 
@@ -15,38 +18,49 @@ namespace mezzo {
 // that is skipped leaves no trace in them.
 class BufferBackup {
  public:
-  // To be called before and after a forward pass, which may replace the tensor. Keeps a copy of
-  // the first one that it is shown under this name in this module.
-  void show(std::uintptr_t module, const std::string& name, const at::Tensor& buffer);
-
-  // Puts back the running statistics of norms, and any other buffer that is no longer finite.
-  void roll_back();
-
-  // Puts back only statistics that are no longer finite, as after a pass for another model's step.
-  void commit();
-
-  // One or the other as `finite` says, a bool on a device, without waiting for it. That takes
-  // plain buffers on the same device.
-  [[nodiscard]] bool can_conclude_on(at::Device device);
-  void conclude(const at::Tensor& finite);
-
-  void clear();
-
- private:
-  using Place = std::pair<std::uintptr_t, std::string>;
-
-  struct Entry {
-    at::Tensor buffer;
-    std::int64_t version = 0;
-    at::Tensor copy;
-    bool statistic = false;
+  struct Buffer {
+    const void* module = nullptr;
+    std::string name;
+    at::Tensor tensor;
   };
 
-  static void put_back(const Entry& entry, bool if_finite);
+  // To be called before and after a forward pass, which may replace a tensor. In each step it keeps
+  // a copy of the first one that it is shown under a name in a module.
+  void show(std::span<const Buffer> buffers);
+
+  // Ends a step without waiting for the device. `kernels::Rollback` says what is put back. If `clip`
+  // is defined, it tells whether the step was skipped, as in `kernels::Update`.
+  void conclude(bool skipped, const at::Tensor& clip);
+
+  // Puts nothing back at the coming step, as after a checkpoint was loaded.
+  void clear();
+
+  // Frees the copies of a module's buffers, as when those have moved.
+  void forget(const void* module);
+
+ private:
+  struct Entry {
+    // Keeps the copy's memory from step to step. See Note [Passes in a CUDA graph].
+    void make_room(bool capturing);
+    // Nothing if no kernel can read the two.
+    [[nodiscard]] std::optional<kernels::BufferAndCopy> for_kernels() const;
+    void roll_back_by_ops(const at::Tensor& skipped) const;
+
+    at::Tensor buffer;  // Undefined until it is shown in this step, unless a graph holds it.
+    at::Tensor copy;
+    at::Tensor passes;  // On a GPU. As in `kernels::BufferAndCopy`, once the entry is captured.
+    std::int64_t version = 0;
+    bool statistic = false;
+    bool written = false;  // By some forward pass.
+    bool shown = false;    // In this step.
+    bool copied = false;   // In this step.
+    bool captured = false;
+  };
+
+  void start_anew();
 
   std::mutex mutex_;  // Forward passes may run on several threads.
-  std::map<Place, Entry> entries_;
-  std::set<Place> written_;  // By some forward pass.
+  std::map<std::pair<const void*, std::string>, Entry> entries_;
 };
 
 }  // namespace mezzo

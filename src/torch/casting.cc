@@ -13,8 +13,8 @@
 #include "mezzo/error.h"
 #include "torch/low_sums.h"
 #include "torch/observer.h"
+#include "torch/operand_casts.h"
 #include "torch/routes.h"
-#include "torch/shared_casts.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
 #include "torch/widening.h"
@@ -24,9 +24,10 @@ namespace {
 
 constexpr at::ScalarType kNone = at::ScalarType::Undefined;
 
+// A GPU's ops also take numbers that lie on the CPU.
 bool is_castable(const at::Tensor& tensor, const Call& call) {
   return tensor.defined() && find_dtype(tensor.scalar_type()) &&
-         tensor.device().type() == call.device();
+         (tensor.device().type() == call.device() || (tensor.is_cpu() && tensor.dim() == 0));
 }
 
 at::ScalarType wider(at::ScalarType a, at::ScalarType b) {
@@ -153,14 +154,13 @@ void saturate_number(c10::IValue& value, Dtype dtype) {
   }
 }
 
-at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const Call& call) {
+at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const Call& call,
+                       OperandCasts& operands) {
   const bool on_cpu = call.device() == at::kCPU;
   const at::ScalarType type = scalar_type(dtype);
-  if (role == Role::parameter) {
-    // On other devices only the norms that keep statistics take a mix of types.
-    const auto& roles = call.facts().roles;
-    if (on_cpu || std::ranges::find(roles, Role::statistic) != roles.end()) return widen(tensor);
-  }
+  // A GPU's norms have kernels for weights in the data's type, unless they keep statistics.
+  const bool stays_narrow = !on_cpu && tensor.scalar_type() == type && !call.facts().keeps_statistics;
+  if (role == Role::parameter && !stays_narrow) return widen(tensor);
   if (tensor.scalar_type() == type) return tensor;
   if (role == Role::mask && on_cpu) return widen(tensor);
   if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
@@ -169,22 +169,25 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   // An einsum of one operand may return a view of it.
   const bool reorders =
       call.facts().name == "aten::einsum" && call.arguments()[1].toListRef().size() == 1;
-  return call.facts().multiplies && !reorders ? shared_cast(tensor, type) : tensor.to(type);
+  return call.facts().multiplies && !reorders ? operands.add(tensor) : tensor.to(type);
 }
 
 // With `tensors` false, only numbers are brought into range.
 void cast_arguments(Call& call, at::ScalarType type, bool tensors = true) {
   const Dtype dtype = find_dtype(type).value_or(Dtype::fp32);
   const NoAutocast no_autocast;
+  OperandCasts operands(scalar_type(dtype));
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     const Role role = call.facts().roles[i];
     if (role == Role::fill) saturate_number(call.arguments()[i], dtype);
     if (!tensors || role == Role::other || role == Role::written || role == Role::statistic)
       continue;
+    if (call.facts().multiplies && call.device() == at::kCUDA) operands.add_if_flat(call.arguments()[i]);
     map_tensors(call.arguments()[i], [&](const at::Tensor& tensor) {
-      return is_castable(tensor, call) ? cast_tensor(tensor, role, dtype, call) : tensor;
+      return is_castable(tensor, call) ? cast_tensor(tensor, role, dtype, call, operands) : tensor;
     });
   }
+  operands.run();
 }
 
 void cast_results(Call& call, at::ScalarType type) {
@@ -203,20 +206,21 @@ void cast_results(Call& call, at::ScalarType type) {
 
 void run_on_route(Call& call, at::ScalarType type) {
   const OpFacts& facts = call.facts();
-  const bool routed = facts.route != nullptr && call.device() == at::kCPU && is_16_bit(type) &&
-                      (!facts.multiplies || widens(type));
-  if (!routed) {
+  const bool on_cpu = call.device() == at::kCPU;
+  const Route route = on_cpu ? facts.routes.cpu : facts.routes.cuda;
+  const bool is_cpu_product = on_cpu && facts.multiplies;
+  if (route == nullptr || !is_16_bit(type) || (is_cpu_product && !widens(type))) {
     call.run();
     return;
   }
-  if (facts.multiplies) warn_once_of_widening(type);
-  facts.route(call);
+  if (is_cpu_product) warn_once_of_widening(type);
+  route(call);
 }
 
 // A norm's kernel updates its statistics in fp32. Narrower ones get the result afterwards.
 void run_cast(Call& call, at::ScalarType type) {
   std::vector<std::pair<at::Tensor, at::Tensor>> statistics;
-  for (size_t i = 0; i < call.arguments().size(); ++i) {
+  for (size_t i = 0; call.facts().keeps_statistics && i < call.arguments().size(); ++i) {
     if (call.facts().roles[i] != Role::statistic) continue;
     map_tensors(call.arguments()[i], [&](const at::Tensor& tensor) {
       if (!is_castable(tensor, call) || tensor.scalar_type() == at::kFloat) return tensor;

@@ -4,7 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/scalar_tensor.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
 #include <atomic>
@@ -12,6 +12,7 @@
 #include <limits>
 
 #include "kernels/cuda/step.h"
+#include "mezzo/error.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
 
@@ -19,54 +20,15 @@ namespace mezzo {
 namespace {
 
 using Gradients = std::span<const kernels::ScaledGradient>;
-using Unscalings = std::span<const kernels::Unscaling>;
-using Updates = std::span<const kernels::Update>;
 
-#ifdef MEZZO_CUDA
-// Through the device's interface, so that none of torch's CUDA libraries has to be linked.
-void* current_stream(at::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
-}
-
-at::Tensor scan_on_gpu(at::Device device, Gradients gradients) {
-  const at::DeviceGuard guard(device);
-  const at::Tensor memory = at::empty(static_cast<int64_t>(kernels::cuda::scan_memory(gradients)),
-                                      at::device(device).dtype(at::kDouble));
-  kernels::cuda::scan_gradients(gradients, memory.mutable_data_ptr<double>(),
-                                current_stream(device));
-  return memory[0];
-}
-
-void update_on_gpu(at::Device device, Updates updates) {
-  const at::DeviceGuard guard(device);
-  kernels::cuda::apply_updates(updates, current_stream(device));
-}
-
-void unscale_on_gpu(at::Device device, Unscalings jobs) {
-  const at::DeviceGuard guard(device);
-  kernels::cuda::unscale_gradients(jobs, current_stream(device));
-}
-
-// Without a lock, since a warning may wait for Python. Two threads at worst both run the trial.
-bool has_kernels(at::Device device) {
-  enum Standing : std::uint8_t { untried, failed, passed };
-  static std::array<std::atomic<Standing>, std::numeric_limits<at::DeviceIndex>::max()> standings;
-  if (!device.is_cuda()) return false;
-  std::atomic<Standing>& standing = standings.at(device.index());
-  if (standing == untried) standing = passes_trial(device, step_kernels(device)) ? passed : failed;
-  return standing == passed;
-}
-#else
-bool has_kernels(at::Device device) {
-  static std::atomic<bool> warned = false;
-  if (device.is_cuda() && !warned.exchange(true)) {
-    warn(
-        "this mezzo was built without its GPU kernels, so steps there use PyTorch's ops, which are "
-        "slower. Build it again with an nvcc on the PATH that supports the build's compiler");
+// A torch that can tell does so in a build without nvcc too. Version 2.11 cannot.
+bool is_in_capture(const auto& stream) {
+  if constexpr (requires { stream.is_capturing(); }) {
+    return stream.is_capturing();
+  } else {
+    return kernels::cuda::is_capturing(stream.native_handle());
   }
-  return false;
 }
-#endif
 
 kernels::Trial::Outcome run_on(at::Device device, const kernels::Trial& trial,
                                const kernels::StepKernels& candidates) {
@@ -81,29 +43,49 @@ kernels::Trial::Outcome run_on(at::Device device, const kernels::Trial& trial,
 
 }  // namespace
 
-bool fits_step(const at::Tensor& tensor) {
-  return is_plain(tensor) && find_dtype(tensor.scalar_type()) &&
-         tensor.is_non_overlapping_and_dense() && (tensor.is_cpu() || has_kernels(tensor.device()));
+// Without a lock, since a warning may wait for Python. Two threads at worst both run the trial.
+bool has_kernels(at::Device device) {
+  enum Standing : std::uint8_t { untried, failed, passed };
+  static std::array<std::atomic<Standing>, std::numeric_limits<at::DeviceIndex>::max()> standings;
+  if (!device.is_cuda()) return device.is_cpu();
+  std::atomic<Standing>& standing = standings.at(device.index());
+  // The trial waits for the GPU, which a capture forbids.
+  if (standing == untried && !is_capturing(device)) {
+    const NoAutocast no_autocast;
+    standing = passes_trial(device, step_kernels(device)) ? passed : failed;
+  }
+  return standing == passed;
 }
 
-kernels::StepKernels step_kernels([[maybe_unused]] at::Device device) {
-#ifdef MEZZO_CUDA
-  if (device.is_cuda()) {
-    return {.scan = [=](Gradients all) { return scan_on_gpu(device, all).item<double>(); },
-            .update = std::bind_front(&update_on_gpu, device),
-            .unscale = std::bind_front(&unscale_on_gpu, device)};
+bool fits_jobs(const at::Tensor& tensor) {
+  return find_dtype(tensor.scalar_type()) && is_plain(tensor) &&
+         tensor.is_non_overlapping_and_dense() && has_kernels(tensor.device());
+}
+
+void run_jobs(at::Device device, const kernels::Jobs& jobs) {
+  if (device.is_cpu()) {
+    kernels::run(jobs, torch_threads());
+    return;
   }
-#endif
-  return {.scan = [](Gradients all) { return kernels::scan_gradients(all, torch_threads()); },
-          .update = [](Updates all) { kernels::apply_updates(all, torch_threads()); },
-          .unscale = [](Unscalings all) { kernels::unscale_gradients(all, torch_threads()); }};
+  const at::DeviceGuard guard(device);
+  kernels::cuda::launch(jobs, current_stream(device).native_handle());
 }
 
 at::Tensor queue_scan(at::Device device, Gradients gradients) {
-#ifdef MEZZO_CUDA
-  if (device.is_cuda()) return scan_on_gpu(device, gradients);
-#endif
-  return at::scalar_tensor(step_kernels(device).scan(gradients), at::kDouble);
+  if (device.is_cpu()) {
+    return at::scalar_tensor(kernels::scan_gradients(gradients, torch_threads()), at::kDouble);
+  }
+  const at::DeviceGuard guard(device);
+  const at::Tensor memory = at::empty(static_cast<int64_t>(kernels::cuda::scan_memory(gradients)),
+                                      at::device(device).dtype(at::kDouble));
+  kernels::cuda::scan_gradients(gradients, memory.mutable_data_ptr<double>(),
+                                current_stream(device).native_handle());
+  return memory[0];
+}
+
+kernels::StepKernels step_kernels(at::Device device) {
+  return {.scan = [=](Gradients all) { return queue_scan(device, all).item<double>(); },
+          .run = std::bind_front(&run_jobs, device)};
 }
 
 bool passes_trial(at::Device device, const kernels::StepKernels& candidates) {
@@ -117,11 +99,27 @@ bool passes_trial(at::Device device, const kernels::StepKernels& candidates) {
     fault = error.what();
   }
   warn(std::format(
-      "mezzo's kernels for the optimizer's step failed their trial on {} ({}), so steps there use "
-      "PyTorch's ops, which are slower. Build mezzo with a CUDA toolkit that the driver supports; "
-      "`make test-gpu` checks the kernels alone",
+      "mezzo's kernels failed their trial on {} ({}), so it uses PyTorch's ops there, which are "
+      "slower. Build mezzo with an nvcc on the PATH that supports both the driver and the build's "
+      "compiler; `make test-gpu` checks the kernels alone",
       device.str(), fault));
   return false;
+}
+
+// Through the device's interface, so that none of torch's CUDA libraries has to be linked.
+c10::Stream current_stream(at::Device device) {
+  return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+}
+
+bool is_capturing(at::Device device) {
+  return device.is_cuda() && is_in_capture(current_stream(device));
+}
+
+void refuse_capture_without_warm_up() {
+  throw TrainingError(
+      "these passes cannot be captured in a CUDA graph before they have run once, because mezzo "
+      "sets up memory then that must outlive each replay. Warm up first with the same passes, and "
+      "with at least two micro-batches if the graph adds to existing gradients");
 }
 
 }  // namespace mezzo

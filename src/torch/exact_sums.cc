@@ -1,48 +1,17 @@
-// The CPU's kernels of these ops add into 16-bit totals, so that a bias of a layer norm
-// over 8,192 rows gets a gradient of 512 in bf16, and a row that is looked up 1,000 times gets 256.
+// torch's kernels for these ops add into 16-bit totals, on a GPU with atomics. A row that is looked
+// up 1,000 times would get a gradient of 256 in bf16.
 
+#include <ATen/Context.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_unique2.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_dense_backward.h>
-#include <ATen/ops/native_layer_norm.h>
-#include <ATen/ops/native_layer_norm_backward.h>
 
 #include "torch/functions.h"
 #include "torch/routes.h"
 
 namespace mezzo {
 namespace {
-
-struct LayerNorm : Function<LayerNorm> {
-  static variable_list forward(AutogradContext* context, const at::Tensor& input,
-                               const std::optional<at::Tensor>& weight,
-                               const std::optional<at::Tensor>& bias, const Call* call) {
-    const std::vector<int64_t> shape = call->arguments()[1].toIntVector();
-    // With an fp32 weight the kernel returns its statistics in fp32.
-    const at::Tensor gain = weight ? widen(*weight) : input.new_ones(shape, at::kFloat);
-    const at::Tensor shift = bias.value_or(at::Tensor());
-    const auto [output, mean, inverse_deviation] =
-        at::native_layer_norm(input, shape, gain, widen(shift), call->arguments()[4].toDouble());
-    context->save_for_backward({input, weight.value_or(gain), shift, mean, inverse_deviation});
-    save_notes(context, weight.has_value());
-    context->mark_non_differentiable({mean, inverse_deviation});
-    context->set_materialize_grads(false);
-    return {output, mean, inverse_deviation};
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
-    if (!gradients[0].defined()) return variable_list(4);
-    const NoAutocast no_autocast;
-    const variable_list saved = context->get_saved_variables();
-    const bool has_weight = saved_notes<bool>(context);
-    const auto [input, weight, bias] = at::native_layer_norm_backward(
-        widen(gradients[0]), widen(saved[0]), saved[1].sizes(), saved[3], saved[4], widen(saved[1]),
-        widen(saved[2]),
-        {context->needs_input_grad(0), has_weight && context->needs_input_grad(1),
-         saved[2].defined() && context->needs_input_grad(has_weight ? 2 : 1)});
-    return {input, weight, bias, {}};
-  }
-};
 
 struct Embedding : Function<Embedding> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& weight,
@@ -72,25 +41,45 @@ struct Embedding : Function<Embedding> {
   }
 };
 
-bool is_weight(const at::Tensor& tensor) {
-  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+// Autograd rounds the node's result to the type of the op's input, once.
+struct WidenGradient final : torch::autograd::FunctionPreHook {
+  variable_list operator()(const variable_list& gradients) override {
+    return {widen(gradients[0])};
+  }
+};
+
+bool has_backward(const Call& call) {
+  bool found = false;
+  for (const c10::IValue& argument : call.arguments()) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { found |= records_gradient(tensor); });
+  }
+  return found;
 }
+
+bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
 
 // A mask picks each element at most once.
 bool may_repeat(const c10::IValue& indices) {
   bool repeats = false;
-  for_each_tensor(indices,
-                  [&](const at::Tensor& index) { repeats |= index.scalar_type() != at::kBool; });
+  for_each_tensor(indices, [&](const at::Tensor& index) {
+    repeats |= index.scalar_type() != at::kBool && !is_one(index.sym_numel());
+  });
   return repeats;
 }
 
 }  // namespace
 
-// (input, shape, weight, bias, eps)
-void run_layer_norm(Call& call) {
-  run_with_functions(call, [&](std::span<c10::IValue> a) {
-    return LayerNorm::apply(a[0].toTensor(), optional_tensor(a[2]), optional_tensor(a[3]), &call);
-  });
+void run_with_fp32_gradient(Call& call) {
+  if (!has_backward(call) || !allows_functions(call)) {
+    run_widened_for_backward(call);
+    return;
+  }
+  call.run();
+  call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<WidenGradient>());
+}
+
+void run_widened_for_backward(Call& call) {
+  has_backward(call) ? run_between_casts(call) : call.run();
 }
 
 // (weight, indices, padding_idx, scale_grad_by_freq, sparse)
@@ -105,16 +94,50 @@ void run_embedding(Call& call) {
   });
 }
 
-// Picking from an activation, such as from logits, is not worth an fp32 copy of it.
-void run_lookup(Call& call) {
-  const at::Tensor& source = call.arguments()[0].toTensor();
-  records_gradient(source) && is_weight(source) ? run_between_casts(call) : call.run();
+// The CPU's way would wait for the GPU to count the rows. A sparse gradient holds no sums.
+void run_embedding_on_gpu(Call& call) {
+  call.arguments()[4].toBool() ? call.run() : run_with_fp32_gradient(call);
 }
 
+// (self, indices)
 void run_index(Call& call) {
-  records_gradient(call.arguments()[0].toTensor()) && may_repeat(call.arguments()[1])
-      ? run_between_casts(call)
-      : call.run();
+  may_repeat(call.arguments()[1]) ? run_widened_for_backward(call) : call.run();
+}
+
+// (self, dim, index). Picking one element of each row, as from logits, sums nothing.
+void run_gather(Call& call) {
+  const at::Tensor& index = call.arguments()[2].toTensor();
+  const bool picks_one = call.arguments()[1].isInt() && index.dim() > 0 &&
+                         is_one(index.sym_size(call.arguments()[1].toInt()));
+  picks_one ? call.run() : run_with_fp32_gradient(call);
+}
+
+// (self, pad, mode). Reflecting adds at most three values in each dimension.
+void run_pad(Call& call) {
+  call.arguments()[2].toStringRef() == "replicate" ? run_widened_for_backward(call) : call.run();
+}
+
+// (self, output_size). Global pooling has one window.
+void run_adaptive_pool(Call& call) {
+  const bool is_global = std::ranges::all_of(
+      call.arguments()[1].toListRef(), [](const c10::IValue& n) { return is_one(n.toSymInt()); });
+  is_global ? call.run() : run_widened_for_backward(call);
+}
+
+// (self, kernel_size, stride, padding, dilation). Windows that do not overlap sum nothing.
+void run_max_pool3d(Call& call) {
+  const std::vector<int64_t> stride = call.arguments()[2].toIntVector();
+  const bool tiles = (stride.empty() || stride == call.arguments()[1].toIntVector()) &&
+                     std::ranges::all_of(call.arguments()[4].toIntVector(), is_one);
+  tiles ? call.run() : run_widened_for_backward(call);
+}
+
+void run_recurrence_on_gpu(Call& call) {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  const bool on_cudnn = at::globalContext().userEnabledCuDNN() && cuda.compiledWithCuDNN() &&
+                        (call.arguments()[0].toTensor().scalar_type() == at::kHalf ||
+                         cuda.supportsBFloat16RNNWithCuDNN());
+  on_cudnn ? call.run() : run_recomputed(call);
 }
 
 void run_accumulation(Call& call) {

@@ -59,7 +59,7 @@ inline bool fits_kernels(const Call& call) {
 // See Note [Backward by formula].
 inline bool needs_formula(const variable_list& gradients) {
   return at::GradMode::is_enabled() || !std::ranges::all_of(gradients, [](const at::Tensor& g) {
-           return is_on_host(g) && !g._fw_grad(0).defined();
+           return is_plain(g) && !g._fw_grad(0).defined();
          });
 }
 

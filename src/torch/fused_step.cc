@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "mezzo/error.h"
-#include "torch/devices.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -16,7 +15,7 @@ bool can_fuse(const Parameters& parameters) {
     const at::Tensor gradient = parameter->gradient().values;
     const at::Tensor& weight = parameter->weight();
     return !gradient.defined() ||
-           (fits_step(weight) && is_plain(gradient) && gradient.device() == weight.device() &&
+           (fits_jobs(weight) && is_plain(gradient) && gradient.device() == weight.device() &&
             gradient.sizes() == weight.sizes() &&
             (gradient.scalar_type() == weight.scalar_type() ||
              gradient.scalar_type() == at::kFloat));
@@ -53,19 +52,17 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
                                 "; after resizing a model, make a new optimizer"));
     }
     moment = moment.defined() ? laid_out_like(moment, weight, type) : at::zeros_like(weight, type);
-    update.moments.at(i) = mutable_span(kept_alive_.emplace_back(moment)).data;
+    update.moments.at(i) = mutable_span(moment).data;
   }
   const auto [values, multiplier] = parameter.gradient();
-  kept_alive_.push_back(laid_out_like(values, weight, values.scalar_type()));
-  update.gradient = {.values = const_span(kept_alive_.back()),
+  const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
+  update.gradient = {.values = const_span(gradient),
                      .multiplier = multiplier * verdict_.clip};
   if (verdict_.late) update.clip = verdict_.late->clip().const_data_ptr<float>();
   update.weights = parameter.master().for_kernels();
-  updates_[weight.device()].push_back(update);
+  updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});
 }
 
-void FusedStep::run() {
-  for (const auto& [device, updates] : updates_) step_kernels(device).update(updates);
-}
+void FusedStep::run() { updates_.run(); }
 
 }  // namespace mezzo

@@ -2,10 +2,9 @@
 
 #include <array>
 #include <cstdint>
-#include <unordered_map>
-#include <vector>
 
 #include "kernels/update.h"
+#include "torch/devices.h"
 #include "torch/step_control.h"
 
 namespace mezzo {
@@ -37,8 +36,7 @@ class FusedStep {
   const StepControl* control_;
   std::size_t member_;
   Verdict verdict_;
-  std::unordered_map<at::Device, std::vector<kernels::Update>> updates_;
-  std::vector<at::Tensor> kept_alive_;
+  JobQueue<kernels::Update> updates_;
 };
 
 }  // namespace mezzo

@@ -29,7 +29,7 @@ class CastingKernel final : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    const Region* region = current_region();
+    const Region* region = region_for_op();
     if (region != nullptr && !facts_->withdrawn) {
       Call call(*facts_, op, keys, key_, *stack);
       if (run_by_policy(call, *region)) return;

@@ -2,18 +2,19 @@
 
 #include <ATen/DeviceGuard.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/full_like.h>
-#include <ATen/ops/where.h>
 #include <c10/core/InferenceMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <atomic>
 #include <cmath>
+#include <thread>
 
+#include "torch/devices.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
 namespace {
+
+constexpr double kOnItsWay = -1;  // No sum of squares has this value.
 
 std::atomic<bool>& forced() {
   static std::atomic<bool> value = false;
@@ -22,26 +23,27 @@ std::atomic<bool>& forced() {
 
 }  // namespace
 
-LateVerdict::LateVerdict(const at::Tensor& sum_of_squares, std::optional<double> max_grad_norm) {
+LateVerdict::LateVerdict(const at::Tensor& sum_of_squares, double max_grad_norm) {
   const NoAutocast no_autocast;
   const at::Device device = sum_of_squares.device();
   const at::DeviceGuard guard(device);
   on_host_ = at::empty({}, at::dtype(at::kDouble).pinned_memory(!device.is_cpu()));
+  *on_host_.mutable_data_ptr<double>() = kOnItsWay;
   on_host_.copy_(sum_of_squares, /*non_blocking=*/true);
-  if (!device.is_cpu()) {
-    copied_.emplace(device.type())
-        .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
-  }
-  const at::Tensor norm = sum_of_squares.sqrt();
-  finite_ = norm.lt(INFINITY);
-  const at::Tensor clip = at::full_like(norm, max_grad_norm.value_or(1));
-  if (max_grad_norm) clip.div_(norm.add(kNormEpsilon)).clamp_max_(1);
-  clip_ = at::where(finite_, clip, NAN).to(at::kFloat);
+  if (!device.is_cpu()) copied_.emplace(device.type()).record(current_stream(device));
+  clip_ = at::empty({}, at::device(device).dtype(at::kFloat));
+  const kernels::Clip job = {.sum_of_squares = sum_of_squares.const_data_ptr<double>(),
+                             .max_norm = max_grad_norm,
+                             .factor = clip_.mutable_data_ptr<float>()};
+  run_jobs(device, std::span(&job, 1));
 }
 
 double LateVerdict::await() {
-  if (copied_) copied_->synchronize();
-  const double sum = *on_host_.const_data_ptr<double>();
+  // CUDA forbids waiting for an event during a capture, but not watching the memory.
+  if (copied_ && !is_capturing(clip_.device())) copied_->synchronize();
+  const volatile double* const arriving = on_host_.const_data_ptr<double>();
+  while (*arriving == kOnItsWay) std::this_thread::yield();
+  const double sum = *arriving;
   if (std::isfinite(sum)) return sum;
   const NoAutocast no_autocast;
   for (const at::Tensor& counter : counters_) {
@@ -51,7 +53,7 @@ double LateVerdict::await() {
   return sum;
 }
 
-bool judges_late(at::Device device) { return device.is_cuda() || forced(); }
+bool judges_late(at::Device device) { return device.is_cpu() ? forced().load() : has_kernels(device); }
 
 void force_late_verdicts(bool force) { forced() = force; }
 

@@ -14,16 +14,12 @@
 
 namespace mezzo {
 
-// clip_grad_norm_'s.
-inline constexpr double kNormEpsilon = 1e-6;
-
 class LateVerdict {
  public:
   // `sum_of_squares` is a double without dimensions.
-  LateVerdict(const at::Tensor& sum_of_squares, std::optional<double> max_grad_norm);
+  LateVerdict(const at::Tensor& sum_of_squares, double max_grad_norm);
 
-  // On the device: a bool, and the float that `kernels::Update::clip` points to.
-  [[nodiscard]] const at::Tensor& finite() const { return finite_; }
+  // On the device: the float that `kernels::Update::clip` points to.
   [[nodiscard]] const at::Tensor& clip() const { return clip_; }
 
   // An optimizer's count of steps on the host, which has gone up by one for this step.
@@ -33,14 +29,13 @@ class LateVerdict {
   double await();
 
  private:
-  at::Tensor finite_;
   at::Tensor clip_;
   at::Tensor on_host_;
   std::optional<c10::Event> copied_;
   std::vector<at::Tensor> counters_;
 };
 
-// True of a GPU.
+// True of a GPU that has kernels.
 bool judges_late(at::Device device);
 
 // For tests: makes it true of the CPU too, for the whole process.

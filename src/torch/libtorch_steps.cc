@@ -103,10 +103,8 @@ class StandIns {
   ~StandIns() { seat_weights(); }
 
   void lend(const Verdict& verdict) {
-    std::vector<at::Tensor> tensors;
-    for (const auto& parameter : control_->parameters(0)) {
-      tensors.push_back(parameter->lend_stand_in(verdict.clip));
-    }
+    const std::vector<at::Tensor> tensors =
+        Parameter::lend_stand_ins(control_->parameters(0), verdict.clip);
     for (const auto& [key, state] : optimizer_->state()) {
       for (at::Tensor* moment : moments_in(*state)) *moment = widen(*moment);
     }
@@ -114,10 +112,7 @@ class StandIns {
   }
 
   void take_back() {
-    size_t index = 0;
-    for (const auto& parameter : control_->parameters(0)) {
-      parameter->take_back_stand_in(control_->noise_key(0, index++));
-    }
+    control_->take_back_stand_ins(0);
     seat_weights();
   }
 

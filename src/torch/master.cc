@@ -13,12 +13,14 @@
 namespace mezzo {
 namespace {
 
-std::span<float> floats_of(const at::Tensor& tensor) {
-  return {tensor.mutable_data_ptr<float>(), static_cast<size_t>(tensor.numel())};
-}
-
-std::span<const float> const_floats_of(const at::Tensor& tensor) {
-  return {tensor.const_data_ptr<float>(), static_cast<size_t>(tensor.numel())};
+void queue_write(const at::Tensor& values, const kernels::Weights& weights, std::uint32_t noise_key,
+                 MasterCopies& copies) {
+  copies.add(values.device(),
+             {.weights = weights,
+              .values = values.data_ptr<float>(),
+              .direction = kernels::MasterCopy::write,
+              .noise_key = noise_key},
+             {values});
 }
 
 // What follows repeats kernels/weights-inl.h in ATen's ops, for tensors that no kernel can read.
@@ -71,15 +73,15 @@ struct Bookkeeping {
 
 }  // namespace
 
-void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key) {
+void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key,
+                     MasterCopies& copies) {
   const Bookkeeping guard(target);
-  if (!fits_span(target)) {
+  if (!fits_jobs(target)) {
     target.copy_(dithered(values, dtype_of(target), noise_key));
     return;
   }
-  kernels::write_master({.visible = mutable_span(target)},
-                        const_floats_of(laid_out_like(values, target, at::kFloat)), noise_key,
-                        torch_threads());
+  queue_write(laid_out_like(values, target, at::kFloat), {.visible = mutable_span(target)},
+              noise_key, copies);
 }
 
 bool Master::wants_hidden() const {
@@ -113,31 +115,50 @@ kernels::Weights Master::for_kernels() {
           .master = hidden_.defined() ? hidden_.mutable_data_ptr() : nullptr};
 }
 
-at::Tensor Master::value() const {
+void Master::follow_weight() {
+  if (!hidden_.defined() || hidden_.device() == weight_.device()) return;
   const Bookkeeping guard(weight_);
-  if (!hidden().defined()) return widen(weight_.detach());
-  const at::Tensor extra = laid_out_like(hidden_, weight_, hidden_type());
-  if (!fits_span(weight_)) return join(weight_.detach(), extra);
-  at::Tensor values = at::empty_like(weight_, at::kFloat);
-  kernels::read_master({.visible = {.data = weight_.data_ptr(),
-                                    .size = static_cast<size_t>(weight_.numel()),
-                                    .dtype = dtype_of(weight_)},
-                        .master = extra.data_ptr()},
-                       floats_of(values), torch_threads());
+  hidden_ = weight_.is_meta() ? at::Tensor() : hidden_.to(weight_.device());
+}
+
+at::Tensor Master::read(at::Tensor destination, MasterCopies& copies) const {
+  const Bookkeeping guard(weight_);
+  if (!is_16_bit(weight_.scalar_type())) return weight_.detach();
+  const at::Tensor extra =
+      hidden().defined() ? laid_out_like(hidden_, weight_, hidden_type()) : at::Tensor();
+  if (!fits_jobs(weight_)) {
+    at::Tensor values = extra.defined() ? join(weight_.detach(), extra) : widen(weight_.detach());
+    return destination.defined() ? destination.copy_(values) : values;
+  }
+  if (!destination.defined()) destination = at::empty_like(weight_, at::kFloat);
+  const kernels::Span visible = {.data = weight_.data_ptr(),
+                                 .size = static_cast<size_t>(weight_.numel()),
+                                 .dtype = dtype_of(weight_)};
+  copies.add(weight_.device(),
+             {.weights = {.visible = visible, .master = extra.defined() ? extra.data_ptr() : nullptr},
+              .values = static_cast<float*>(mutable_span(destination).data)},
+             {extra, destination});
+  return destination;
+}
+
+at::Tensor Master::value() const {
+  MasterCopies copies;
+  at::Tensor values = read({}, copies);
+  copies.run();
   return values;
 }
 
-at::Tensor Master::shared_value() {
-  if (!wants_hidden() || weight_.scalar_type() != at::kHalf) return value();
+at::Tensor Master::shared_value(MasterCopies& copies) {
+  if (!wants_hidden() || weight_.scalar_type() != at::kHalf) return read({}, copies);
   const Bookkeeping guard(weight_);
   make_hidden();
-  return hidden_.copy_(value());
+  return read(hidden_, copies);
 }
 
-void Master::write(const at::Tensor& values) {
+void Master::write(const at::Tensor& values, MasterCopies& copies) {
   const at::Tensor wide = laid_out_like(values.detach(), weight_, at::kFloat);
-  if (fits_span(weight_)) {
-    kernels::write_master(for_kernels(), const_floats_of(wide), 0, torch_threads());
+  if (fits_jobs(weight_)) {
+    queue_write(wide, for_kernels(), 0, copies);
     return;
   }
   make_hidden();
@@ -145,16 +166,18 @@ void Master::write(const at::Tensor& values) {
   split(wide, weight_, hidden_);
 }
 
-void Master::update(const at::Tensor& values, std::uint32_t noise_key) {
+void Master::update(const at::Tensor& values, std::uint32_t noise_key, MasterCopies& copies) {
   const Bookkeeping guard(weight_);
-  wants_hidden() ? write(values) : round_at_random(values, weight_, noise_key);
+  wants_hidden() ? write(values, copies) : round_at_random(values, weight_, noise_key, copies);
 }
 
 void Master::load(const at::Tensor& values) {
   const Bookkeeping guard(weight_);
   const bool trained = weight_.requires_grad() || hidden().defined();
   if (wants_hidden() && trained && values.scalar_type() != weight_.scalar_type()) {
-    write(values);
+    MasterCopies copies;
+    write(values, copies);
+    copies.run();
     return;
   }
   if (hidden().defined() && !awaits_weights_) {

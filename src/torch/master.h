@@ -4,9 +4,12 @@
 
 #include <cstdint>
 
-#include "kernels/weights.h"
+#include "torch/devices.h"
 
 namespace mezzo {
+
+// What is given one of these may leave its work there, so that many weights take one launch.
+using MasterCopies = JobQueue<kernels::MasterCopy>;
 
 // A weight and the fp32 value that it stands for. See Note [The master of a bf16 weight].
 // The weight may be written, moved, resized or cast from outside at any time.
@@ -28,9 +31,12 @@ class Master {
   void load(const at::Tensor& values);
 
   // Takes the fp32 result of an update. Without a master it is rounded at random.
-  void update(const at::Tensor& values, std::uint32_t noise_key);
+  void update(const at::Tensor& values, std::uint32_t noise_key, MasterCopies& copies);
 
-  // For the kernels, which are about to write. The weight must satisfy `fits_step`.
+  // Takes what is kept beside the weight to the weight's device.
+  void follow_weight();
+
+  // For the kernels, which are about to write. The weight must satisfy `fits_jobs`.
   kernels::Weights for_kernels();
 
   // What is kept beside the weight: int16 remainders, an fp32 copy, or nothing.
@@ -43,13 +49,15 @@ class Master {
   void adopt_hidden(at::Tensor hidden) { hidden_ = std::move(hidden); }
 
   // The fp32 copy beside an fp16 weight, brought up to date; otherwise as `value`.
-  at::Tensor shared_value();
+  at::Tensor shared_value(MasterCopies& copies);
 
  private:
   [[nodiscard]] bool wants_hidden() const;
   [[nodiscard]] at::ScalarType hidden_type() const;
   void make_hidden();
-  void write(const at::Tensor& values);
+  // Into `destination`, if that is defined.
+  at::Tensor read(at::Tensor destination, MasterCopies& copies) const;
+  void write(const at::Tensor& values, MasterCopies& copies);
 
   at::Tensor weight_;
   at::Tensor hidden_;
@@ -59,6 +67,7 @@ class Master {
 };
 
 // Rounds fp32 `values` into the 16-bit `target`, up or down at random and without bias.
-void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key);
+void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key,
+                     MasterCopies& copies);
 
 }  // namespace mezzo

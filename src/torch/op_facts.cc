@@ -45,7 +45,7 @@ const Names kTorchLibraries = {"c10d",
                                "_test"};
 
 const Names kProductFamilies = {"matmul", "conv", "attention", "rnn"};
-const Names kFp32InsideFamilies = {"softmax", "layer_norm", "batch_norm", "group_norm",
+const Names kFp32InsideFamilies = {"softmax", "layer_norm", "rms_norm", "batch_norm", "group_norm",
                                    "instance_norm"};
 
 // Exceptions to the rule that ops tagged as pointwise, and only they, promote their inputs.
@@ -78,34 +78,70 @@ constexpr auto kFills = std::to_array<std::pair<std::string_view, std::string_vi
     {"aten::nan_to_num", "neginf"},
 });
 
-constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Route>>({
-    {"aten::mm", run_product_widened},
-    {"aten::bmm", run_product_widened},
-    {"aten::addmm", run_product_widened},
-    {"aten::baddbmm", run_product_widened},
-    {"aten::convolution", run_convolution_widened},
-    {"aten::_scaled_dot_product_flash_attention_for_cpu", run_flash_attention_widened},
-    {"aten::_scaled_dot_product_attention_math", run_math_attention_widened},
+constexpr Routes on_cpu(Route route) { return {.cpu = route}; }
+constexpr Routes on_cuda(Route route) { return {.cuda = route}; }
+constexpr Routes on_both(Route route) { return {.cpu = route, .cuda = route}; }
+
+constexpr Routes kRecurrent = {.cpu = run_recomputed, .cuda = run_recurrence_on_gpu};
+
+constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
+    {"aten::mm", on_cpu(run_product_widened)},
+    {"aten::bmm", on_cpu(run_product_widened)},
+    {"aten::addmm", on_cpu(run_product_widened)},
+    {"aten::baddbmm", on_cpu(run_product_widened)},
+    {"aten::convolution", on_cpu(run_convolution_widened)},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu", on_cpu(run_flash_attention_widened)},
+    {"aten::_scaled_dot_product_attention_math", on_cpu(run_math_attention_widened)},
     // Step by step, their state and the gradients of their weights would be summed in 16 bits.
-    {"aten::lstm", run_recomputed},
-    {"aten::gru", run_recomputed},
-    {"aten::rnn_tanh", run_recomputed},
-    {"aten::rnn_relu", run_recomputed},
-    // The CPU's kernels of the rest sum in 16 bits.
-    {"aten::layer_norm", run_in_parts},
-    {"aten::native_layer_norm", run_layer_norm},
-    {"aten::embedding", run_embedding},
-    {"aten::embedding_bag", run_lookup},
-    {"aten::index", run_index},
-    {"aten::index_select", run_lookup},
-    {"aten::gather", run_lookup},
-    {"aten::take", run_lookup},
-    {"aten::take_along_dim", run_lookup},
-    {"aten::repeat_interleave", run_lookup},
-    {"aten::index_add", run_accumulation},
-    {"aten::index_put", run_accumulation},
-    {"aten::put", run_accumulation},
-    {"aten::col2im", run_accumulation},
+    {"aten::lstm", kRecurrent},
+    {"aten::gru", kRecurrent},
+    {"aten::rnn_tanh", kRecurrent},
+    {"aten::rnn_relu", kRecurrent},
+    // Their kernels would round the weights, or sum their gradients in 16 bits.
+    {"aten::layer_norm", on_both(run_in_parts)},
+    {"aten::native_layer_norm", on_both(run_layer_norm)},
+    {"aten::group_norm", on_cuda(run_in_parts)},
+    {"aten::native_group_norm", on_cuda(run_group_norm)},
+    {"aten::rms_norm", {.cpu = run_recomputed, .cuda = run_rms_norm_on_gpu}},
+    {"aten::_fused_rms_norm", {.cpu = run_recomputed, .cuda = run_fused_rms_norm}},
+    // Their backward kernels sum in 16 bits.
+    {"aten::embedding", {.cpu = run_embedding, .cuda = run_embedding_on_gpu}},
+    {"aten::embedding_bag", on_both(run_widened_for_backward)},
+    {"aten::index", on_both(run_index)},
+    {"aten::index_select", on_both(run_with_fp32_gradient)},
+    {"aten::gather", on_both(run_gather)},
+    {"aten::take", on_both(run_widened_for_backward)},
+    {"aten::take_along_dim", on_both(run_with_fp32_gradient)},
+    {"aten::repeat_interleave", on_both(run_with_fp32_gradient)},
+    {"aten::cummax", on_cuda(run_widened_for_backward)},
+    {"aten::cummin", on_cuda(run_widened_for_backward)},
+    {"aten::pad", on_both(run_pad)},
+    {"aten::replication_pad1d", on_both(run_widened_for_backward)},
+    {"aten::replication_pad2d", on_both(run_widened_for_backward)},
+    {"aten::replication_pad3d", on_both(run_widened_for_backward)},
+    {"aten::upsample_linear1d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_bilinear2d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_bicubic2d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_trilinear3d", on_cuda(run_with_fp32_gradient)},
+    {"aten::adaptive_avg_pool1d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_avg_pool2d", on_cuda(run_adaptive_pool)},
+    {"aten::_adaptive_avg_pool2d", on_cuda(run_widened_for_backward)},
+    {"aten::adaptive_max_pool1d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_max_pool2d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_max_pool3d", on_cuda(run_adaptive_pool)},
+    {"aten::fractional_max_pool2d", on_cuda(run_widened_for_backward)},
+    {"aten::fractional_max_pool3d", on_cuda(run_widened_for_backward)},
+    {"aten::max_pool3d", on_cuda(run_max_pool3d)},
+    {"aten::max_pool3d_with_indices", on_cuda(run_max_pool3d)},
+    // Their forward kernels do.
+    {"aten::index_add", on_both(run_accumulation)},
+    {"aten::index_put", on_both(run_accumulation)},
+    {"aten::index_reduce", on_cuda(run_accumulation)},
+    {"aten::put", on_both(run_accumulation)},
+    {"aten::scatter", on_cuda(run_accumulation)},
+    {"aten::scatter_add", on_cuda(run_accumulation)},
+    {"aten::scatter_reduce", on_cuda(run_accumulation)},
+    {"aten::col2im", on_cpu(run_accumulation)},
 });
 
 constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
@@ -142,20 +178,22 @@ Role role_of(const c10::Argument& argument, const OpFacts& facts, std::string_vi
   return family == "attention" && name == "attn_mask" ? Role::mask : Role::input;
 }
 
-Route route_of(const c10::OperatorHandle& op, const OpFacts& facts) {
-  if (facts.custom) return run_in_parts;
+Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  if (facts.custom) return on_both(run_in_parts);
+  const c10::FunctionSchema& schema = op.schema();
+  if (facts.name == "aten::scatter" && !schema.argumentIndexWithName("reduce")) return {};
   const auto* const listed =
       std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
-  const bool in_place = op.schema().name().ends_with('_');
-  if (in_place && listed != kRoutes.end() && listed->second == run_accumulation)
+  const bool in_place = schema.name().ends_with('_');
+  if (in_place && listed != kRoutes.end() && listed->second.cuda == run_accumulation)
     return listed->second;
-  if (op.schema().is_mutable()) return nullptr;
+  if (schema.is_mutable()) return {};
   // An overload that takes a type for its result chooses its own kernel.
-  if (facts.multiplies && op.schema().argumentIndexWithName("out_dtype")) return nullptr;
+  if (facts.multiplies && schema.argumentIndexWithName("out_dtype")) return {};
   if (listed != kRoutes.end()) return listed->second;
-  if (!facts.multiplies) return nullptr;
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ? run_in_parts
-                                                                                 : run_recomputed;
+  if (!facts.multiplies) return {};
+  const bool is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  return on_cpu(is_composite ? run_in_parts : run_recomputed);
 }
 
 Fused fused_of(const c10::OperatorHandle& op, const OpFacts& facts) {
@@ -187,11 +225,12 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   facts->multiplies = contains(kProductFamilies, family);
   facts->fp32_inside = contains(kFp32InsideFamilies, family);
   facts->random = op.hasTag(at::Tag::nondeterministic_seeded);
-  facts->route = route_of(op, *facts);
+  facts->routes = routes_of(op, *facts);
   facts->fused = fused_of(op, *facts);
   if (!facts->custom) facts->dtype_argument = schema.argumentIndexWithName("dtype");
   for (const c10::Argument& argument : schema.arguments()) {
     facts->roles.push_back(role_of(argument, *facts, family));
+    facts->keeps_statistics |= facts->roles.back() == Role::statistic;
   }
   return facts;
 }

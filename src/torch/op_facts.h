@@ -23,14 +23,19 @@ enum class Role : std::uint8_t {
   other,      // Not a tensor, or not one to cast.
   input,      // A tensor or a list of them.
   written,    // Never cast.
-  parameter,  // A norm's weight or bias, which its kernel takes in fp32 beside 16-bit data.
+  parameter,  // A norm's weight or bias, which stays in fp32 beside 16-bit data.
   statistic,  // A norm's running mean or variance: fp32, and written whatever the schema says.
   mask,       // Added to attention scores.
   fill,       // A number, or a tensor of one, that stands for "very large".
 };
 
-// How an op runs on the CPU once its inputs have 16 bits.
+// How an op runs once its inputs have 16 bits, in place of its own kernel. See routes.h.
 using Route = void (*)(Call&);
+
+struct Routes {
+  Route cpu = nullptr;  // For a product, only when widening.
+  Route cuda = nullptr;
+};
 
 // A kernel of mezzo's own for the CPU, and the class whose contract it meets. See fused.h.
 struct Fused {
@@ -48,7 +53,8 @@ struct OpFacts {
   bool multiplies = false;   // A matrix product at heart, so slow without 16-bit instructions.
   bool fp32_inside = false;  // Its 16-bit kernel computes in fp32, as `mixed` asks.
   bool random = false;
-  Route route = nullptr;  // In place of the op's own kernel; for a product, only when widening.
+  bool keeps_statistics = false;
+  Routes routes;
   Fused fused;
   mutable std::atomic<bool> reported_unknown = false;
   std::atomic<bool> withdrawn =

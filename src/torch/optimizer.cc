@@ -106,12 +106,14 @@ Optimizer::~Optimizer() = default;
 Autocast Optimizer::autocast(const std::string& scope) {
   if (current_region() == nullptr && at::GradMode::is_enabled()) {
     impl_->synchronize();
+    std::vector<BufferBackup::Buffer> buffers;
     for_each_module(*impl_->model, "", [&](const torch::nn::Module& module, const std::string&) {
       if (!module.is_training()) return;
       for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-        impl_->backup->show(reinterpret_cast<std::uintptr_t>(&module), item.key(), item.value());
+        buffers.push_back({.module = &module, .name = item.key(), .tensor = item.value()});
       }
     });
+    impl_->backup->show(buffers);
   }
   const Options& options = impl_->options;
   return Autocast(enter_model({.dtype = options.level == Level::O0 ? Dtype::fp32 : options.dtype,

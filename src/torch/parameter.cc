@@ -1,5 +1,6 @@
 #include "torch/parameter.h"
 
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/function.h>
@@ -33,7 +34,62 @@ bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hoo
   });
 }
 
+using Unscalings = JobQueue<kernels::Unscaling>;
+
+void queue_unscaling(const Gradient& gradient, const at::Tensor& result, Unscalings& queue) {
+  queue.add(result.device(),
+            {.gradient = {.values = const_span(gradient.values), .multiplier = gradient.multiplier},
+             .result = mutable_span(result)},
+            {gradient.values, result});
+}
+
+void multiply_in_place(const Gradient& gradient, Unscalings& queue) {
+  if (fits_jobs(gradient.values)) {
+    queue_unscaling(gradient, gradient.values, queue);
+  } else {
+    gradient.values.mul_(gradient.multiplier);
+  }
+}
+
+at::Tensor multiplied_in_fp32(const Gradient& gradient, Unscalings& queue) {
+  const auto& [values, multiplier] = gradient;
+  if (!fits_jobs(values)) {
+    return values.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
+  }
+  at::Tensor result = at::empty_like(values, at::kFloat);
+  queue_unscaling(gradient, result, queue);
+  return result;
+}
+
 }  // namespace
+
+struct Parameter::Queues {
+  // Calls `prepare` with each parameter and the queues, and returns the results once these have run.
+  template <class Prepare>
+  static std::vector<at::Tensor> map(const Parameters& parameters, const Prepare& prepare) {
+    const at::NoGradGuard no_grad;
+    const NoAutocast no_autocast;
+    Queues queues;
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(parameters.size());
+    try {
+      for (const auto& parameter : parameters) tensors.push_back(prepare(*parameter, queues));
+    } catch (...) {
+      queues.run();  // Those that had enough memory count as unscaled already.
+      throw;
+    }
+    queues.run();
+    return tensors;
+  }
+
+  void run() {
+    masters.run();
+    gradients.run();
+  }
+
+  MasterCopies masters;
+  Unscalings gradients;
+};
 
 // On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
 struct Parameter::Hook final : autograd::FunctionPreHook {
@@ -138,6 +194,10 @@ at::Tensor Parameter::receive(const at::Tensor& addend) {
   prepare_sum(part.scalar_type());
   note_arrival();
   const at::Tensor& sum = weight().grad();
+  if (is_plain(addend) && is_capturing(addend.device())) {
+    replayed_ = true;
+    if (!sum.defined() && carry_.defined()) carry_.zero_();
+  }
   const bool needs_carry = sum.defined() && is_16_bit(sum.scalar_type()) &&
                            part.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&
                            !part.is_sparse() && !at::GradMode::is_enabled();
@@ -171,23 +231,37 @@ void Parameter::rescale(double scale) {
     stand_in_.grad().defined() ? sum.copy_(stand_in_.grad().mul(scale)) : sum.zero_();
   } else if (scale != scale_) {
     sum.mul_(scale / scale_);
-    carry_.reset();
+    drop_carry();
   }
   withdraw();
   scale_ = scale;
 }
 
+// On a GPU its memory stays. See Note [Passes in a CUDA graph].
+void Parameter::drop_carry() {
+  has_carry_ = false;
+  if (carry_.defined() && carry_.is_cpu()) carry_.reset();
+}
+
 void Parameter::add_with_carry(const at::Tensor& addend) {
   const at::Tensor& sum = weight().grad();
+  const bool captured = replayed_ && is_capturing(sum.device());
   if (!carry_.defined() || carry_.sizes() != sum.sizes() || carry_.device() != sum.device()) {
-    carry_ = at::zeros_like(sum, at::kBFloat16);
+    if (captured) refuse_capture_without_warm_up();
+    carry_ = at::empty_like(sum, at::kBFloat16);
+    has_carry_ = false;
   }
-  if (fits_span(sum) && same_layout(carry_, sum) && is_on_host(addend)) {
-    kernels::accumulate_gradient(mutable_span(sum), carry_.mutable_data_ptr(),
-                                 const_span(laid_out_like(addend, sum, sum.scalar_type())),
-                                 torch_threads());
+  const bool has_carry = std::exchange(has_carry_, true) || captured;
+  if (fits_jobs(sum) && same_layout(carry_, sum) && is_plain(addend)) {
+    const at::Tensor dense = laid_out_like(addend, sum, sum.scalar_type());
+    const kernels::Accumulation job = {.sum = mutable_span(sum),
+                                       .carry = carry_.mutable_data_ptr(),
+                                       .addend = dense.const_data_ptr(),
+                                       .has_carry = has_carry};
+    run_jobs(sum.device(), std::span(&job, 1));
     return;
   }
+  if (!has_carry) carry_.zero_();
   const at::Tensor before = widen(sum);
   const at::Tensor belongs = carry_.abs().le(before.abs().mul(unit_roundoff(dtype_of(sum))));
   const at::Tensor total = before.add(widen(addend).add(at::where(belongs, carry_, 0)));
@@ -220,66 +294,91 @@ Gradient Parameter::gradient() const {
   return {.values = weight().grad(), .multiplier = 1 / scale_};
 }
 
-void Parameter::fill_stand_in(Unscaler& unscaler) {
-  const at::Tensor values = master_.shared_value();
+void Parameter::fill_stand_in(Queues& queues) {
+  const at::Tensor values = master_.shared_value(queues.masters);
   if (!stand_in_.defined() || stand_in_.device() != values.device()) {
     stand_in_ = values.detach();
+    not_a_number_ = stand_in_.new_full({}, NAN);
   } else {
     stand_in_.set_data(values);
   }
   stand_in_.set_requires_grad(weight().requires_grad());
   if (published()) return;
   const at::Tensor& sum = weight().grad();
-  stand_in_.mutable_grad() = sum.defined() ? unscaler.add_widened(gradient()) : sum;
+  stand_in_.mutable_grad() = sum.defined() ? multiplied_in_fp32(gradient(), queues.gradients) : sum;
   source_.remember(sum);
   handed_out_ = true;
 }
 
-at::Tensor Parameter::unscale(Unscaler& unscaler) {
-  const at::NoGradGuard no_grad;
-  const NoAutocast no_autocast;
+at::Tensor Parameter::unscale(Queues& queues) {
   // fp16 cannot hold a true gradient: that is why it was scaled.
   if (weight().scalar_type() == at::kHalf) {
-    fill_stand_in(unscaler);
+    fill_stand_in(queues);
     return stand_in_;
   }
   if (!weight().grad().defined()) return weight();
   if (!published() && scale_ != 1) {
-    unscaler.add_in_place(gradient());
-    carry_.reset();
+    multiply_in_place(gradient(), queues.gradients);
+    drop_carry();
     scale_ = 1;
   }
   rescale(1);
   return weight();
 }
 
-at::Tensor Parameter::lend_stand_in(double clip) {
-  const NoAutocast no_autocast;
+std::vector<at::Tensor> Parameter::unscale(const Parameters& parameters) {
+  return Queues::map(parameters, [](Parameter& p, Queues& queues) { return p.unscale(queues); });
+}
+
+std::vector<at::Tensor> Parameter::lend_stand_ins(const Parameters& parameters, double clip) {
+  std::vector<at::Tensor> lent = Queues::map(parameters, [](Parameter& p, Queues& queues) {
+    if (!p.weight().requires_grad() && !p.weight().grad().defined()) return p.weight();
+    if (!is_16_bit(p.weight().scalar_type())) return p.unscale(queues);
+    p.fill_stand_in(queues);
+    p.lent_ = true;
+    return p.stand_in_;
+  });
+  if (clip == 1) return lent;
   const at::NoGradGuard no_grad;
-  if (!weight().requires_grad() && !weight().grad().defined()) return weight();
-  lent_ = is_16_bit(weight().scalar_type());
-  Unscaler unscaler;
-  if (lent_) fill_stand_in(unscaler);
-  const at::Tensor lent = lent_ ? stand_in_ : unscale(unscaler);
-  unscaler.run();
-  if (clip != 1 && lent.grad().defined()) lent.grad().mul_(clip);
+  const NoAutocast no_autocast;
+  Unscalings clipping;
+  for (const at::Tensor& tensor : lent) {
+    if (!tensor.grad().defined()) continue;
+    multiply_in_place({.values = tensor.grad(), .multiplier = clip}, clipping);
+  }
+  clipping.run();
   return lent;
 }
 
-void Parameter::take_back_stand_in(std::uint32_t noise_key) {
-  if (std::exchange(lent_, false)) master_.update(stand_in_, noise_key);
+void Parameter::take_back_stand_in(std::uint32_t noise_key, MasterCopies& copies) {
+  if (std::exchange(lent_, false)) master_.update(stand_in_, noise_key, copies);
+}
+
+void Parameter::follow_weight() {
+  master_.follow_weight();
+  const auto stayed = [&](const at::Tensor& tensor) {
+    return tensor.defined() && tensor.device() != weight().device();
+  };
+  if (stayed(carry_)) carry_.reset();
+  if (!stayed(stand_in_)) return;
+  if (published() && weight().grad().defined()) rescale(scale_);
+  withdraw();
+  stand_in_.reset();
+  not_a_number_.reset();
 }
 
 void Parameter::settle() {
-  pending_ = unscaled_ = overflowed_ = false;
+  replayed_ = replayed_ && weight().grad().defined();
+  pending_ = replayed_;
+  unscaled_ = overflowed_ = false;
   settled_.remember(weight().grad());
   withdraw();
-  carry_.reset();
+  drop_carry();
   if (!stand_in_.defined()) return;
   const at::Tensor hidden = master_.hidden();
   if (!hidden.defined() || !stand_in_.is_alias_of(hidden)) {
     // Gives up its memory, but keeps its shape for a gradient that is set by hand.
-    stand_in_.set_data(stand_in_.new_full({}, NAN).expand(weight().sizes()));
+    stand_in_.set_data(not_a_number_.expand(weight().sizes()));
   }
 }
 
@@ -288,6 +387,18 @@ void use_fp32_gradients(const at::Tensor& weight) {
   const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
   weight.set_grad_dtype(at::kFloat);
   weight.mutable_grad() = widen(gradient);
+}
+
+std::vector<at::Tensor> widen_all(const std::vector<at::Tensor>& tensors) {
+  const NoAutocast no_autocast;
+  Unscalings queue;
+  std::vector<at::Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    copies.push_back(multiplied_in_fp32({.values = tensor}, queue));
+  }
+  queue.run();
+  return copies;
 }
 
 }  // namespace mezzo

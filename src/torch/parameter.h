@@ -6,11 +6,20 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "torch/master.h"
-#include "torch/unscaler.h"
 
 namespace mezzo {
+
+// The true gradient is `values` times `multiplier`. Without a gradient, `values` is undefined.
+struct Gradient {
+  at::Tensor values;
+  double multiplier = 1;
+};
+
+class Parameter;
+using Parameters = std::vector<std::shared_ptr<Parameter>>;
 
 // A weight in training: its master, and what is known about the tensor in its `.grad`.
 //
@@ -23,6 +32,12 @@ namespace mezzo {
 // DistributedDataParallel and FSDP write to `.grad` behind autograd's back, also for a weight that
 // this process has not used. So a *reduced* parameter brings its gradient to the scale of a pass
 // before that starts, and looks at it again when the pass is over.
+//
+// Note [Passes in a CUDA graph]
+// A replay writes to `.grad` and to a model's buffers, and none of mezzo's code runs meanwhile. So
+// a gradient that has arrived during a capture counts as new at every step, the graph reads the
+// loss scale from the host's memory, and whatever a replay keeps for the next one (a carry, the
+// copies of buffers) is memory that a warm-up has left in place. The step itself is never captured.
 class Parameter : public std::enable_shared_from_this<Parameter> {
  public:
   Parameter(at::Tensor weight, bool exact);
@@ -58,14 +73,20 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
   [[nodiscard]] Gradient gradient() const;
 
-  // A tensor whose `.grad` is the true gradient once `unscaler` has run: the weight, or for fp16 a
+  // For each parameter a tensor whose `.grad` is the true gradient: the weight, or for fp16 a
   // stand-in in fp32.
-  at::Tensor unscale(Unscaler& unscaler);
+  static std::vector<at::Tensor> unscale(const Parameters& parameters);
 
-  // What an optimizer that needs fp32 updates in place of the weight, with the true gradient times
+  // What an optimizer that needs fp32 updates in place of each weight, with the true gradient times
   // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
-  at::Tensor lend_stand_in(double clip);
-  void take_back_stand_in(std::uint32_t noise_key);
+  static std::vector<at::Tensor> lend_stand_ins(const Parameters& parameters, double clip);
+  void take_back_stand_in(std::uint32_t noise_key, MasterCopies& copies);
+
+  // To be called when the weight may have moved to another device.
+  void follow_weight();
+
+  // The scale of the gradients that a graph's next replays will write, if it writes this one.
+  void set_replay_scale(double scale) { scale_ = replayed_ ? scale : scale_; }
 
   // After a step, and after the gradient was cleared.
   void settle();
@@ -83,6 +104,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
  private:
   struct Hook;
   struct HookInstaller;
+  struct Queues;
 
   // Recognises a tensor without keeping its memory.
   class Seen {
@@ -107,7 +129,9 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Whether the stand-in's gradient is the one that counts, and the end of that.
   [[nodiscard]] bool published() const;
   void withdraw();
-  void fill_stand_in(Unscaler& unscaler);
+  void fill_stand_in(Queues& queues);
+  at::Tensor unscale(Queues& queues);
+  void drop_carry();
 
   Master master_;
   std::string name_;
@@ -115,11 +139,14 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   double scale_ = 1;
   at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
   at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
+  at::Tensor not_a_number_;  // The stand-in's values between steps.
   Seen source_;          // The stand-in's gradient counts only while `.grad` is still this.
   Seen settled_;         // The `.grad` at the end of the last step.
   Seen awaited_;         // The `.grad` at the start of the last scaled pass.
   std::atomic<std::uint64_t> arrivals_ = 0;
   bool reduced_ = false;
+  bool replayed_ = false;  // See Note [Passes in a CUDA graph].
+  bool has_carry_ = false;
   bool pending_ = false;
   bool handed_out_ = false;
   bool lent_ = false;
@@ -129,6 +156,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 
 void use_fp32_gradients(const at::Tensor& weight);
 
-using Parameters = std::vector<std::shared_ptr<Parameter>>;
+// Copies in fp32, made in one launch on each device.
+std::vector<at::Tensor> widen_all(const std::vector<at::Tensor>& tensors);
 
 }  // namespace mezzo

@@ -27,6 +27,9 @@ class Recipe {
 
   [[nodiscard]] variable_list run(const variable_list& tensors) const;
 
+  // With undefined tensors in the places of the call's.
+  [[nodiscard]] const c10::Stack& arguments() const { return arguments_; }
+
   // With the random numbers of the first run, and no trace left in the generator.
   [[nodiscard]] Formula again();
 

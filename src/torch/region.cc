@@ -8,7 +8,7 @@
 #include "core/formats.h"
 #include "torch/allocator.h"
 #include "torch/interception.h"
-#include "torch/shared_casts.h"
+#include "torch/operand_casts.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -30,6 +30,17 @@ Current& current() {
 
 const void* running_node() { return torch::autograd::get_current_node().get(); }
 
+// Autograd hands its threads torch's own thread-local state, and so autocast's flags without the
+// region that has set them. That state has an autocast type for every kind of device, and a region
+// leaves its mark in the one for a kind that no longer exists.
+constexpr at::DeviceType kMarkedDevice = at::DeviceType::OPENGL;
+
+bool is_marked() { return at::autocast::get_autocast_dtype(kMarkedDevice) == at::kBool; }
+
+void set_mark(bool marked) {
+  at::autocast::set_autocast_dtype(kMarkedDevice, marked ? at::kBool : at::ScalarType::Undefined);
+}
+
 ThreadState enter(Region region) {
   allocator::install();
   intercept_ops();
@@ -42,6 +53,7 @@ ThreadState enter(Region region) {
   }
   // Custom ops may have autocast kernels of their own, whose cache would serve stale weights.
   at::autocast::set_autocast_cache_enabled(false);
+  set_mark(true);
   current() = {.region = std::make_shared<const Region>(std::move(region)),
                .backward_node = running_node()};
   return outer;
@@ -56,6 +68,7 @@ ThreadState ThreadState::capture() {
   state.region_ = current().region;
   state.backward_node_ = current().backward_node;
   state.inside_op_ = current().inside_op;
+  state.marked_ = is_marked();
   for (size_t i = 0; i < kDevices.size(); ++i) {
     state.autocast_[i] = {.enabled = at::autocast::is_autocast_enabled(kDevices[i]),
                           .dtype = at::autocast::get_autocast_dtype(kDevices[i])};
@@ -71,6 +84,7 @@ void ThreadState::restore() const {
     at::autocast::set_autocast_dtype(kDevices[i], autocast_[i].dtype);
   }
   at::autocast::set_autocast_cache_enabled(autocast_cache_);
+  set_mark(marked_);
   if (!region_) forget_shared_casts();
 }
 
@@ -126,11 +140,18 @@ ThreadState enter_scope(std::string scope) {
 ThreadState leave_regions() {
   ThreadState outer = ThreadState::capture();
   current() = {};
+  set_mark(false);
   for (const at::DeviceType device : kDevices) at::autocast::set_autocast_enabled(device, false);
   return outer;
 }
 
 const Region* current_region() { return current().region.get(); }
+
+const Region* region_for_op() {
+  if (const Region* own = current_region()) return own;
+  static const Region inherited;
+  return is_marked() && running_node() != nullptr ? &inherited : nullptr;
+}
 
 bool in_backward() { return running_node() != current().backward_node; }
 

@@ -42,6 +42,7 @@ class ThreadState {
   std::shared_ptr<const Region> region_;
   const void* backward_node_ = nullptr;
   bool inside_op_ = false;
+  bool marked_ = false;
   std::array<Autocast, 2> autocast_;
   bool autocast_cache_ = true;
 };
@@ -58,6 +59,10 @@ class ThreadState {
 
 // Null outside any region.
 const Region* current_region();
+
+// The same, but on autograd's thread for a GPU it also knows of the region in which the backward
+// pass was started. It then returns one that stands for it, and `in_backward` is true.
+const Region* region_for_op();
 
 // Whether the op at hand belongs to a backward pass that was started inside the region.
 bool in_backward();

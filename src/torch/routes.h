@@ -21,11 +21,25 @@ void run_convolution_widened(Call& call);
 void run_flash_attention_widened(Call& call);
 void run_math_attention_widened(Call& call);
 
-// These differ from the op's own kernel only in backward, where they sum in fp32.
+// lstm, gru and the plain RNNs: on cuDNN if that takes the type, and otherwise in fp32.
+void run_recurrence_on_gpu(Call& call);
+
+// Norms whose weights and their gradients stay in fp32. They save their input in 16 bits.
 void run_layer_norm(Call& call);
+void run_group_norm(Call& call);
+void run_rms_norm_on_gpu(Call& call);
+void run_fused_rms_norm(Call& call);
+
+// These differ from the op's own kernel only in backward, where they sum in fp32.
+void run_with_fp32_gradient(Call& call);    // Any op whose backward takes its gradient's type.
+void run_widened_for_backward(Call& call);  // Any other op: between casts, if it has a backward.
 void run_embedding(Call& call);
+void run_embedding_on_gpu(Call& call);
 void run_index(Call& call);
-void run_lookup(Call& call);  // Any other op that picks elements of its first argument.
+void run_gather(Call& call);
+void run_pad(Call& call);
+void run_adaptive_pool(Call& call);
+void run_max_pool3d(Call& call);
 
 // Any op that adds into its first argument, in place or not. Sums in fp32.
 void run_accumulation(Call& call);

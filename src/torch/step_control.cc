@@ -1,5 +1,6 @@
 #include "torch/step_control.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/stack.h>
@@ -70,6 +71,16 @@ void require_scaled(const Parameters& parameters) {
       "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches");
 }
 
+void refuse_capture(const Parameters& parameters) {
+  const auto on_gpu = std::ranges::find_if(
+      parameters, [](const auto& p) { return p->weight().is_cuda() && is_plain(p->weight()); });
+  if (on_gpu == parameters.end() || !is_capturing((*on_gpu)->weight().device())) return;
+  throw TrainingError(
+      "the optimizer's step and master_params cannot be captured in a CUDA graph, where the "
+      "learning rate, the loss scale and the count of steps would stay frozen. Capture the forward "
+      "and backward passes, and step after each replay");
+}
+
 // The reducers finish in callbacks of their own, and that of a static graph queues one more.
 void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
   torch::autograd::Engine::get_default_engine().queue_callback(
@@ -88,7 +99,7 @@ at::Tensor sum_of_squares(const Parameters& parameters) {
     if (parameter->overflowed()) return at::scalar_tensor(INFINITY, at::kDouble);
     const Gradient gradient = parameter->gradient();
     if (!gradient.values.defined()) continue;
-    if (fits_step(gradient.values)) {
+    if (fits_jobs(gradient.values)) {
       spans[gradient.values.device()].push_back(
           {.values = const_span(gradient.values), .multiplier = gradient.multiplier});
     } else {
@@ -108,7 +119,7 @@ at::Tensor sum_of_squares(const Parameters& parameters) {
 
 StepControl::StepControl(const Options& options, size_t members)
     : scaler_(scaler_settings(options)),
-      max_grad_norm_(options.max_grad_norm),
+      max_grad_norm_(options.max_grad_norm.value_or(INFINITY)),
       grad_dtype_(options.grad_dtype),
       members_(members) {}
 
@@ -172,6 +183,7 @@ void StepControl::end_backward() {
 }
 
 at::Tensor StepControl::scan(size_t member, const Measure& measure) {
+  refuse_capture(parameters(member));
   await_verdict();
   // A backward pass that threw did not say that it was over.
   running_passes_ = 0;
@@ -197,9 +209,8 @@ Verdict StepControl::verdict_of(double sum_of_squares) const {
         "checkpoint, on every rank",
         scaler_.scale()));
   }
-  const double norm = std::sqrt(sum_of_squares);
-  const double clip = max_grad_norm_ ? std::min(1.0, *max_grad_norm_ / (norm + kNormEpsilon)) : 1;
-  return {.finite = std::isfinite(norm), .norm = norm, .clip = clip};
+  const double clip = kernels::clip_factor(sum_of_squares, max_grad_norm_);
+  return {.finite = clip >= 0, .norm = std::sqrt(sum_of_squares), .clip = clip};
 }
 
 Verdict StepControl::inspect(size_t member, const Measure& measure) {
@@ -214,17 +225,16 @@ bool StepControl::can_judge_late(size_t member, at::Device device) const {
     return p->weight().device() == device || !p->gradient().values.defined();
   };
   return judges_late(device) && !after_skip.is_stuck() &&
-         std::ranges::all_of(parameters(member), is_there) &&
-         std::ranges::all_of(backups_, [&](const auto& b) { return b->can_conclude_on(device); });
+         std::ranges::all_of(parameters(member), is_there);
 }
 
 Verdict StepControl::await_verdict() {
-  std::shared_ptr<LateVerdict> late;  // Outlives the lock, as in `set_parameters`.
+  std::shared_ptr<LateVerdict> earlier;  // Outlives the lock, as in `set_parameters`.
   const std::scoped_lock lock(awaiting_);
-  late = std::exchange(verdict_.late, nullptr);
-  if (late) {
+  if (verdict_.late) {
+    earlier = std::exchange(read_, std::exchange(verdict_.late, nullptr));
     verdict_.finite = false;  // In case that the next line throws.
-    verdict_ = verdict_of(late->await());
+    verdict_ = verdict_of(read_->await());
     scaler_.update(!verdict_.finite);
   }
   return verdict_;
@@ -232,6 +242,7 @@ Verdict StepControl::await_verdict() {
 
 void StepControl::conclude(size_t member, const Verdict& verdict) {
   await_verdict();
+  read_.reset();
   verdict_ = verdict;
   judged_arrivals_ = arrivals();
   scale_by_hand_ = 1;
@@ -247,11 +258,7 @@ void StepControl::conclude(size_t member, const Verdict& verdict) {
   for (Member& other : members_) other.stepped = is_spent(other.parameters);
   members_.at(member).stepped = true;
   for (const auto& backup : backups_) {
-    if (verdict.late) {
-      backup->conclude(verdict.late->finite());
-    } else {
-      verdict.finite ? backup->commit() : backup->roll_back();
-    }
+    backup->conclude(!verdict.finite, verdict.late ? verdict.late->clip() : at::Tensor());
   }
 }
 
@@ -272,8 +279,32 @@ Verdict StepControl::judge(size_t member, const Measure& measure, bool may_be_la
   return verdict_;
 }
 
+void StepControl::prepare_for_graphs() {
+  const std::scoped_lock lock(awaiting_);
+  if (!replay_scale_.defined()) replay_scale_ = at::empty({}, at::dtype(at::kFloat).pinned_memory(true));
+}
+
+at::Tensor StepControl::scale_in_graph(const at::Tensor& loss) {
+  if (!replay_scale_.defined()) refuse_capture_without_warm_up();
+  scales_in_graph_ = true;
+  *replay_scale_.mutable_data_ptr<float>() = static_cast<float>(stats().loss_scale);
+  return loss.mul(replay_scale_.to(loss.device(), /*non_blocking=*/true));
+}
+
+// Nothing tells when the next replay starts, so this has to wait for the verdict. Gradients that
+// still wait for their step keep the scale as it is.
+void StepControl::pass_scale_to_graphs() {
+  if (!scales_in_graph_ || !std::ranges::all_of(members_, &Member::stepped)) return;
+  const double scale = stats().loss_scale;
+  *replay_scale_.mutable_data_ptr<float>() = static_cast<float>(scale);
+  for (const Member& member : members_) {
+    for (const auto& parameter : member.parameters) parameter->set_replay_scale(scale);
+  }
+}
+
 void StepControl::finish(size_t member) {
   forget_gradients(member);
+  pass_scale_to_graphs();
   if (const auto warning = scaler_.check_progress(overflowed_)) warn(*warning);
 }
 
@@ -283,6 +314,7 @@ void StepControl::forget_gradients(size_t member) {
 
 std::vector<at::Tensor> StepControl::master_params(size_t member) {
   const Parameters own = parameters(member);
+  refuse_capture(own);
   if (scales()) require_scaled(own);
   adopt_gradients(members_[member]);
   scale_by_hand_ = 1;
@@ -290,17 +322,16 @@ std::vector<at::Tensor> StepControl::master_params(size_t member) {
   if (has_overflowed(own)) {
     for (const auto& parameter : own) parameter->mark_overflow();
   }
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(own.size());
-  Unscaler unscaler;
-  try {
-    for (const auto& parameter : own) tensors.push_back(parameter->unscale(unscaler));
-  } catch (...) {
-    unscaler.run();  // Those that had enough memory count as unscaled already.
-    throw;
+  return Parameter::unscale(own);
+}
+
+void StepControl::take_back_stand_ins(size_t member) {
+  MasterCopies copies;
+  size_t index = 0;
+  for (const auto& parameter : parameters(member)) {
+    parameter->take_back_stand_in(noise_key(member, index++), copies);
   }
-  unscaler.run();
-  return tensors;
+  copies.run();
 }
 
 std::uint32_t StepControl::noise_key(size_t member, size_t index) const {
@@ -330,13 +361,24 @@ void StepControl::restore(const State& state) {
 
 at::Tensor scale_loss(const at::Tensor& loss,
                       std::span<const std::shared_ptr<StepControl>> controls) {
-  if (std::ranges::none_of(controls, &StepControl::scales)) return loss;
+  std::vector<StepControl*> scaling;
   double scale = std::numeric_limits<double>::infinity();
   for (const auto& control : controls) {
-    if (control->scales()) scale = std::min(scale, control->stats().loss_scale);
+    if (!control->scales()) continue;
+    scaling.push_back(control.get());
+    scale = std::min(scale, control->stats().loss_scale);
   }
+  if (scaling.empty()) return loss;
   const NoAutocast no_autocast;
-  at::Tensor scaled = widen(loss).mul(scale);
+  const bool on_gpu = loss.is_cuda() && is_plain(loss);
+  const bool captured = on_gpu && is_capturing(loss.device());
+  if (captured && controls.size() > 1) {
+    throw TrainingError(
+        "a CUDA graph cannot follow the loss scales of optimizers that were initialized apart; "
+        "pass them to one call of initialize, or use bf16");
+  }
+  if (on_gpu && !captured) scaling[0]->prepare_for_graphs();
+  at::Tensor scaled = captured ? scaling[0]->scale_in_graph(widen(loss)) : widen(loss).mul(scale);
   if (!scaled.requires_grad()) return scaled;
   // A hook and not the caller's word, so that calling backward on `loss` by mistake is noticed.
   const std::vector<std::weak_ptr<StepControl>> targets(controls.begin(), controls.end());

@@ -71,11 +71,20 @@ class StepControl {
 
   std::vector<at::Tensor> master_params(std::size_t member);
 
+  // Ends what `Parameter::lend_stand_ins` began: the stand-ins' values go to the weights.
+  void take_back_stand_ins(std::size_t member);
+
   [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
   [[nodiscard]] Stats stats();
   [[nodiscard]] bool scales() const { return scaler_.scales(); }
   [[nodiscard]] State state();
   void restore(const State& state);
+
+  // `loss` times the scale, in a form that follows the scale when a CUDA graph replays it. See
+  // Note [Passes in a CUDA graph].
+  at::Tensor scale_in_graph(const at::Tensor& loss);
+  // Sets up what that needs, which a capture cannot do.
+  void prepare_for_graphs();
 
   // Bracket a backward pass from a scaled loss. These two and `set_parameters` may be called from
   // several threads at once.
@@ -92,16 +101,20 @@ class StepControl {
   [[nodiscard]] Verdict verdict_of(double sum_of_squares) const;
   [[nodiscard]] bool can_judge_late(std::size_t member, at::Device device) const;
   void expect_scale(double scale);
+  void pass_scale_to_graphs();
   void adopt_gradients(const Member& member) const;
   [[nodiscard]] std::uint64_t arrivals() const;
   Parameters reduced_parameters();
 
   LossScaler scaler_;
-  std::optional<double> max_grad_norm_;
+  double max_grad_norm_;
   std::optional<Dtype> grad_dtype_;
   std::vector<Member> members_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   Verdict verdict_;
+  std::shared_ptr<LateVerdict> read_;  // Its pinned memory must not be freed during a capture.
+  at::Tensor replay_scale_;            // In pinned memory, from where each replay copies it.
+  bool scales_in_graph_ = false;
   std::string overflowed_;  // The parameters at fault, while the scaler is stuck.
   std::uint64_t judged_arrivals_ = 0;
   std::mutex mutex_;

@@ -26,14 +26,13 @@ Trial::Outcome run_on_gpu(const Trial& trial, cudaStream_t stream) {
   copy(memory.get(), outcome.memory.data(), bytes, stream);
   outcome.sum_of_squares = trial.run_in(
       memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
-                     .update = [=](auto all) { cuda::apply_updates(all, stream); },
-                     .unscale = [=](auto all) { cuda::unscale_gradients(all, stream); }});
+                     .run = [=](const Jobs& jobs) { launch(jobs, stream); }});
   copy(outcome.memory.data(), memory.get(), bytes, stream);
   return outcome;
 }
 
 // Of more blocks than one block has threads.
-constexpr size_t kLong = (300 * ScanJob::kBlockSize) + 3;
+constexpr size_t kLong = (300 * kBlockSize<ScaledGradient>) + 3;
 
 double scan_ending_in(float others, float last, cudaStream_t stream) {
   std::vector<float> values(kLong, others);
@@ -54,7 +53,7 @@ bool passes_all() {
   };
   const Trial trial(kSizes);
   const Trial::Outcome outcome = run_on_gpu(trial, stream);
-  check("every kind of update and of unscaling gives the host's bits",
+  check("every kind of job gives the host's bits",
         outcome.agrees_with(trial.run_on_host(kernels_on_host())));
   check("the scan gives the same sum twice",
         run_on_gpu(trial, stream).sum_of_squares == outcome.sum_of_squares);

@@ -78,16 +78,5 @@ TEST_P(Convert, WritesNothingPastTheEnd) {
   }
 }
 
-TEST_P(Convert, NoticesOneChangedElementAnywhere) {
-  std::vector<float> values(kChunkSize + 3, 0.3F);
-  const Halves copy = narrowed(values, Dtype::bf16);
-  EXPECT_TRUE(converts_to(reading(values), reading(copy, Dtype::bf16), real_threads(2)));
-  for (const size_t place : {size_t{0}, kChunkSize - 1, values.size() - 1}) {
-    values[place] = 0.31F;
-    EXPECT_FALSE(converts_to(reading(values), reading(copy, Dtype::bf16), real_threads(2)));
-    values[place] = 0.3F;
-  }
-}
-
 }  // namespace
 }  // namespace mezzo::kernels

@@ -21,13 +21,13 @@ TEST(Batches, TheirBlocksCoverEachElementOnceAndInOrder) {
   std::mt19937 random(1);
   std::vector<ScaledGradient> gradients;
   std::vector<size_t> sizes;
-  for (int i = 0; i < 500; ++i) {
-    const size_t size = (random() % 4 * ScanJob::kBlockSize) + (random() % 3);
+  for (int i = 0; i < 3000; ++i) {
+    const size_t size = (random() % 4 * kBlockSize<ScaledGradient>) + (random() % 3);
     gradients.push_back(of_size(size));
     if (size > 0) sizes.push_back(size);
   }
   std::vector<size_t> covered;
-  for_each_batch(gradients, [&](const Batch<ScanJob>& batch) {
+  for_each_batch(std::span(std::as_const(gradients)), [&](const Batch<ScaledGradient>& batch) {
     const size_t first = covered.size();
     covered.resize(first + batch.count);
     for (std::uint32_t block = 0; block < batch.blocks(); ++block) {
@@ -41,9 +41,10 @@ TEST(Batches, TheirBlocksCoverEachElementOnceAndInOrder) {
 }
 
 TEST(Batches, ReachPastFourBillionElementsAndStayWithinAGrid) {
-  const size_t size = (ScanJob::kBlockSize << 30) + 5;
+  const size_t size = (kBlockSize<ScaledGradient> << 30) + 5;
   int launches = 0;
-  for_each_batch(std::vector(2, of_size(size)), [&](const Batch<ScanJob>& batch) {
+  const std::vector gradients(2, of_size(size));
+  for_each_batch(std::span(gradients), [&](const Batch<ScaledGradient>& batch) {
     ++launches;
     ASSERT_EQ(batch.blocks(), (1U << 30) + 1);
     EXPECT_EQ(batch.share_of(1U << 30).begin, size - 5);
@@ -56,8 +57,7 @@ TEST(GpuThreads, GiveTheBitsOfTheCpusKernels) {
   const Trial trial(kSizes);
   const Trial::Outcome expected =
       trial.run_on_host({.scan = [](auto all) { return kernels::scan_gradients(all, {}); },
-                         .update = [](auto all) { kernels::apply_updates(all, {}); },
-                         .unscale = [](auto all) { kernels::unscale_gradients(all, {}); }});
+                         .run = [](const Jobs& jobs) { kernels::run(jobs, {}); }});
   ASSERT_FALSE(expected.memory == trial.memory());
   const Trial::Outcome actual = trial.run_on_host(kernels_on_host());
   EXPECT_TRUE(actual.agrees_with(expected));

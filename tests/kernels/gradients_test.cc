@@ -82,9 +82,9 @@ TEST_P(Gradients, ASumWithACarryIsTheExactSumRoundedOnce) {
   for (const Dtype dtype : kNarrowTypes) {
     const Halves ones(19, encode(1, dtype));
     Halves sum(ones.size());
-    Halves carry(ones.size());
+    Halves carry(ones.size(), encode(0x1p-20F, Dtype::bf16));
     for (int count = 1; count <= 10'000; ++count) {
-      accumulate_gradient(writing(sum, dtype), carry.data(), reading(ones, dtype), {});
+      accumulate_gradient({.sum = writing(sum, dtype), .carry = carry.data(), .addend = ones.data(), .has_carry = count > 1}, {});
       ASSERT_EQ(sum, Halves(ones.size(), encode(count, dtype))) << count;
     }
   }
@@ -94,7 +94,7 @@ TEST_P(Gradients, ASumThatWasZeroedFromOutsideDropsItsCarry) {
   Halves sum = {0};
   Halves carry = {encode(3, Dtype::bf16)};
   const Halves one = {encode(1, Dtype::bf16)};
-  accumulate_gradient(writing(sum, Dtype::bf16), carry.data(), reading(one, Dtype::bf16), {});
+  accumulate_gradient({.sum = writing(sum, Dtype::bf16), .carry = carry.data(), .addend = one.data()}, {});
   EXPECT_EQ(sum, one);
 }
 

@@ -85,7 +85,7 @@ Outcome train(const UpdateRule& rule, const Storage& storage, size_t threads = 2
     apply_updates(std::span(&update, 1), real_threads(threads));
   }
   const at::Tensor master = at::empty({kSize});
-  read_master(weights, {master.data_ptr<float>(), kSize}, {});
+  copy_master({.weights = weights, .values = master.data_ptr<float>()}, {});
   return {.start = start, .expected = expected.detach(), .master = master, .visible = visible};
 }
 
@@ -148,21 +148,22 @@ std::string fault_of(const StepKernels& candidates) {
 
 TEST(TheTrialOfADevice, PassesRightKernelsAndWarnsOfOthers) {
   using testing::HasSubstr;
-  const auto [scan, update, unscale] = step_kernels(at::kCPU);
-  EXPECT_EQ(fault_of({.scan = scan, .update = update, .unscale = unscale}), "");
-  const auto all_but_one = [&](auto updates) { update(updates.subspan(1)); };
-  EXPECT_THAT(fault_of({.scan = scan, .update = all_but_one, .unscale = unscale}),
-              HasSubstr("on cpu (their results"));
+  const auto [scan, run] = step_kernels(at::kCPU);
+  EXPECT_EQ(fault_of({.scan = scan, .run = run}), "");
+  for (size_t kind = 0; kind < std::variant_size_v<Jobs>; ++kind) {
+    const auto only_half = [&](const Jobs& jobs) {
+      std::visit([&](auto all) { run(jobs.index() == kind ? all.first(all.size() / 2) : all); },
+                 jobs);
+    };
+    EXPECT_THAT(fault_of({.scan = scan, .run = only_half}), HasSubstr("on cpu (their results"))
+        << kind;
+  }
   for (const double factor : {1.001, std::nan("")}) {
     const auto wrong = [&](auto gradients) { return scan(gradients) * factor; };
-    EXPECT_THAT(fault_of({.scan = wrong, .update = update, .unscale = unscale}),
-                HasSubstr("differ"));
+    EXPECT_THAT(fault_of({.scan = wrong, .run = run}), HasSubstr("differ"));
   }
-  const auto idle = [](auto /*jobs*/) {};
-  EXPECT_THAT(fault_of({.scan = scan, .update = update, .unscale = idle}), HasSubstr("differ"));
-  const auto refused = [](auto /*updates*/) { throw std::runtime_error("the driver is old"); };
-  EXPECT_THAT(fault_of({.scan = scan, .update = refused, .unscale = unscale}),
-              HasSubstr("(the driver is old)"));
+  const auto refused = [](const Jobs& /*jobs*/) { throw std::runtime_error("the driver is old"); };
+  EXPECT_THAT(fault_of({.scan = scan, .run = refused}), HasSubstr("(the driver is old)"));
 }
 
 }  // namespace

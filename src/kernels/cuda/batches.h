@@ -9,41 +9,49 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <variant>
 #include <vector>
 
 #include "kernels/coefficients.h"
+#include "kernels/jobs.h"
 
 namespace mezzo::kernels::cuda {
 
-struct ScanJob {
-  static constexpr std::size_t kBlockSize = 1 << 15;
-
-  ScaledGradient gradient;
-
-  [[nodiscard]] constexpr std::size_t size() const { return gradient.values.size; }
-};
-
-struct UnscaleJob {
-  static constexpr std::size_t kBlockSize = 1 << 13;
-
-  Unscaling unscaling;
-
-  [[nodiscard]] constexpr std::size_t size() const { return unscaling.result.size; }
-};
-
 template <class Coefficients>
 struct UpdateJob {
-  static constexpr std::size_t kBlockSize = 1 << 12;
-
   Operands operands;
   Coefficients coefficients;
-
-  [[nodiscard]] constexpr std::size_t size() const { return operands.weights.visible.size; }
 };
 
-// What every GPU allows for the arguments of a launch, less room for a pointer and a count.
-inline constexpr std::size_t kArgumentBytes = 4096 - 32;
+// The number of elements in each kind of job. A scan's job is a `ScaledGradient`.
+constexpr std::size_t size_of(const ScaledGradient& job) { return job.values.size; }
+constexpr std::size_t size_of(const Unscaling& job) { return job.result.size; }
+constexpr std::size_t size_of(const Accumulation& job) { return job.sum.size; }
+constexpr std::size_t size_of(const Conversion& job) { return job.to.size; }
+constexpr std::size_t size_of(const MasterCopy& job) { return job.weights.visible.size; }
+constexpr std::size_t size_of(const Backup& job) { return job.pair.size; }
+template <class Coefficients>
+constexpr std::size_t size_of(const UpdateJob<Coefficients>& job) {
+  return job.operands.weights.visible.size;
+}
+// These two take one block each, whatever their data.
+constexpr std::size_t size_of(const Clip& /*job*/) { return 1; }
+constexpr std::size_t size_of(const Rollback& /*job*/) { return 1; }
+
+template <class Job>
+inline constexpr std::size_t kBlockSize = std::is_same_v<Job, ScaledGradient> ? 1 << 15 : 1 << 12;
+
+// What CUDA allows for the arguments of a launch, from version 12.1 on.
+inline constexpr std::size_t kMostArgumentBytes = 32764;
+
+// The driver copies all the arguments, so the jobs that come a few at a time get little room.
+template <class Job>
+inline constexpr std::size_t kArgumentBytes =
+    std::is_same_v<Job, Conversion> || std::is_same_v<Job, Accumulation> || std::is_same_v<Job, Clip>
+        ? 256
+        : kMostArgumentBytes - 32;
+
 inline constexpr std::size_t kMostBlocks = (std::size_t{1} << 31) - 1;
 
 // The elements of one block.
@@ -55,7 +63,7 @@ struct Share {
 
 template <class Job>
 struct Batch {
-  static constexpr std::size_t kCapacity = kArgumentBytes / (sizeof(Job) + sizeof(std::uint32_t));
+  static constexpr std::size_t kCapacity = kArgumentBytes<Job> / (sizeof(Job) + sizeof(std::uint32_t));
 
   std::array<Job, kCapacity> jobs = {};
   std::array<std::uint32_t, kCapacity + 1> first_blocks = {};
@@ -69,17 +77,13 @@ struct Batch {
       const std::uint32_t middle = (low + high) / 2;
       (first_blocks[middle] <= block ? low : high) = middle;
     }
-    const std::size_t begin = (block - first_blocks[low]) * Job::kBlockSize;
-    const std::size_t rest = jobs[low].size() - begin;
+    const std::size_t begin = (block - first_blocks[low]) * kBlockSize<Job>;
+    const std::size_t rest = size_of(jobs[low]) - begin;
     return {.job = low,
             .begin = begin,
-            .end = begin + (rest < Job::kBlockSize ? rest : Job::kBlockSize)};
+            .end = begin + (rest < kBlockSize<Job> ? rest : kBlockSize<Job>)};
   }
 };
-
-static_assert(sizeof(Batch<ScanJob>) + sizeof(double*) <= 4096);
-static_assert(sizeof(Batch<UnscaleJob>) <= 4096);
-static_assert(sizeof(Batch<UpdateJob<AdamCoefficients>>) <= 4096);
 
 template <class Job>
 using Batches = std::vector<Batch<Job>>;
@@ -87,7 +91,8 @@ using Batches = std::vector<Batch<Job>>;
 // An empty tensor is left out, because a launch needs a block.
 template <class Job>
 void add_job(Batches<Job>& batches, const Job& job) {
-  const std::size_t blocks = divide_up(job.size(), Job::kBlockSize);
+  static_assert(sizeof(Batch<Job>) + sizeof(double*) <= kMostArgumentBytes);
+  const std::size_t blocks = divide_up(size_of(job), kBlockSize<Job>);
   if (blocks == 0) return;
   if (batches.empty() || batches.back().count == Batch<Job>::kCapacity ||
       batches.back().blocks() + blocks > kMostBlocks) {
@@ -99,17 +104,10 @@ void add_job(Batches<Job>& batches, const Job& job) {
   ++batch.count;
 }
 
-template <class Launch>
-void for_each_batch(std::span<const ScaledGradient> gradients, const Launch& launch) {
-  Batches<ScanJob> batches;
-  for (const ScaledGradient& gradient : gradients) add_job(batches, {gradient});
-  for (const auto& batch : batches) launch(batch);
-}
-
-template <class Launch>
-void for_each_batch(std::span<const Unscaling> jobs, const Launch& launch) {
-  Batches<UnscaleJob> batches;
-  for (const Unscaling& job : jobs) add_job(batches, {job});
+template <class Job, class Launch>
+void for_each_batch(std::span<const Job> jobs, const Launch& launch) {
+  Batches<Job> batches;
+  for (const Job& job : jobs) add_job(batches, job);
   for (const auto& batch : batches) launch(batch);
 }
 
@@ -128,6 +126,20 @@ void for_each_batch(std::span<const Update> updates, const Launch& launch) {
   }
   for (const auto& batch : by_sgd) launch(batch);
   for (const auto& batch : by_adam) launch(batch);
+}
+
+template <class Launch>
+void for_each_batch(const Jobs& jobs, const Launch& launch) {
+  std::visit([&](auto of_one_kind) { for_each_batch(of_one_kind, launch); }, jobs);
+}
+
+// The number of doubles that a scan works in: its result, and the sum of each block.
+inline std::size_t scan_memory(std::span<const ScaledGradient> gradients) {
+  std::size_t blocks = 0;
+  for (const ScaledGradient& gradient : gradients) {
+    blocks += divide_up(gradient.values.size, kBlockSize<ScaledGradient>);
+  }
+  return 1 + blocks;
 }
 
 }  // namespace mezzo::kernels::cuda

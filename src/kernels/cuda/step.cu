@@ -15,7 +15,7 @@ __device__ void store_block_sum(double part, double* to) {
 
 // Without __grid_constant__, each thread would copy the whole batch in order to index it.
 __global__ void __launch_bounds__(kThreads)
-    scan(const __grid_constant__ Batch<ScanJob> batch, double* sums) {
+    scan(const __grid_constant__ Batch<ScaledGradient> batch, double* sums) {
   store_block_sum(scan_by_thread(batch, blockIdx.x, threadIdx.x), sums + blockIdx.x);
 }
 
@@ -26,57 +26,51 @@ __global__ void __launch_bounds__(kThreads)
   store_block_sum(part, total);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    unscale(const __grid_constant__ Batch<UnscaleJob> batch) {
-  unscale_by_thread(batch, blockIdx.x, threadIdx.x);
-}
-
 template <class Job>
-__global__ void __launch_bounds__(kThreads) update(const __grid_constant__ Batch<Job> batch) {
-  update_by_thread(batch, blockIdx.x, threadIdx.x);
+__global__ void __launch_bounds__(kThreads) run_jobs(const __grid_constant__ Batch<Job> batch) {
+  const Share share = batch.share_of(blockIdx.x);
+  const Job& job = batch.jobs[share.job];
+  if constexpr (std::is_same_v<Job, Rollback>) {
+    job.run(threadIdx.x, kThreads, [](bool found) { return __syncthreads_or(found) != 0; });
+  } else {
+    run_by_thread(job, share, threadIdx.x);
+  }
 }
 
-void require_launched() {
-  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA refused a kernel: ") + cudaGetErrorString(error));
-  }
+void require(cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("CUDA refused a call: ") + cudaGetErrorString(error));
 }
 
 }  // namespace
-
-size_t scan_memory(std::span<const ScaledGradient> gradients) {
-  size_t blocks = 0;
-  for (const ScaledGradient& gradient : gradients) {
-    blocks += divide_up(gradient.values.size, ScanJob::kBlockSize);
-  }
-  return 1 + blocks;
-}
 
 void scan_gradients(std::span<const ScaledGradient> gradients, double* memory, void* stream) {
   const auto queue = static_cast<cudaStream_t>(stream);
   double* const sums = memory + 1;
   size_t count = 0;
-  for_each_batch(gradients, [&](const Batch<ScanJob>& batch) {
+  for_each_batch(gradients, [&](const Batch<ScaledGradient>& batch) {
     scan<<<batch.blocks(), kThreads, 0, queue>>>(batch, sums + count);
-    require_launched();
+    require(cudaGetLastError());
     count += batch.blocks();
   });
   add_up<<<1, kThreads, 0, queue>>>(sums, count, memory);
-  require_launched();
+  require(cudaGetLastError());
 }
 
-void unscale_gradients(std::span<const Unscaling> jobs, void* stream) {
-  for_each_batch(jobs, [&](const Batch<UnscaleJob>& batch) {
-    unscale<<<batch.blocks(), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(batch);
-    require_launched();
+void launch(const Jobs& jobs, void* stream) {
+  for_each_batch(jobs, [&](const auto& batch) {
+    run_jobs<<<batch.blocks(), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(batch);
+    require(cudaGetLastError());
   });
 }
 
-void apply_updates(std::span<const Update> updates, void* stream) {
-  for_each_batch(updates, [&](const auto& batch) {
-    update<<<batch.blocks(), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(batch);
-    require_launched();
-  });
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  // With a driver that is too old for this runtime, the trial of the kernels says so.
+  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) != cudaSuccess) {
+    cudaGetLastError();
+  }
+  return status != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace mezzo::kernels::cuda

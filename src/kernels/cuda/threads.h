@@ -5,6 +5,7 @@
 #include "kernels/cuda/batches.h"
 #include "kernels/cuda/lanes.h"
 // After the target that it is compiled for.
+#include "kernels/jobs-inl.h"
 #include "kernels/rules-inl.h"
 
 namespace mezzo::kernels::cuda {
@@ -32,10 +33,10 @@ HWY_INLINE void for_own_vectors(const Share& share, std::uint32_t thread, bool a
 }
 
 // Its part of the sum of the squares of the true gradients.
-HWY_INLINE double scan_by_thread(const Batch<ScanJob>& batch, std::uint32_t block,
+HWY_INLINE double scan_by_thread(const Batch<ScaledGradient>& batch, std::uint32_t block,
                                  std::uint32_t thread) {
   const Share share = batch.share_of(block);
-  const ScaledGradient gradient = batch.jobs[share.job].gradient;
+  const ScaledGradient gradient = batch.jobs[share.job];
   const void* values = gradient.values.data;
   const auto sum_squares = [&](float factor) {
     Floats sums = splat(0);
@@ -53,19 +54,35 @@ HWY_INLINE double scan_by_thread(const Batch<ScanJob>& batch, std::uint32_t bloc
   return sum * gradient.multiplier * gradient.multiplier;
 }
 
-HWY_INLINE void unscale_by_thread(const Batch<UnscaleJob>& batch, std::uint32_t block,
-                                  std::uint32_t thread) {
-  const Share share = batch.share_of(block);
-  const Unscaling job = batch.jobs[share.job].unscaling;
-  const bool aligned = are_aligned(job.gradient.values.data, job.result.data);
-  unscale_vectors(job, [&](const auto& body) { for_own_vectors<1>(share, thread, aligned, body); });
+HWY_INLINE bool is_aligned(const Unscaling& job) {
+  return are_aligned(job.gradient.values.data, job.result.data);
+}
+HWY_INLINE bool is_aligned(const Accumulation& job) {
+  return are_aligned(job.sum.data, job.carry, job.addend);
+}
+HWY_INLINE bool is_aligned(const Conversion& job) { return are_aligned(job.from.data, job.to.data); }
+HWY_INLINE bool is_aligned(const MasterCopy& job) {
+  return are_aligned(job.weights.visible.data, job.weights.master, job.values);
 }
 
+// Each takes its job by value, because a store may alias anything that lives in memory.
 template <class Job>
-HWY_INLINE void update_by_thread(const Batch<Job>& batch, std::uint32_t block,
-                                 std::uint32_t thread) {
-  const Share share = batch.share_of(block);
-  Job job = batch.jobs[share.job];
+HWY_INLINE void run_by_thread(const Job job, const Share& share, std::uint32_t thread) {
+  const bool aligned = is_aligned(job);
+  run_vectors(job, [&](const auto& body) { for_own_vectors<1>(share, thread, aligned, body); });
+}
+
+HWY_INLINE void run_by_thread(const Clip job, const Share& /*share*/, std::uint32_t thread) {
+  if (thread == 0) job.run();
+}
+
+HWY_INLINE void run_by_thread(const Backup job, const Share& share, std::uint32_t thread) {
+  job.run(share.begin + thread, share.end, kThreads);
+}
+
+template <class Coefficients>
+HWY_INLINE void run_by_thread(UpdateJob<Coefficients> job, const Share& share,
+                              std::uint32_t thread) {
   const Operands& arrays = job.operands;
   if (!apply_clip(arrays, job.coefficients)) return;
   const bool aligned =
