@@ -14,6 +14,7 @@ export CCACHE_SLOPPINESS := pch_defines,time_macros
 SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
+PYTEST := OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: setup demo test test-asan test-tsan lint check-package format bench bench-training bench-onnx bench-deploy clean
 
@@ -25,7 +26,8 @@ demo: setup
 test: setup
 	cmake --build --preset release
 	ctest --preset release
-	OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+	$(PYTEST) -p simulated_cuda --device=cuda
 
 test-asan test-tsan: test-%: .env/.created
 	cmake --preset $*

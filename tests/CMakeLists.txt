@@ -64,6 +64,10 @@ if(MEZZO_TORCH)
   mezzo_add_test(torch fused_test.cc optimizer_test.cc update_test.cc)
   target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)
 
+  if(MEZZO_PYTHON)
+    add_subdirectory(simulator)
+  endif()
+
   add_dependencies(mezzo_tests train_classifier)
   add_test(NAME torch_example COMMAND train_classifier)
 endif()

@@ -24,6 +24,8 @@ from toys import (
     true_gradients,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SGD = torch.optim.SGD
 
 

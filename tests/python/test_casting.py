@@ -11,6 +11,8 @@ from torch import nn
 import mezzo
 from toys import assert_identical, mlp, relative_error, run_python, saved_tensors
 
+pytestmark = pytest.mark.usefixtures("device")
+
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import mezzo
 from toys import assert_identical, mlp
 
+pytestmark = pytest.mark.usefixtures("device")
+
 POLICY = mezzo.Policy(
     fp32=["tanh"],
     rules=[

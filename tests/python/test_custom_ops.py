@@ -5,6 +5,8 @@ import torch
 
 import mezzo
 
+pytestmark = pytest.mark.usefixtures("device")
+
 _libraries = itertools.count()
 
 

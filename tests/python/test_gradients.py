@@ -17,10 +17,13 @@ from toys import (
     mlp,
     prepared,
     relative_error,
+    seeded,
     snapshot,
     step,
     true_gradients,
 )
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def descent(values=(0.0,), **settings):
@@ -155,7 +158,7 @@ def test_hooks_on_accumulation_run_for_every_micro_batch():
 
 def test_a_gradient_penalty_matches_fp32(dtype, route):
     def penalised(model, grad):
-        x = torch.randn(16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        x = seeded(16, 8).requires_grad_()
         (slope,) = grad(model(x).mean(), x, create_graph=True)
         return (64 * slope).square().sum()
 

@@ -15,6 +15,8 @@ from torch import nn
 import mezzo
 from toys import Weight, assert_identical, loss_of, mlp, prepared, relative_error, snapshot, train
 
+pytestmark = pytest.mark.usefixtures("device")
+
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 

@@ -22,6 +22,8 @@ from toys import (
     train,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 class CustomAdamW(optim.AdamW):
     def step(self, closure=None):

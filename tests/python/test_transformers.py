@@ -9,6 +9,8 @@ import transformers as hf
 import mezzo
 from toys import backward, prepared, relative_error, true_gradients
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 TOKENS = torch.randint(96, (3, 12), generator=torch.Generator().manual_seed(0))
 PADDED = torch.arange(12) < torch.tensor([[12], [7], [3]])

@@ -39,8 +39,14 @@ def prepared(model, optimizer_type=torch.optim.AdamW, lr=1e-2, **settings):
     return mezzo.initialize(model, optimizer_type(model.parameters(), lr=lr), **settings)
 
 
+def seeded(*shape, seed=0):
+    """The same numbers on any device, without a draw from the global generator."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(torch.get_default_device())
+
+
 def loss_of(model, seed=0):
-    x = torch.randn(32, 8, generator=torch.Generator().manual_seed(seed))
+    x = seeded(32, 8, seed=seed)
     return F.mse_loss(model(x), x[:, :4].sin())
 
 
