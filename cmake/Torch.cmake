@@ -10,9 +10,11 @@ if(MEZZO_PYTHON AND NOT MEZZO_TORCH_PACKAGE)
     OUTPUT_VARIABLE MEZZO_TORCH_PACKAGE OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 mezzo_find_libtorch("${MEZZO_TORCH_PACKAGE}")
-if(NOT MEZZO_TORCH_VERSION VERSION_GREATER_EQUAL 2.13)
-  message(FATAL_ERROR "Training needs LibTorch 2.13 or later. Put it on CMAKE_PREFIX_PATH, or pass "
-    "-DMEZZO_TORCH=OFF.")
+file(STRINGS ${PROJECT_SOURCE_DIR}/pyproject.toml torch_requirement REGEX "^torch = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+" oldest_torch "${torch_requirement}")
+if(NOT MEZZO_TORCH_VERSION VERSION_GREATER_EQUAL oldest_torch)
+  message(FATAL_ERROR "Training needs LibTorch ${oldest_torch} or later. Put it on "
+    "CMAKE_PREFIX_PATH, or pass -DMEZZO_TORCH=OFF.")
 endif()
 # at::parallel_for is inline, and runs on one thread unless its caller is built with OpenMP.
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -6,7 +6,7 @@ import json
 import shlex
 from pathlib import Path
 
-OLDEST_TORCH = (2, 13)
+OLDEST_TORCH = (2, 11)  # As in pyproject.toml, where the build reads it.
 
 
 def require_torch(version: str) -> None:
@@ -16,20 +16,24 @@ def require_torch(version: str) -> None:
         built_for = importlib.import_module("mezzo._built_for").TORCH
     except ModuleNotFoundError:
         built_for = None
-    if built_for == "{}.{}".format(*minor):
+    if built_for == _dotted(minor):
         return
     upgrade = "pip install --upgrade torch && " if minor < OLDEST_TORCH else ""
     rebuild = upgrade + _rebuild_command()
     if built_for is None:
         raise ImportError(
             f"this mezzo was built without torch, which must be installed first, in version "
-            f"2.13 or later. To train, build it again:\n    {rebuild}"
+            f"{_dotted(OLDEST_TORCH)} or later. To train, build it again:\n    {rebuild}"
         )
     raise ImportError(
         f"this mezzo was built for torch {built_for}, but torch {version} is installed. "
         f"Either build it again:\n    {rebuild}\nor go back to that torch:\n"
         f"    pip install 'torch=={built_for}.*'"
     )
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 def _rebuild_command() -> str:

@@ -97,7 +97,9 @@ class ModuleState:
             module = self._module()
             if module is not None and self._forward is None:
                 return type(module).forward(module, *args, **kwargs)
-        return self._run(self.__wrapped__, args, kwargs)
+        module = self.module  # The Dynamo of torch 2.11 traces `partial`, but not `__get__`.
+        forward = self._forward or functools.partial(type(module).forward, module)
+        return self._run(forward, args, kwargs)
 
     @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +109,7 @@ class ModuleState:
             if module is not None:
                 return type(module)._call_impl(module, *args, **kwargs)
         module = self.module
-        return self._run(type(module)._call_impl.__get__(module), args, kwargs)
+        return self._run(functools.partial(type(module)._call_impl, module), args, kwargs)
 
     @marks.passes_through
     def call_compiled(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +119,7 @@ class ModuleState:
     @marks.passes_through
     def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            if torch.compiler.is_exporting():
+            if marks.is_exporting():
                 return self._run_in_export(function, args, kwargs)
             if torch.compiler.is_dynamo_compiling():
                 return self._run_in_graph(function, args, kwargs)

@@ -101,7 +101,7 @@ class _CastingRegion(Region, marks.Enterable):
 
 
 def _in_graph() -> bool:
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return torch.compiler.is_dynamo_compiling() and not marks.is_exporting()
 
 
 @marks.constant

@@ -6,6 +6,7 @@ few methods of each group get stand-ins. Nothing here imports FSDP.
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -25,7 +26,13 @@ _SHARD_FIRST = "call fully_shard first, then make the optimizer, then call initi
 def groups_of(modules: Iterable[nn.Module]) -> dict[Any, Any]:
     """Each of FSDP's groups of weights, and the state that holds it."""
     states = (m._get_fsdp_state() for m in modules if hasattr(type(m), "_get_fsdp_state"))  # type: ignore[operator]
-    return {group: state for state in states for group in state._fsdp_param_groups}
+    return {group: state for state in states for group in _groups_in(state)}
+
+
+def _groups_in(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return list(filter(None, [state._fsdp_param_group]))  # In torch 2.11 there is at most one.
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
@@ -79,6 +86,7 @@ def _require_fit(weight: torch.Tensor, home: Any, path: str, settings: Settings)
 
 def require_in_use(weights: list[torch.Tensor]) -> None:
     """FSDP marks the parameters that it has replaced."""
+    _mark_replaced_weights()
     for marks in map(vars, weights):
         if "_fsdp_flattened" in marks:
             raise ValueError("mezzo cannot serve FullyShardedDataParallel; use fully_shard (FSDP2)")
@@ -86,6 +94,23 @@ def require_in_use(weights: list[torch.Tensor]) -> None:
             raise ValueError(
                 f"the optimizer holds parameters that fully_shard has replaced; {_SHARD_FIRST}"
             )
+
+
+@functools.cache
+def _mark_replaced_weights() -> None:
+    """For torch 2.11, which leaves no mark. There the first optimizer has imported FSDP."""
+    module: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+    if module is None or hasattr(module, "_get_orig_param_uid"):
+        return
+    original = module.FSDPParam.__init__
+
+    @functools.wraps(original)
+    def marking(entry: Any, param: nn.Parameter, *args: Any, **kwargs: Any) -> None:
+        original(entry, param, *args, **kwargs)
+        if _weights.is_known(param):
+            vars(param)["_fsdp_orig_uid"] = id(param)
+
+    module.FSDPParam.__init__ = marking
 
 
 def _low_type(settings: Settings) -> torch.dtype | None:
@@ -191,13 +216,14 @@ class _Types:
         """FSDP wants the gradients in one type. Those that wait for more are summed in fp32."""
         group = self._group
         has_sums = any(entry.unsharded_accumulated_grad is not None for entry in entries)
+        fills_unused = getattr(group, "reduce_scatter_unused_params", False)  # Not in torch 2.11.
         waits = has_sums or not group.reduce_grads
         common = entries[0].orig_dtype if waits else group._reduce_dtype
         for entry in entries:
             weight = entry.unsharded_param
             if entry.unsharded_accumulated_grad is None and weight.grad is not None:
                 entry.unsharded_accumulated_grad, weight.grad = weight.grad.to(common), None
-            elif entry.unsharded_accumulated_grad is None and group.reduce_scatter_unused_params:
+            elif entry.unsharded_accumulated_grad is None and fills_unused:
                 entry.unsharded_accumulated_grad = weight.new_zeros(weight.shape, dtype=common)
 
 

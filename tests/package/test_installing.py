@@ -43,13 +43,14 @@ def commands_in_error(venv, cause):
     return re.findall(r"^    (pip .*)", error, re.MULTILINE)
 
 
-@pytest.mark.parametrize("torch", ["2.13", "newest"])
+@pytest.mark.parametrize("torch", ["2.11", "2.13", "newest"])
 def test_a_wheel_does_every_job(venv_with, wheel_for, torch):
     check_everything(venv_with(torch).install_mezzo(wheel_for(torch)))
 
 
-def test_what_leans_on_torchs_private_parts_holds_on_the_newest(venv_with, wheel_for):
-    venv = venv_with("newest").install_mezzo(wheel_for("newest"))
+@pytest.mark.parametrize("torch", ["2.11", "newest"])
+def test_what_leans_on_torchs_private_parts_holds(venv_with, wheel_for, torch):
+    venv = venv_with(torch).install_mezzo(wheel_for(torch))
     venv.pip("install", *TEST_TOOLS)
     files = [REPOSITORY / f"tests/python/test_{name}.py" for name in LEANING]
     pytest_command = ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]

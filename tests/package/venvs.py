@@ -1,9 +1,12 @@
 """Plain virtual environments, as users have them."""
 
+import asyncio
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import create_env
 
 REPOSITORY = Path(__file__).parents[2]
 GIT_URL = f"git+{REPOSITORY.as_uri()}"
@@ -28,9 +31,14 @@ def clone(folder):
     return folder
 
 
+def from_conda_forge(spec, prefix):
+    asyncio.run(create_env.install(["conda-forge"], [spec], prefix))
+    return prefix
+
+
 class Venv:
-    def __init__(self, folder, *requirements):
-        run(sys.executable, "-m", "venv", folder)
+    def __init__(self, folder, *requirements, python=sys.executable):
+        run(python, "-m", "venv", folder)
         self.folder = folder
         hidden = ("LD_LIBRARY_PATH", "PYTHONPATH", "CMAKE_PREFIX_PATH")
         self.variables = {key: value for key, value in os.environ.items() if key not in hidden}

@@ -3,12 +3,13 @@
 import importlib.metadata
 import json
 import sys
+import tomllib
 
 import pytest
 import torch
 
 from mezzo import _build
-from toys import run_python
+from toys import REPOSITORY, run_python
 
 MINOR = ".".join(torch.__version__.split(".")[:2])
 
@@ -29,6 +30,12 @@ def test_only_the_minor_version_counts():
 def test_a_torch_that_no_build_serves_is_upgraded_first():
     assert "pip install --upgrade torch && pip install --force" in error_for("2.9.1")
     assert "--upgrade" not in error_for("3.0.0")
+
+
+def test_the_oldest_torch_is_the_one_that_the_build_accepts():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    major, minor = _build.OLDEST_TORCH
+    assert project["optional-dependencies"]["torch"] == [f"torch>={major}.{minor}"]
 
 
 def test_a_build_without_torch_says_so(monkeypatch):

@@ -35,11 +35,15 @@ def aten_ops_that_take_tensors():
     }
 
 
-# Between torch 2.13 and 2.16.
-ADDED = {"_cudnn_attention_forward_no_dropout_inplace", "_philox_randint", "_quantize_tensor"}
+# Between torch 2.11 and 2.16.
+ADDED = {"_flash_attention_forward_no_dropout_inplace", "_foreach_clone", "_foreach_mm"}
+ADDED |= {"_philox_key_fold_in", "_philox_key_split", "_philox_normal", "_philox_uniform"}
+ADDED |= {"_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"}
+ADDED |= {"dim", "get_device", "is_contiguous", "numel", "storage_offset"}
+ADDED |= {"_cudnn_attention_forward_no_dropout_inplace", "_philox_randint", "_quantize_tensor"}
 ADDED |= {"_quantize_tensor_dual", "_scaled_addmm", "_upsample_inter_area2d"}
 ADDED |= {"linalg_matrix_sqrth", "linalg_polar", "shallow_copy_data"}
-REMOVED = {"cholesky", "qr"}
+REMOVED = {"align_as", "align_tensors", "align_to", "cholesky", "qr", "refine_names", "rename"}
 
 
 def test_the_table_has_exactly_the_dispatchers_ops():

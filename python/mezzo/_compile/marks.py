@@ -30,6 +30,13 @@ def constant(function: F) -> F:
     return function
 
 
+@constant
+@starts_no_graph
+def is_exporting() -> bool:
+    """Traced by the Dynamo of torch 2.11, torch's own says True under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 class Enterable:
     """A context manager that a graph can enter, also if it was made outside."""
 
