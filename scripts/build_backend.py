@@ -12,6 +12,7 @@ import shutil
 import site
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import pybind11
@@ -22,16 +23,23 @@ import toolchain
 
 Settings = dict[str, str | list[str]]
 
-OLDEST_TORCH = (2, 13)
+_PROJECT = tomllib.loads(Path(__file__).parents[1].joinpath("pyproject.toml").read_text())
+OLDEST_TORCH = _PROJECT["project"]["optional-dependencies"]["torch"][0].removeprefix("torch>=")
+# Machine code for Ampere, Ada and Hopper. Turing and the later GPUs translate PTX at first use.
+CUDA_ARCHITECTURES = "75-virtual;80-real;89-real;90"
 FOLDER = Path("build/wheel").resolve()
+
+
+def _switch(settings: Settings, name: str, default: bool) -> bool:
+    choice = settings.get(name, "true" if default else "false")
+    if choice not in ("true", "false"):
+        sys.exit(f"error: -C{name} is true or false, but got {choice!r}")
+    return choice == "true"
 
 
 def _bundles(settings: Settings) -> bool:
     """Without build isolation the solver is missing, and the libraries are the user's own."""
-    choice = settings.get("bundle", "true" if importlib.util.find_spec("rattler") else "false")
-    if choice not in ("true", "false"):
-        sys.exit(f"error: -Cbundle is true or false, but got {choice!r}")
-    return choice == "true"
+    return _switch(settings, "bundle", importlib.util.find_spec("rattler") is not None)
 
 
 def _asked_torch(settings: Settings) -> str:
@@ -40,8 +48,8 @@ def _asked_torch(settings: Settings) -> str:
         return choice
     if not isinstance(choice, str) or not re.fullmatch(r"\d+\.\d+", choice):
         sys.exit(f"error: -Ctorch is installed, none or a version such as 2.13, but got {choice!r}")
-    if _numbers(choice) < OLDEST_TORCH:
-        sys.exit(f"error: mezzo needs torch 2.13 or later, but got -Ctorch={choice}")
+    if _numbers(choice) < _numbers(OLDEST_TORCH):
+        sys.exit(f"error: mezzo needs torch {OLDEST_TORCH} or later, but got -Ctorch={choice}")
     return choice
 
 
@@ -61,14 +69,15 @@ def _find_torch(settings: Settings) -> tuple[str, Path] | None:
     version = ".".join(found.version.split(".")[:2]) if found else None
     if asked not in ("installed", version):
         sys.exit(f"error: -Ctorch={asked} needs that torch: pip install 'torch=={asked}.*'")
-    if found is None or version is None or _numbers(version) < OLDEST_TORCH:
-        print("There is no torch 2.13 or later, so this build leaves out training.", flush=True)
+    if found is None or version is None or _numbers(version) < _numbers(OLDEST_TORCH):
+        print(f"Without torch {OLDEST_TORCH} or later, this build leaves out training.", flush=True)
         return None
     return version, Path(str(found.locate_file("torch")))
 
 
 def _for_base(settings: Settings | None) -> Settings:
-    return {key: value for key, value in (settings or {}).items() if key not in ("bundle", "torch")}
+    own = ("bundle", "onnx", "torch")
+    return {key: value for key, value in (settings or {}).items() if key not in own}
 
 
 def _defining(**definitions: str | Path) -> Settings:
@@ -95,19 +104,24 @@ def build_wheel(
     settings = config_settings or {}
     version, torch = _find_torch(settings) or (None, None)
     own = _defining(MEZZO_TORCH="ON" if torch else "OFF", MEZZO_TORCH_PACKAGE=torch or "")
+    with_onnx = _switch(settings, "onnx", True)
+    if not with_onnx:
+        own |= _defining(MEZZO_ONNX="OFF")
     if not _bundles(settings):
         return base.build_wheel(wheel_directory, own | _for_base(settings), metadata_directory)
-    prefix = toolchain.fetch(FOLDER / "toolchain")
+    prefix = toolchain.fetch(FOLDER / "toolchain", with_onnx)
     # What CMake remembers of an earlier build may be another torch's.
     shutil.rmtree(FOLDER / "objects", ignore_errors=True)
     # pip builds each time in another folder. This lets them share compiled objects.
     os.environ.setdefault("CCACHE_BASEDIR", str(Path.cwd()))
     os.environ.setdefault("CCACHE_SLOPPINESS", "pch_defines,time_macros")
+    os.environ.setdefault("CUDAARCHS", CUDA_ARCHITECTURES)
     own |= {"build-dir": str(FOLDER / "objects")} | _defining(
         CMAKE_CXX_COMPILER=prefix / "bin/g++",
         CMAKE_CXX_COMPILER_LAUNCHER=prefix / "bin/ccache",
+        CMAKE_CUDA_COMPILER_LAUNCHER=prefix / "bin/ccache",
         CMAKE_PREFIX_PATH=prefix,
-        MEZZO_ONNX="ON",
+        MEZZO_ONNX="ON" if with_onnx else "OFF",
         pybind11_DIR=pybind11.get_cmake_dir(),
     )
     with tempfile.TemporaryDirectory() as folder:

@@ -11,33 +11,33 @@ from pathlib import Path
 import create_env
 
 # Their versions are those of environment.yml.
-_NAMES = {
-    "ccache",
+_NAMES = {"ccache", "gxx", "libhwy", "tomlplusplus"}
+_ONNX_NAMES = {
     "cli11",
-    "gxx",
     "libboost-headers",
-    "libhwy",
     "libonnx",
     "libzip",
     "mimalloc",
     "nlohmann_json",
     "onednn",
     "onnxruntime-cpp",
-    "tomlplusplus",
 }
-_OTHERS = ["_openmp_mutex * *_gnu", "onednn * omp_*", "patchelf", "sysroot_linux-64 2.34.*"]
+_OTHERS = ["_openmp_mutex * *_gnu", "patchelf", "sysroot_linux-64 2.34.*"]
+_ONNX_OTHERS = ["onednn * omp_*"]
 
 
-def fetch(prefix: Path) -> Path:
+def fetch(prefix: Path, with_onnx: bool = True) -> Path:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         sys.exit(
             "error: mezzo fetches its libraries for Linux on x86-64 only. Install those of "
             "environment.yml, and build with -Cbundle=false"
         )
     wanted = create_env.read(Path(__file__).parents[1] / "environment.yml")
-    specs = [s for s in wanted["dependencies"] if isinstance(s, str) and s.split()[0] in _NAMES]
+    names = _NAMES | _ONNX_NAMES if with_onnx else _NAMES
+    others = _OTHERS + _ONNX_OTHERS if with_onnx else _OTHERS
+    specs = [s for s in wanted["dependencies"] if isinstance(s, str) and s.split()[0] in names]
     try:
-        asyncio.run(create_env.install(wanted["channels"], specs + _OTHERS, prefix))
+        asyncio.run(create_env.install(wanted["channels"], specs + others, prefix))
     except Exception as error:  # The solver's errors have no base class of their own.
         sys.exit(
             f"error: mezzo could not fetch its compiler and libraries ({error}). The build needs "

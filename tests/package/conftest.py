@@ -1,12 +1,13 @@
 import functools
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
-from venvs import Venv, clone
+from venvs import Venv, clone, from_conda_forge, run
 
-TORCH = {"2.13": ["torch==2.13.*"], "newest": ["torch"], "none": []}
+TORCH = {"2.11": ["torch==2.11.0"], "2.13": ["torch==2.13.*"], "newest": ["torch"], "none": []}
 
 
 def pytest_addoption(parser):
@@ -22,7 +23,11 @@ def venv_with(request, tmp_path_factory):
     @functools.cache
     def venv(torch):
         demo = ["matplotlib", "tqdm"] if TORCH[torch] else []
-        return Venv(folder / f"torch-{torch}", "onnx", "onnxruntime", *TORCH[torch], *demo)
+        python = sys.executable
+        if torch == "2.11":  # It is also the machine that the GPU kit is built for.
+            python = from_conda_forge("python 3.12.*", folder / "python-3.12") / "bin/python"
+        packages = ("onnx", "onnxruntime", *TORCH[torch], *demo)
+        return Venv(folder / f"torch-{torch}", *packages, python=python)
 
     yield venv
     if not kept:
@@ -30,13 +35,30 @@ def venv_with(request, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def wheel_for(venv_with, tmp_path_factory):
+def kit_source(tmp_path_factory):
+    """A clone in which `make gpu-kit` has run."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    source = clone(tmp_path_factory.mktemp("kit") / "source")
+    run("make", "gpu-kit", cwd=source)
+    yield source
+    shutil.rmtree(source)
+
+
+@pytest.fixture(scope="session")
+def wheel_for(request, venv_with, tmp_path_factory):
     @functools.cache
     def wheel(torch):
         folder = tmp_path_factory.mktemp("wheel")
-        source = clone(folder / "source")
-        venv_with(torch).pip("wheel", "--no-deps", "--wheel-dir", folder, source)
-        shutil.rmtree(source)  # With the compiler and the libraries that the build fetched.
+        arguments = ("wheel", "--no-deps", "--wheel-dir", folder)
+        if torch == "2.11" and shutil.which("nvcc"):
+            # With the kit's torch, so that the compiler's cache serves both.
+            source = request.getfixturevalue("kit_source")
+            run(source / "build/gpu-kit-tools/python/bin/python", "-m", "pip", *arguments, source)
+        else:
+            source = clone(folder / "source")
+            venv_with(torch).pip(*arguments, source)
+            shutil.rmtree(source)  # With the compiler and the libraries that the build fetched.
         (path,) = folder.glob("*.whl")
         return path
 

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch import distributed
 
@@ -59,11 +60,15 @@ def serve(cases, **group):
         outcome = "ok"
         try:
             case()
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             outcome = traceback.format_exc()
         with (folder() / f"{distributed.get_rank()}.outcomes").open("a") as file:
             print(json.dumps([name, outcome]), file=file)
         distributed.barrier()
+
+
+def device():
+    return "cuda" if distributed.get_backend() == "nccl" else "cpu"
 
 
 def folder():

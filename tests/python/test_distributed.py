@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mezzo
 import ranks
 from mezzo._extension import native
-from toys import FIXTURES, Weight, assert_identical, backward, mlp, prepared, relative_error, step
+from toys import FIXTURES, Weight, assert_identical, backward, mlp, prepared, step
 from toys_on_ranks import (
     ADAM,
     NADAM,
@@ -29,27 +29,12 @@ from toys_on_ranks import (
     Net,
     batch,
     build,
+    checkpoint,
+    follows_one_process,
     local_loss,
     masters,
-    reference,
     train,
 )
-
-
-def follows_one_process(kind, make=SGD, **settings):
-    model, optimizer = build(kind, make, **settings)
-    level = settings.get("opt_level", "O2")
-    if level != "O3":
-        assert_identical(masters(model), Net().state_dict())
-    losses, norms = train(model, optimizer, range(STEPS))
-    ranks.require_same_everywhere([masters(model), dataclasses.astuple(mezzo.stats(optimizer))])
-    assert mezzo.stats(optimizer).loss_scale == 1024  # Halved once, and doubled once.
-    weights, expected_losses, expected_norms = reference(make)
-    rounding = 1e-5 if level == "O0" else 0.004 if settings.get("dtype") == "fp16" else 0.03
-    assert losses == pytest.approx(expected_losses, rel=rounding)
-    assert norms == pytest.approx(expected_norms, rel=rounding)
-    flat = (torch.cat([v.flatten() for v in each.values()]) for each in (masters(model), weights))
-    assert relative_error(*flat) < rounding
 
 
 def as_on_a_gpu(case, *args, **settings):
@@ -227,10 +212,6 @@ def zero_resumes_bit_for_bit():
     other_optimizer.load_state_dict(stored[0][1])
     assert train(other, other_optimizer, [4, 5]) == train(model, optimizer, [4, 5])
     assert_identical(masters(other), masters(model))
-
-
-def checkpoint(model, optimizer):
-    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
 
 
 def saves(kind, dtype):
