@@ -21,7 +21,11 @@ def time_phases(trainee):
     trainee.backward(loss)
     after_backward = time.perf_counter()
     trainee.update()
-    return after_forward - start, after_backward - after_forward, time.perf_counter() - after_backward
+    return (
+        after_forward - start,
+        after_backward - after_forward,
+        time.perf_counter() - after_backward,
+    )
 
 
 def count_launches(trainee, simulator):
@@ -63,7 +67,9 @@ def main():
     warnings.filterwarnings("ignore", "PyTorch has no fast")
     torch.set_num_threads(1)
     device = "cpu" if arguments.device == "cpu" else "cuda"
-    print(f"{machine.describe()}; on {'the CPU' if device == 'cpu' else torch.cuda.get_device_name()}")
+    print(
+        f"{machine.describe()}; on {'the CPU' if device == 'cpu' else torch.cuda.get_device_name()}"
+    )
     print("Milliseconds in bf16, with the ratio to autocast's in brackets.\n")
     print(f"| model | under | {' | '.join(PHASES)} | launches, 1 / 4 micro-batches |")
     print("|---" * 6 + "|")

@@ -108,7 +108,8 @@ class OtherJobs {
                        .values = floats(source),
                        .direction = MasterCopy::write,
                        .noise_key = static_cast<std::uint32_t>(turn)});
-    backups_.push_back({{array(source), array(saved), size / 2, std::size_t{2} << (turn % 3), passes}});
+    backups_.push_back(
+        {{array(source), array(saved), size / 2, std::size_t{2} << (turn % 3), passes}});
     rollbacks_.push_back({.pair = {array(buffer), array(original), size, sizeof(float), passes},
                           .exponent = 0x7F80'0000,
                           .statistic = turn % 4 < 2,

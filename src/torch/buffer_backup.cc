@@ -108,13 +108,15 @@ void BufferBackup::show(std::span<const Buffer> buffers) {
     const at::Tensor& tensor = buffer.tensor;
     Entry& entry = entries_[{buffer.module, buffer.name}];
     const bool is_first = !std::exchange(entry.shown, true);
-    entry.written |= !is_first && (!entry.buffer.is_same(tensor) || entry.version != tensor._version());
+    entry.written |=
+        !is_first && (!entry.buffer.is_same(tensor) || entry.version != tensor._version());
     entry.buffer = tensor;
     entry.version = tensor._version();
     entry.statistic = is_statistic(buffer.name);
     const bool captures = capturing && tensor.is_cuda();
     const bool is_due = entry.written && (!captures || entry.copy.defined());
-    if (!(is_first || captures) || !(entry.statistic || tensor.numel() <= kAlwaysCopied || is_due)) {
+    if (!(is_first || captures) ||
+        !(entry.statistic || tensor.numel() <= kAlwaysCopied || is_due)) {
       continue;
     }
     entry.make_room(captures);

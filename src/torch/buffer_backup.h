@@ -28,8 +28,8 @@ class BufferBackup {
   // a copy of the first one that it is shown under a name in a module.
   void show(std::span<const Buffer> buffers);
 
-  // Ends a step without waiting for the device. `kernels::Rollback` says what is put back. If `clip`
-  // is defined, it tells whether the step was skipped, as in `kernels::Update`.
+  // Ends a step without waiting for the device. `kernels::Rollback` says what is put back. If
+  // `clip` is defined, it tells whether the step was skipped, as in `kernels::Update`.
   void conclude(bool skipped, const at::Tensor& clip);
 
   // Puts nothing back at the coming step, as after a checkpoint was loaded.

@@ -159,7 +159,8 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   const bool on_cpu = call.device() == at::kCPU;
   const at::ScalarType type = scalar_type(dtype);
   // A GPU's norms have kernels for weights in the data's type, unless they keep statistics.
-  const bool stays_narrow = !on_cpu && tensor.scalar_type() == type && !call.facts().keeps_statistics;
+  const bool stays_narrow =
+      !on_cpu && tensor.scalar_type() == type && !call.facts().keeps_statistics;
   if (role == Role::parameter && !stays_narrow) return widen(tensor);
   if (tensor.scalar_type() == type) return tensor;
   if (role == Role::mask && on_cpu) return widen(tensor);
@@ -182,7 +183,8 @@ void cast_arguments(Call& call, at::ScalarType type, bool tensors = true) {
     if (role == Role::fill) saturate_number(call.arguments()[i], dtype);
     if (!tensors || role == Role::other || role == Role::written || role == Role::statistic)
       continue;
-    if (call.facts().multiplies && call.device() == at::kCUDA) operands.add_if_flat(call.arguments()[i]);
+    if (call.facts().multiplies && call.device() == at::kCUDA)
+      operands.add_if_flat(call.arguments()[i]);
     map_tensors(call.arguments()[i], [&](const at::Tensor& tensor) {
       return is_castable(tensor, call) ? cast_tensor(tensor, role, dtype, call, operands) : tensor;
     });

@@ -56,8 +56,7 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   }
   const auto [values, multiplier] = parameter.gradient();
   const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
-  update.gradient = {.values = const_span(gradient),
-                     .multiplier = multiplier * verdict_.clip};
+  update.gradient = {.values = const_span(gradient), .multiplier = multiplier * verdict_.clip};
   if (verdict_.late) update.clip = verdict_.late->clip().const_data_ptr<float>();
   update.weights = parameter.master().for_kernels();
   updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});

@@ -53,7 +53,9 @@ double LateVerdict::await() {
   return sum;
 }
 
-bool judges_late(at::Device device) { return device.is_cpu() ? forced().load() : has_kernels(device); }
+bool judges_late(at::Device device) {
+  return device.is_cpu() ? forced().load() : has_kernels(device);
+}
 
 void force_late_verdicts(bool force) { forced() = force; }
 

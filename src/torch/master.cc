@@ -134,10 +134,11 @@ at::Tensor Master::read(at::Tensor destination, MasterCopies& copies) const {
   const kernels::Span visible = {.data = weight_.data_ptr(),
                                  .size = static_cast<size_t>(weight_.numel()),
                                  .dtype = dtype_of(weight_)};
-  copies.add(weight_.device(),
-             {.weights = {.visible = visible, .master = extra.defined() ? extra.data_ptr() : nullptr},
-              .values = static_cast<float*>(mutable_span(destination).data)},
-             {extra, destination});
+  copies.add(
+      weight_.device(),
+      {.weights = {.visible = visible, .master = extra.defined() ? extra.data_ptr() : nullptr},
+       .values = static_cast<float*>(mutable_span(destination).data)},
+      {extra, destination});
   return destination;
 }
 

@@ -102,15 +102,15 @@ struct WidenedNorm : Function<WidenedNorm> {
                                  at::TensorList saved, size_t count) {
     const auto& [recipe, backward, has_weight, has_bias] = saved_notes<Notes>(context);
     const variable_list statistics = c10::fmap(saved.slice(count), widen);
-    const auto [input, weight, bias] =
-        backward({.gradient = widen(gradient),
-                  .input = widen(saved[0]),
-                  .weight = has_weight ? widen(saved[1]) : at::Tensor(),
-                  .bias = has_bias ? widen(saved[count - 1]) : at::Tensor(),
-                  .statistics = statistics,
-                  .arguments = &recipe.arguments(),
-                  .wanted = {context->needs_input_grad(0), has_weight && context->needs_input_grad(1),
-                             has_bias && context->needs_input_grad(count - 1)}});
+    const auto [input, weight, bias] = backward(
+        {.gradient = widen(gradient),
+         .input = widen(saved[0]),
+         .weight = has_weight ? widen(saved[1]) : at::Tensor(),
+         .bias = has_bias ? widen(saved[count - 1]) : at::Tensor(),
+         .statistics = statistics,
+         .arguments = &recipe.arguments(),
+         .wanted = {context->needs_input_grad(0), has_weight && context->needs_input_grad(1),
+                    has_bias && context->needs_input_grad(count - 1)}});
     variable_list results = {input};
     if (has_weight) results.push_back(weight);
     if (has_bias) results.push_back(bias);

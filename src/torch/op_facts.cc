@@ -45,8 +45,8 @@ const Names kTorchLibraries = {"c10d",
                                "_test"};
 
 const Names kProductFamilies = {"matmul", "conv", "attention", "rnn"};
-const Names kFp32InsideFamilies = {"softmax", "layer_norm", "rms_norm", "batch_norm", "group_norm",
-                                   "instance_norm"};
+const Names kFp32InsideFamilies = {"softmax",    "layer_norm", "rms_norm",
+                                   "batch_norm", "group_norm", "instance_norm"};
 
 // Exceptions to the rule that ops tagged as pointwise, and only they, promote their inputs.
 const Names kPointwiseOfOneType = {"aten::lerp", "aten::heaviside", "aten::masked_fill",

@@ -127,8 +127,8 @@ void OperandCasts::queue(const at::Tensor& from, const at::Tensor& to) {
 at::Tensor OperandCasts::add(const at::Tensor& tensor) {
   if (!fits_conversion(tensor)) return tensor.to(type_);
   const bool shares = is_16_bit(type_) && autograd_records() && !tensor.is_inference();
-  at::Tensor copy =
-      shares ? SharedCopies::of_this_thread().destination(tensor, type_) : empty_copy(tensor, type_);
+  at::Tensor copy = shares ? SharedCopies::of_this_thread().destination(tensor, type_)
+                           : empty_copy(tensor, type_);
   queue(tensor, copy);
   record_copy(tensor, copy);
   return copy;
@@ -146,8 +146,9 @@ void OperandCasts::add_if_flat(c10::IValue& argument) {
   });
   // The gaps are part of it, since cuDNN reads biases there. A far larger block is someone else's.
   if (!is_flat || first.storage().nbytes() > 2 * used) return;
-  const at::Tensor block = at::empty(
-      static_cast<int64_t>(first.storage().nbytes()) / first.element_size(), first.options().dtype(type_));
+  const at::Tensor block =
+      at::empty(static_cast<int64_t>(first.storage().nbytes()) / first.element_size(),
+                first.options().dtype(type_));
   queue(placed_in(first.storage(), first.scalar_type(), block, 0), block);
   map_tensors(argument, [&](const at::Tensor& tensor) {
     at::Tensor copy = placed_in(block.storage(), type_, tensor, tensor.storage_offset());

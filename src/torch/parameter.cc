@@ -64,7 +64,8 @@ at::Tensor multiplied_in_fp32(const Gradient& gradient, Unscalings& queue) {
 }  // namespace
 
 struct Parameter::Queues {
-  // Calls `prepare` with each parameter and the queues, and returns the results once these have run.
+  // Calls `prepare` with each parameter and the queues, and returns the results once these have
+  // run.
   template <class Prepare>
   static std::vector<at::Tensor> map(const Parameters& parameters, const Prepare& prepare) {
     const at::NoGradGuard no_grad;

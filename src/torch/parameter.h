@@ -137,12 +137,12 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::string name_;
   std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
-  at::Tensor carry_;     // See Note [Summing gradients in 16 bits].
-  at::Tensor stand_in_;  // Keeps its identity, because optimizers key their state by it.
+  at::Tensor carry_;         // See Note [Summing gradients in 16 bits].
+  at::Tensor stand_in_;      // Keeps its identity, because optimizers key their state by it.
   at::Tensor not_a_number_;  // The stand-in's values between steps.
-  Seen source_;          // The stand-in's gradient counts only while `.grad` is still this.
-  Seen settled_;         // The `.grad` at the end of the last step.
-  Seen awaited_;         // The `.grad` at the start of the last scaled pass.
+  Seen source_;              // The stand-in's gradient counts only while `.grad` is still this.
+  Seen settled_;             // The `.grad` at the end of the last step.
+  Seen awaited_;             // The `.grad` at the start of the last scaled pass.
   std::atomic<std::uint64_t> arrivals_ = 0;
   bool reduced_ = false;
   bool replayed_ = false;  // See Note [Passes in a CUDA graph].

@@ -281,7 +281,8 @@ Verdict StepControl::judge(size_t member, const Measure& measure, bool may_be_la
 
 void StepControl::prepare_for_graphs() {
   const std::scoped_lock lock(awaiting_);
-  if (!replay_scale_.defined()) replay_scale_ = at::empty({}, at::dtype(at::kFloat).pinned_memory(true));
+  if (!replay_scale_.defined())
+    replay_scale_ = at::empty({}, at::dtype(at::kFloat).pinned_memory(true));
 }
 
 at::Tensor StepControl::scale_in_graph(const at::Tensor& loss) {

@@ -24,15 +24,15 @@ Trial::Outcome run_on_gpu(const Trial& trial, cudaStream_t stream) {
   const size_t bytes = outcome.memory.size();
   const auto memory = allocate<std::byte>(bytes);
   copy(memory.get(), outcome.memory.data(), bytes, stream);
-  outcome.sum_of_squares = trial.run_in(
-      memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
-                     .run = [=](const Jobs& jobs) { launch(jobs, stream); }});
+  outcome.sum_of_squares =
+      trial.run_in(memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
+                                  .run = [=](const Jobs& jobs) { launch(jobs, stream); }});
   copy(outcome.memory.data(), memory.get(), bytes, stream);
   return outcome;
 }
 
 // Of more blocks than one block has threads.
-constexpr size_t kLong = (300 * kBlockSize<ScaledGradient>) + 3;
+constexpr size_t kLong = (300 * kBlockSize<ScaledGradient>)+3;
 
 double scan_ending_in(float others, float last, cudaStream_t stream) {
   std::vector<float> values(kLong, others);

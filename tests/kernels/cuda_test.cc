@@ -22,7 +22,7 @@ TEST(Batches, TheirBlocksCoverEachElementOnceAndInOrder) {
   std::vector<ScaledGradient> gradients;
   std::vector<size_t> sizes;
   for (int i = 0; i < 3000; ++i) {
-    const size_t size = (random() % 4 * kBlockSize<ScaledGradient>) + (random() % 3);
+    const size_t size = (random() % 4 * kBlockSize<ScaledGradient>)+(random() % 3);
     gradients.push_back(of_size(size));
     if (size > 0) sizes.push_back(size);
   }

@@ -84,7 +84,11 @@ TEST_P(Gradients, ASumWithACarryIsTheExactSumRoundedOnce) {
     Halves sum(ones.size());
     Halves carry(ones.size(), encode(0x1p-20F, Dtype::bf16));
     for (int count = 1; count <= 10'000; ++count) {
-      accumulate_gradient({.sum = writing(sum, dtype), .carry = carry.data(), .addend = ones.data(), .has_carry = count > 1}, {});
+      accumulate_gradient({.sum = writing(sum, dtype),
+                           .carry = carry.data(),
+                           .addend = ones.data(),
+                           .has_carry = count > 1},
+                          {});
       ASSERT_EQ(sum, Halves(ones.size(), encode(count, dtype))) << count;
     }
   }
@@ -94,7 +98,8 @@ TEST_P(Gradients, ASumThatWasZeroedFromOutsideDropsItsCarry) {
   Halves sum = {0};
   Halves carry = {encode(3, Dtype::bf16)};
   const Halves one = {encode(1, Dtype::bf16)};
-  accumulate_gradient({.sum = writing(sum, Dtype::bf16), .carry = carry.data(), .addend = one.data()}, {});
+  accumulate_gradient(
+      {.sum = writing(sum, Dtype::bf16), .carry = carry.data(), .addend = one.data()}, {});
   EXPECT_EQ(sum, one);
 }
 

@@ -22,7 +22,8 @@ TEST_P(Masters, EveryFloatComesBackFromABf16WeightAndItsRemainder) {
   Halves remainders(values.size());
   const Weights weights = {.visible = writing(visible, Dtype::bf16), .master = remainders.data()};
   std::vector<float> back(values.size());
-  copy_master({.weights = weights, .values = values.data(), .direction = MasterCopy::write}, real_threads(2));
+  copy_master({.weights = weights, .values = values.data(), .direction = MasterCopy::write},
+              real_threads(2));
   copy_master({.weights = weights, .values = back.data()}, real_threads(2));
   for (size_t i = 0; i < values.size(); ++i) {
     if (std::isnan(values[i])) {
@@ -43,7 +44,9 @@ TEST_P(Masters, AnyFiniteBf16WeightWinsOverAStaleRemainder) {
   for (const int remainder : {-32768, -1, 1, 32767}) {
     std::vector<std::int16_t> remainders(visible.size(), static_cast<std::int16_t>(remainder));
     std::vector<float> masters(visible.size());
-    copy_master({.weights = {.visible = writing(visible, Dtype::bf16), .master = remainders.data()}, .values = masters.data()}, {});
+    copy_master({.weights = {.visible = writing(visible, Dtype::bf16), .master = remainders.data()},
+                 .values = masters.data()},
+                {});
     for (const unsigned bits : visible) {
       const unsigned size = bits & 0x7FFFU;
       if (size >= infinity_bits(Dtype::bf16)) continue;
@@ -57,14 +60,20 @@ TEST_P(Masters, AnFp16MasterCountsOnlyWhereItStillRoundsToTheWeight) {
   Halves visible = {encode(1, Dtype::fp16), encode(2, Dtype::fp16), 0};
   std::vector<float> masters = {1.0001F, 1.0001F, kNan};
   std::vector<float> values(3);
-  copy_master({.weights = {.visible = writing(visible, Dtype::fp16), .master = masters.data()}, .values = values.data()}, {});
+  copy_master({.weights = {.visible = writing(visible, Dtype::fp16), .master = masters.data()},
+               .values = values.data()},
+              {});
   EXPECT_EQ(values, (std::vector<float>{1.0001F, 2, 0}));
 }
 
 Halves dithered(float value, Dtype dtype, std::uint32_t key, size_t threads = 1) {
   std::vector<float> values(200'001, value);
   Halves result(values.size());
-  copy_master({.weights = {.visible = writing(result, dtype)}, .values = values.data(), .direction = MasterCopy::write, .noise_key = key}, real_threads(threads));
+  copy_master({.weights = {.visible = writing(result, dtype)},
+               .values = values.data(),
+               .direction = MasterCopy::write,
+               .noise_key = key},
+              real_threads(threads));
   return result;
 }
 

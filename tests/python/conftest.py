@@ -12,7 +12,9 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--device", choices=["cpu", "cuda"], help="run only the tests that take a device, on this one"
+        "--device",
+        choices=["cpu", "cuda"],
+        help="run only the tests that take a device, on this one",
     )
 
 
@@ -64,7 +66,10 @@ def device(request, _strict_simulator):
         yield "cpu"
         return
     cudnn = torch.backends.cudnn
-    with torch.device("cuda"), cudnn.flags(cudnn.is_available(), deterministic=True, allow_tf32=False):
+    with (
+        torch.device("cuda"),
+        cudnn.flags(cudnn.is_available(), deterministic=True, allow_tf32=False),
+    ):
         yield "cuda"
 
 

@@ -21,7 +21,9 @@ def _rms_norm_backward(gradient, x, shape, rstd, weight, wanted):
     scaled = gradient.to(rstd.dtype) * (1 if weight is None else weight)
     of_x = (scaled - normalized * (scaled * normalized).mean(axes, keepdim=True)) * rstd
     of_weight = (gradient * normalized).sum_to_size(shape)
-    return tuple(g.to(x.dtype) if w else None for g, w in zip((of_x, of_weight), wanted, strict=True))
+    return tuple(
+        g.to(x.dtype) if w else None for g, w in zip((of_x, of_weight), wanted, strict=True)
+    )
 
 
 def _with_bias(gates, bias):

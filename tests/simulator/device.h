@@ -2,9 +2,10 @@
 
 // A CUDA device inside a build of torch for the CPU.
 //
-// Its tensors carry CUDA's dispatch keys, so autograd's device thread, its checks of streams, CUDA's
-// autocast lists and mezzo's CUDA branches all run as they do on a GPU. Its memory is the host's,
-// and a launch runs at once, on the CPU's kernel for the op. simulated_cuda.py is the other half.
+// Its tensors carry CUDA's dispatch keys, so autograd's device thread, its checks of streams,
+// CUDA's autocast lists and mezzo's CUDA branches all run as they do on a GPU. Its memory is the
+// host's, and a launch runs at once, on the CPU's kernel for the op. simulated_cuda.py is the other
+// half.
 
 #include <functional>
 #include <string>

@@ -25,8 +25,8 @@ const Names kNoLaunch = {"empty", "empty_strided", "_efficientzerotensor", "_loc
 // These only change or compare the places of tensors, whatever their device.
 const Names kOnMetadata = {"resize_", "set_", "is_set_to"};
 // The host needs the result, or its size.
-const Names kWaiting = {"_local_scalar_dense", "equal",    "nonzero", "masked_select",
-                        "_unique",             "_unique2", "bincount"};
+const Names kWaiting = {
+    "_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique", "_unique2", "bincount"};
 const Names kIndexing = {"index", "_index_put_impl_"};
 // The CPU's kernels take fp32 weights beside 16-bit data, and CUDA's do not.
 const Names kNormsOfOneType = {"native_layer_norm", "native_layer_norm_backward",
@@ -95,8 +95,8 @@ std::vector<at::Tensor> tensors_in(std::span<const c10::IValue> values) {
 }
 
 void run_on_cpu(const c10::OperatorHandle& op, c10::Stack& stack) {
-  const c10::impl::ExcludeDispatchKeyGuard plain(c10::autocast_dispatch_keyset |
-                                                 c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const c10::impl::ExcludeDispatchKeyGuard plain(
+      c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 }
 
@@ -107,7 +107,8 @@ class Kernel final : public c10::OperatorKernel {
     const auto is_view = [](const c10::Argument& result) {
       return result.alias_info() != nullptr && !result.alias_info()->isWrite();
     };
-    on_metadata_ = contains(kOnMetadata, name_) || std::ranges::any_of(op.schema().returns(), is_view);
+    on_metadata_ =
+        contains(kOnMetadata, name_) || std::ranges::any_of(op.schema().returns(), is_view);
   }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, c10::Stack* stack) {

@@ -19,9 +19,8 @@ if not LIBRARY.exists():
     raise ImportError(f"{LIBRARY} is missing; build it with `cmake --build --preset release`")
 ctypes.CDLL(str(LIBRARY), ctypes.RTLD_GLOBAL)
 
-import torch  # noqa: E402
-
 import cuda_only_ops  # noqa: E402
+import torch  # noqa: E402
 
 _device = torch.ops.simulator
 _kernels = set(_device.install())
@@ -78,7 +77,9 @@ def refuse_missing_types():
     for kernel in _kernels:
         bare = kernel.removeprefix("_").removesuffix("_ex")
         if "backward" in bare:
-            owner = max((name for name in backward if bare.startswith(f"{name}_")), default="", key=len)
+            owner = max(
+                (name for name in backward if bare.startswith(f"{name}_")), default="", key=len
+            )
             types = backward.get(owner)
         else:
             types = forward.get(bare)
@@ -124,7 +125,12 @@ def _capturing(graph, stream=None):
 
 def _copy_of(storage, device):
     """This build's storages cannot be made on a GPU, but its tensors can."""
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).to(device, copy=True).untyped_storage()
+    return (
+        torch.empty(0, dtype=torch.uint8, device=storage.device)
+        .set_(storage)
+        .to(device, copy=True)
+        .untyped_storage()
+    )
 
 
 def _restore(storage, location):

@@ -48,7 +48,8 @@ inline constexpr std::size_t kMostArgumentBytes = 32764;
 // The driver copies all the arguments, so the jobs that come a few at a time get little room.
 template <class Job>
 inline constexpr std::size_t kArgumentBytes =
-    std::is_same_v<Job, Conversion> || std::is_same_v<Job, Accumulation> || std::is_same_v<Job, Clip>
+    std::is_same_v<Job, Conversion> || std::is_same_v<Job, Accumulation> ||
+            std::is_same_v<Job, Clip>
         ? 256
         : kMostArgumentBytes - 32;
 
@@ -63,7 +64,8 @@ struct Share {
 
 template <class Job>
 struct Batch {
-  static constexpr std::size_t kCapacity = kArgumentBytes<Job> / (sizeof(Job) + sizeof(std::uint32_t));
+  static constexpr std::size_t kCapacity =
+      kArgumentBytes<Job> / (sizeof(Job) + sizeof(std::uint32_t));
 
   std::array<Job, kCapacity> jobs = {};
   std::array<std::uint32_t, kCapacity + 1> first_blocks = {};

@@ -60,7 +60,9 @@ HWY_INLINE bool is_aligned(const Unscaling& job) {
 HWY_INLINE bool is_aligned(const Accumulation& job) {
   return are_aligned(job.sum.data, job.carry, job.addend);
 }
-HWY_INLINE bool is_aligned(const Conversion& job) { return are_aligned(job.from.data, job.to.data); }
+HWY_INLINE bool is_aligned(const Conversion& job) {
+  return are_aligned(job.from.data, job.to.data);
+}
 HWY_INLINE bool is_aligned(const MasterCopy& job) {
   return are_aligned(job.weights.visible.data, job.weights.master, job.values);
 }
