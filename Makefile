@@ -65,6 +65,8 @@ bench-training: .env/.peers
 	python benchmarks/convergence.py
 	python benchmarks/training_accuracy.py
 	python benchmarks/compiled_step.py
+	cmake --build --preset release --target simulated_cuda
+	python benchmarks/host_time.py
 	python benchmarks/distributed_step.py
 	python benchmarks/trainer_speed.py
 	python benchmarks/trainer_accuracy.py

@@ -1,4 +1,4 @@
-"""GPT-2, a Llama and ResNet-50 at their full depth, with tensors so small that only the host counts."""
+"""GPT-2, a Llama and ResNet-50 at their full depth, and so narrow that only the host counts."""
 
 import contextlib
 

@@ -25,7 +25,8 @@ endfunction()
 mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.cc)
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
-mezzo_add_test(kernels convert_test.cc cuda_test.cc extent_test.cc gemm_test.cc gradients_test.cc
+mezzo_add_test(kernels buffers_test.cc convert_test.cc cuda_test.cc extent_test.cc gemm_test.cc
+  gradients_test.cc
   packed_test.cc pointwise_test.cc reductions_test.cc weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 target_compile_options(test_kernels PRIVATE -ffp-contract=off)

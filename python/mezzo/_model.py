@@ -88,8 +88,8 @@ class ModuleState:
         """`torch.export` reads it before it calls the model, where it gets a proper error."""
         return self.__wrapped__.__code__
 
-    # These two run for each module of a model, and nearly always have nothing to do. The host's time
-    # bounds many steps on a GPU, so they find that out first.
+    # These two run for each module of a model, and nearly always have nothing to do. The host's
+    # time bounds many steps on a GPU, so they find that out first.
 
     @marks.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

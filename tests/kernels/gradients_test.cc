@@ -33,6 +33,19 @@ TEST_P(Gradients, TheScanSumsTheSquaresOfTheTrueGradients) {
   }
 }
 
+TEST(Clipping, BringsTheNormDownToItsLimitAndIsNegativeAfterAnOverflow) {
+  const auto factor_for = [](double sum_of_squares, double max_norm) {
+    float factor = 0;
+    Clip{.sum_of_squares = &sum_of_squares, .max_norm = max_norm, .factor = &factor}.run();
+    return factor;
+  };
+  EXPECT_NEAR(factor_for(16, 1), 0.25, 1e-6);
+  EXPECT_EQ(factor_for(16, 5), 1);
+  EXPECT_EQ(factor_for(0, INFINITY), 1);
+  EXPECT_LT(factor_for(INFINITY, INFINITY), 0);
+  EXPECT_LT(factor_for(NAN, 1), 0);
+}
+
 TEST_P(Gradients, UnscalingRoundsOnceInPlaceAndNeverIntoFp32) {
   std::mt19937 random(1);
   std::normal_distribution<double> normal;

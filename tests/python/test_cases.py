@@ -280,22 +280,25 @@ def test_a_mask_value_past_the_formats_range_masks(hide, value, dtype):
     assert probabilities.tolist() == [[1, 0], [0.5, 0.5]]
 
 
+def rows():
+    return torch.tensor([2, 0, 1])
+
+
 def assign(x, y):
-    x[torch.tensor([2, 0, 1])] = y
+    x[rows()] = y
     return x
 
 
-ROWS = torch.tensor([2, 0, 1])
 TWO_TENSOR_OPS = {
-    "masked_scatter": lambda x, y: x.masked_scatter(ROWS > 0, y),
-    "masked_scatter_": lambda x, y: x.masked_scatter_(ROWS > 0, y),
-    "index_put": lambda x, y: x.index_put((ROWS,), y),
+    "masked_scatter": lambda x, y: x.masked_scatter(rows() > 0, y),
+    "masked_scatter_": lambda x, y: x.masked_scatter_(rows() > 0, y),
+    "index_put": lambda x, y: x.index_put((rows(),), y),
     "x[i] = y": assign,
     "lerp": lambda x, y: x.lerp(y, 0.5),
     "lerp_": lambda x, y: x.lerp_(y, y),
-    "index_add": lambda x, y: x.index_add(0, ROWS, y),
-    "index_copy_": lambda x, y: x.index_copy_(0, ROWS, y),
-    "scatter_add": lambda x, y: x.scatter_add(0, ROWS, y),
+    "index_add": lambda x, y: x.index_add(0, rows(), y),
+    "index_copy_": lambda x, y: x.index_copy_(0, rows(), y),
+    "scatter_add": lambda x, y: x.scatter_add(0, rows(), y),
     "cross": lambda x, y: torch.linalg.cross(x, y),
     "prelu": lambda x, y: F.prelu(-x[None], y),
     "dot": torch.dot,

@@ -138,13 +138,13 @@ def test_a_scope_rule_reaches_a_model_that_was_never_initialized():
     assert seen == [BF16, FP32, BF16]
 
 
-def test_torchs_own_flags_work_inside_a_region(dtype):
+def test_torchs_own_flags_work_inside_a_region(dtype, device):
     x = torch.ones(2, 2)
     with mezzo.autocast(dtype):
         assert torch.is_autocast_enabled()
-        assert torch.is_autocast_enabled("cpu")
-        assert torch.get_autocast_dtype("cpu") == dtype
-        with torch.autocast("cpu", enabled=False):
+        assert torch.is_autocast_enabled(device)
+        assert torch.get_autocast_dtype(device) == dtype
+        with torch.autocast(device, enabled=False):
             assert (x @ x).dtype == FP32
         assert (x @ x).dtype == dtype
 
@@ -164,13 +164,13 @@ def test_a_region_is_a_decorator_and_can_be_entered_again():
     assert both(torch.ones(1, 1)) == both(torch.ones(1, 1)) == (FP16, FP32)
 
 
-def test_each_thread_has_its_own_region():
+def test_each_thread_has_its_own_region(device):
     everyone_is_in = threading.Barrier(4)
     shared = mezzo.autocast("fp16")
     regions = [shared, shared, mezzo.autocast("bf16"), torch.no_grad()]
 
     def work(region):
-        with region:
+        with region, torch.device(device):
             everyone_is_in.wait()
             types = {(torch.ones(2, 2) @ torch.ones(2, 2)).dtype for _ in range(200)}
             everyone_is_in.wait()
@@ -212,6 +212,7 @@ def test_torch_func_and_forward_mode_work_in_a_region(route):
         assert relative_error(actual, expected) < 0.05
 
 
+@pytest.mark.only_on("cpu")
 def test_importing_mezzo_changes_nothing_and_using_it_leaves_torch_autocast_alone():
     run_python("""
         import torch, torch.utils.checkpoint as checkpoint
@@ -237,9 +238,9 @@ def test_importing_mezzo_changes_nothing_and_using_it_leaves_torch_autocast_alon
     """)
 
 
-def test_an_fp32_region_reports_its_type_to_code_that_asks():
+def test_an_fp32_region_reports_its_type_to_code_that_asks(device):
     with mezzo.autocast("bf16"), mezzo.fp32():
-        assert torch.get_autocast_dtype("cpu") == FP32
+        assert torch.get_autocast_dtype(device) == FP32
 
 
 def test_a_model_that_is_compiled_inside_a_region_is_cast(route):

@@ -32,7 +32,7 @@ class Block(nn.Module):
         x = self.inner(x * 1.1).tanh()
         with mezzo.fp32():
             x = self.run(lambda y: y @ self.last, x)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(x.device.type, enabled=False):
             x = x.float() @ self.last.float()
         with mezzo.autocast("fp16"):
             return x @ self.last

@@ -1,5 +1,6 @@
 """DDP, ZeRO and FSDP2 against one process of plain PyTorch. This file is the ranks' script too."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -214,6 +221,21 @@ def zero_resumes_bit_for_bit():
     assert_identical(masters(other), masters(model))
 
 
+def resumes_bit_for_bit_from_rank_0_alone(kind, dtype):
+    model, optimizer = build(kind, ADAM, dtype=dtype)
+    train(model, optimizer, range(4))
+    whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    weights, state = copy.deepcopy(get_state_dict(model, optimizer, options=whole))
+    assert bool(state) == (distributed.get_rank() == 0)
+    other, other_optimizer = build(kind, ADAM, seed=5, dtype=dtype)
+    shared = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(other, weights, options=shared)
+    set_optimizer_state_dict(other, other_optimizer, state, options=shared)
+    assert train(other, other_optimizer, [4, 5]) == train(model, optimizer, [4, 5])
+    assert_identical(masters(other), masters(model))
+    assert mezzo.stats(other_optimizer) == mezzo.stats(optimizer)
+
+
 def saves(kind, dtype):
     model, optimizer = build(kind, ADAM, dtype=dtype)
     train(model, optimizer, range(4))
@@ -282,6 +304,7 @@ FIRST = dict(
         named(follows_one_process, "hybrid", dtype="fp16"),
         named(what_cannot_work_is_refused),
         named(zero_resumes_bit_for_bit),
+        *(named(resumes_bit_for_bit_from_rank_0_alone, *run) for run in RUNS),
         *(named(saves, *run) for run in RUNS),
     ]
 )

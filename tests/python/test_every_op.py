@@ -3,8 +3,10 @@
 import contextlib
 import inspect
 import itertools
+import re
 import warnings
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -13,6 +15,8 @@ import mezzo
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from torch.testing._internal.common_methods_invocations import op_db
+
+pytestmark = pytest.mark.usefixtures("device")
 
 # Banned; results that are uninitialized memory or depend on the storage; backward's own ops; and a
 # draw whose numbers depend on the type.
@@ -75,20 +79,52 @@ def faults_of(op, sample, dtype):
                 yield f"differs by {difference:.3g}"
 
 
-def test_every_op_that_works_in_fp32_works_in_a_region_with_any_mix_of_types(dtype, monkeypatch):
+@pytest.fixture
+def samples(device, monkeypatch):
+    """Yields each op's name, the op, and a few of its samples in fp32."""
     # For each sample, torch searches the stack for a test of its own, which takes minutes in all.
     monkeypatch.setattr(inspect, "stack", list)
-    faults, checked = [], 0
-    for op in op_db:
-        name = f"{op.name}.{op.variant_test_name}"
-        runs_on_the_cpu = torch.float32 in op.supported_dtypes("cpu") and "jiterator" not in name
-        if not runs_on_the_cpu or any(part in name for part in LEFT_OUT):
-            continue
-        checked += 1
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            samples = op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd)
-            for sample in itertools.islice(samples, 0, 12, 3):
-                faults += [f"{name}: {fault}" for fault in faults_of(op, sample, dtype)]
+    warnings.simplefilter("ignore")
+
+    def generate():
+        for op in op_db:
+            name = f"{op.name}.{op.variant_test_name}"
+            runs = all(torch.float32 in op.supported_dtypes(where) for where in ("cpu", device))
+            if runs and "jiterator" not in name and not any(part in name for part in LEFT_OUT):
+                inputs = op.sample_inputs(device, torch.float32, requires_grad=op.supports_autograd)
+                yield from ((name, op, sample) for sample in itertools.islice(inputs, 0, 12, 3))
+
+    return generate()
+
+
+def test_every_op_that_works_in_fp32_works_in_a_region_with_any_mix_of_types(samples, dtype):
+    faults, checked = [], set()
+    for name, op, sample in samples:
+        checked.add(name)
+        faults += [f"{name}: {fault}" for fault in faults_of(op, sample, dtype)]
     assert faults == []
-    assert checked > 600
+    assert len(checked) > 600
+
+
+# CUDA's kernels that add into memory of their inputs' type, most of them with atomics.
+SUMMING = re.compile(
+    r"(index_add|index_reduce|_index_put_impl|put|scatter_add|scatter_reduce)_?"
+    r"|_?upsample_(linear|bilinear|bicubic|trilinear).*_backward"
+    r"|(replication_pad|_adaptive_avg_pool|adaptive_max_pool|fractional_max_pool).d_backward"
+    r"|(avg_pool3d|max_pool3d_with_indices|grid_sampler_.d|_ctc_loss)_backward"
+    r"|_?embedding.*_backward|nll_loss2d_forward|histc"
+)
+
+
+@pytest.mark.only_on("cuda")
+def test_no_16_bit_tensor_reaches_a_kernel_that_sums_in_its_type(samples, simulator):
+    narrow, reached = set(), set()
+    for name, op, sample in samples:
+        with simulator.log() as log, contextlib.suppress(RuntimeError, ValueError):
+            run(op, sample, torch.bfloat16, lambda position: True, mezzo.autocast("bf16"))
+        for launch in (launch for launch in log.launches if SUMMING.fullmatch(launch.name)):
+            reached.add(launch.name)
+            if torch.bfloat16 in launch.types:
+                narrow.add((name, launch.name))
+    assert sorted(narrow) == []
+    assert len(reached) > 20

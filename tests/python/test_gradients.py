@@ -312,12 +312,12 @@ def test_statistics_that_another_models_pass_has_spoilt_are_put_back():
     assert (model.running_mean.item(), model.running_var.item()) == (0, 1)
 
 
-def test_backward_passes_on_several_threads_add_up(dtype):
+def test_backward_passes_on_several_threads_add_up(dtype, device):
     model, optimizer = prepared(mlp(), dtype=dtype, loss_scale=4)
 
     def work(_):
         for _ in range(100):
-            backward(model(torch.ones(2, 8)).sum(), optimizer)
+            backward(model(torch.ones(2, 8, device=device)).sum(), optimizer)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))

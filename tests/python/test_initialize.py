@@ -131,18 +131,18 @@ def test_a_scope_rule_keeps_a_modules_weights_and_ops_in_fp32(tmp_path):
     assert model[0](torch.ones(8)).dtype == model[0].forward(torch.ones(8)).dtype == BF16
 
 
-def test_an_enclosing_autocast_does_not_replace_the_policy_but_an_fp32_region_does():
+def test_an_enclosing_autocast_does_not_replace_the_policy_but_an_fp32_region_does(device):
     model = mezzo.initialize(mlp(), dtype="bf16")
     seen = output_types(model[0])
-    for region in (torch.autocast("cpu", FP16), mezzo.autocast("fp16"), mezzo.fp32()):
+    for region in (torch.autocast(device, FP16), mezzo.autocast("fp16"), mezzo.fp32()):
         with region:
             model(torch.ones(8))
     assert seen == [BF16, BF16, FP32]
 
 
-def test_casts_that_are_turned_off_stay_off_in_submodules():
+def test_casts_that_are_turned_off_stay_off_in_submodules(device):
     def forward(weight, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device, enabled=False):
             return model.inner(x)
 
     model = Weight(torch.ones(1), forward)
@@ -257,9 +257,9 @@ def test_a_change_of_memory_format_keeps_the_masters(dtype):
     assert_identical(run(change=True), run(change=False))
 
 
-def test_a_layer_with_casts_turned_off_takes_fp32_inputs_at_o2_too():
+def test_a_layer_with_casts_turned_off_takes_fp32_inputs_at_o2_too(device):
     def forward(weight, x):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(device, enabled=False):
             return model.inner(x)
 
     model = Weight(torch.ones(1), forward)
@@ -276,9 +276,9 @@ def test_the_hooks_of_the_outermost_module_run_in_the_region():
     assert relative_error(mezzo.initialize(layer)(x), expected) < 0.01
 
 
-def test_at_o0_autocast_is_off():
-    model = Weight(torch.ones(1), lambda weight: torch.is_autocast_enabled("cpu"))
-    with torch.autocast("cpu"):
+def test_at_o0_autocast_is_off(device):
+    model = Weight(torch.ones(1), lambda weight: torch.is_autocast_enabled(device))
+    with torch.autocast(device):
         assert not mezzo.initialize(model, opt_level="O0")()
 
 

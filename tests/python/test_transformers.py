@@ -12,9 +12,13 @@ from toys import backward, prepared, relative_error, true_gradients
 pytestmark = pytest.mark.usefixtures("device")
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-TOKENS = torch.randint(96, (3, 12), generator=torch.Generator().manual_seed(0))
-PADDED = torch.arange(12) < torch.tensor([[12], [7], [3]])
-TEXT = {"input_ids": TOKENS, "labels": TOKENS, "attention_mask": PADDED.long()}
+
+
+def text():
+    tokens = torch.randint(96, (3, 12), generator=torch.Generator().manual_seed(0), device="cpu")
+    padded = torch.arange(12) < torch.tensor([[12], [7], [3]])
+    tokens = tokens.to(padded.device)
+    return {"input_ids": tokens, "labels": tokens, "attention_mask": padded.long()}
 
 
 def llama():
@@ -40,10 +44,10 @@ def test_loss_and_gradients_are_fp32s_with_the_same_dropout(name, opt_level, dty
     )
     model.gradient_checkpointing_enable()
     torch.manual_seed(1)
-    expected = plain(**TEXT)
+    expected = plain(**text())
     expected.loss.backward()
     torch.manual_seed(1)
-    actual = model(**TEXT)
+    actual = model(**text())
     backward(actual.loss, optimizer)
     eps = torch.finfo(dtype).eps
     assert actual.logits.dtype == actual["logits"].dtype == torch.float32
@@ -56,8 +60,9 @@ def test_generate_follows_the_policy_and_keeps_its_cache_in_16_bits():
     plain = llama().eval()
     model = mezzo.initialize(copy.deepcopy(plain), dtype="fp16")
     options = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True}
-    result = model.generate(TOKENS[:1], **options)
-    assert result.sequences.tolist() == plain.generate(TOKENS[:1], **options).sequences.tolist()
+    prompt = text()["input_ids"][:1]
+    result = model.generate(prompt, **options)
+    assert result.sequences.tolist() == plain.generate(prompt, **options).sequences.tolist()
     assert result.past_key_values.layers[0].values.dtype == torch.half
 
 
