@@ -17,7 +17,7 @@ TOOLS = ROOT / "build/gpu-kit-tools"
 # Where the wheel's build leaves its compiler and its objects.
 WHEEL_BUILD = ROOT / "build/wheel"
 MOST_MIB = 55
-COPIED = ("benchmarks", "policies", "tests/fixtures", "tests/python")
+COPIED = ("benchmarks", "docs", "policies", "tests/fixtures", "tests/python")
 # Pure Python that the tests need, and that a machine with pytest may lack.
 TEST_TOOLS = ("execnet", "expecttest", "pytest-xdist")
 

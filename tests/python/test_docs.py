@@ -7,6 +7,7 @@ import pytest
 import mezzo
 from toys import REPOSITORY
 
+GPU_PAGE = REPOSITORY / "docs" / "gpu.md"
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
@@ -14,12 +15,22 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+CPU_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page != GPU_PAGE]
+
+
+@pytest.mark.parametrize("page", CPU_EXAMPLES, ids=lambda page: page.name)
 def test_python_examples_run_and_print_what_they_say(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(blocks(page, "python"))
     exec(code, {})
     assert capsys.readouterr().out.splitlines() == re.findall(r"^# (.*)$", code, re.MULTILINE)
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.only_on("cuda")
+def test_the_example_of_a_cuda_graph_takes_every_step():
+    exec("\n".join(blocks(GPU_PAGE, "python")), names := {})
+    assert [state["step"] for state in names["optimizer"].state.values()] == [12, 12]
 
 
 def test_the_example_policy_loads(tmp_path):
