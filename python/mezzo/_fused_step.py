@@ -19,12 +19,13 @@ def step(state: "OptimizerState", verdict: native.Verdict) -> None:
     if updater is optimizer and not state.shards:
         state.control.fused_step(state.member, verdict, optimizer, is_adam)
         return
-    own = {state.weights[index] for index in state.own_indices()}
+    # In order: to save a whole checkpoint, each rank gathers the moments in that of its own state.
+    own = (state.weights[index] for index in state.own_indices())
+    entries = {weight: _local_parts(updater.state.get(weight, {})) for weight in own}
     groups = [
-        group | {"params": [weight if weight in own else None for weight in group["params"]]}
+        group | {"params": [weight if weight in entries else None for weight in group["params"]]}
         for group in optimizer.param_groups
     ]
-    entries = {weight: _local_parts(updater.state.get(weight, {})) for weight in own}
     local = types.SimpleNamespace(param_groups=groups, state=entries)
     state.control.fused_step(state.member, verdict, local, is_adam)
     for weight, entry in entries.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo import _weights
 from mezzo._extension import native
@@ -63,6 +63,12 @@ def grad(
     scale = stats(optimizer).loss_scale
     if scale == 1 and state_of(optimizer).settings.dtype != "fp16":
         return torch.autograd.grad(outputs, inputs, **kwargs)
+    on_gpu = any(output.is_cuda for output in tree_leaves(outputs))
+    if on_gpu and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "mezzo.grad cannot be captured in a CUDA graph, where its loss scale would stay "
+            "frozen; use bf16, which needs none"
+        )
     with torch.enable_grad():
         scaled = tree_map_only(torch.Tensor, lambda output: widen(output) * scale, outputs)
     gradients = torch.autograd.grad(scaled, inputs, **kwargs)

@@ -6,7 +6,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
-#include <c10/core/InferenceMode.h>
 
 #include <ranges>
 
@@ -46,23 +45,18 @@ std::uint64_t exponent_bits(at::ScalarType type) {
   }
 }
 
-// Whatever modes the caller is in.
-struct Bookkeeping {
-  c10::InferenceMode inference{false};
-  at::NoGradGuard no_grad;
-  NoAutocast no_autocast;
-};
-
 }  // namespace
 
 void BufferBackup::Entry::make_room(bool capturing) {
+  const bool counts = buffer.is_cuda() && is_plain(buffer);
   if (copy.defined() && copy.scalar_type() == buffer.scalar_type() &&
-      copy.device() == buffer.device() && copy.sizes() == buffer.sizes()) {
+      copy.device() == buffer.device() && copy.sizes() == buffer.sizes() &&
+      (passes.defined() || !counts)) {
     return;
   }
   if (capturing) refuse_capture_without_warm_up();
   copy = at::empty_like(buffer);
-  passes = buffer.is_cuda() && is_plain(buffer) ? buffer.new_zeros({}, at::kInt) : at::Tensor();
+  passes = counts ? buffer.new_zeros({}, at::kInt) : at::Tensor();
   captured = false;
 }
 

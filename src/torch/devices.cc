@@ -26,6 +26,7 @@ bool is_in_capture(const auto& stream) {
   if constexpr (requires { stream.is_capturing(); }) {
     return stream.is_capturing();
   } else {
+    const at::DeviceGuard guard(stream.device());  // Or it would make a context on another GPU.
     return kernels::cuda::is_capturing(stream.native_handle());
   }
 }

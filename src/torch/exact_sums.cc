@@ -137,7 +137,16 @@ void run_recurrence_on_gpu(Call& call) {
   const bool on_cudnn = at::globalContext().userEnabledCuDNN() && cuda.compiledWithCuDNN() &&
                         (call.arguments()[0].toTensor().scalar_type() == at::kHalf ||
                          cuda.supportsBFloat16RNNWithCuDNN());
-  on_cudnn ? call.run() : run_recomputed(call);
+  const auto argument = [&](const char* name) {
+    return call.arguments()[call.op().schema().argumentIndexWithName(name).value_or(0)];
+  };
+  if (on_cudnn) {
+    call.run();
+  } else if (argument("train").toBool() && argument("dropout").toDouble() > 0) {
+    run_between_casts(call);  // cuDNN keeps its own random state, so it cannot repeat a mask.
+  } else {
+    run_recomputed(call);
+  }
 }
 
 void run_accumulation(Call& call) {

@@ -5,7 +5,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
-#include <c10/core/InferenceMode.h>
 
 #include "core/formats.h"
 #include "torch/tensors.h"
@@ -62,20 +61,11 @@ at::Tensor dithered(const at::Tensor& values, Dtype dtype, std::uint32_t noise_k
   return values.abs().div(spacing).add(noise).floor().mul(spacing).copysign(values);
 }
 
-// Masters are bookkeeping, whatever modes the caller is in.
-struct Bookkeeping {
-  explicit Bookkeeping(const at::Tensor& weight) : inference(weight.is_inference()) {}
-
-  c10::InferenceMode inference;
-  at::NoGradGuard no_grad;
-  NoAutocast no_autocast;
-};
-
 }  // namespace
 
 void round_at_random(const at::Tensor& values, const at::Tensor& target, std::uint32_t noise_key,
                      MasterCopies& copies) {
-  const Bookkeeping guard(target);
+  const Bookkeeping guard(target.is_inference());
   if (!fits_jobs(target)) {
     target.copy_(dithered(values, dtype_of(target), noise_key));
     return;
@@ -117,12 +107,12 @@ kernels::Weights Master::for_kernels() {
 
 void Master::follow_weight() {
   if (!hidden_.defined() || hidden_.device() == weight_.device()) return;
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   hidden_ = weight_.is_meta() ? at::Tensor() : hidden_.to(weight_.device());
 }
 
 at::Tensor Master::read(at::Tensor destination, MasterCopies& copies) const {
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   if (!is_16_bit(weight_.scalar_type())) return weight_.detach();
   const at::Tensor extra =
       hidden().defined() ? laid_out_like(hidden_, weight_, hidden_type()) : at::Tensor();
@@ -151,7 +141,7 @@ at::Tensor Master::value() const {
 
 at::Tensor Master::shared_value(MasterCopies& copies) {
   if (!wants_hidden() || weight_.scalar_type() != at::kHalf) return read({}, copies);
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   make_hidden();
   return read(hidden_, copies);
 }
@@ -168,12 +158,12 @@ void Master::write(const at::Tensor& values, MasterCopies& copies) {
 }
 
 void Master::update(const at::Tensor& values, std::uint32_t noise_key, MasterCopies& copies) {
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   wants_hidden() ? write(values, copies) : round_at_random(values, weight_, noise_key, copies);
 }
 
 void Master::load(const at::Tensor& values) {
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   const bool trained = weight_.requires_grad() || hidden().defined();
   if (wants_hidden() && trained && values.scalar_type() != weight_.scalar_type()) {
     MasterCopies copies;
@@ -191,7 +181,7 @@ void Master::load(const at::Tensor& values) {
 }
 
 void Master::restore_hidden(const at::Tensor& hidden) {
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   if (!wants_hidden() || hidden.scalar_type() != hidden_type()) return;
   hidden_ = at::empty_like(weight_, hidden_type()).copy_(hidden);
   awaits_weights_ = true;
@@ -199,7 +189,7 @@ void Master::restore_hidden(const at::Tensor& hidden) {
 
 void Master::convert(at::ScalarType type) {
   if (weight_.scalar_type() == type) return;
-  const Bookkeeping guard(weight_);
+  const Bookkeeping guard(weight_.is_inference());
   const at::Tensor values = weight_.is_meta() ? at::Tensor() : value();
   const at::Tensor gradient = std::exchange(weight_.mutable_grad(), {});
   weight_.set_data(at::empty_like(weight_, type));

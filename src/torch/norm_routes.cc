@@ -118,18 +118,16 @@ struct WidenedNorm : Function<WidenedNorm> {
   }
 };
 
-// A GPU's own 16-bit kernels sum in fp32.
+// A GPU's own 16-bit kernels for layer and RMS norms keep their sums and statistics in fp32.
 bool fits_own_kernel(const variable_list& inputs) {
   return inputs[0].is_cuda() && std::ranges::all_of(inputs, [&](const at::Tensor& tensor) {
            return tensor.scalar_type() == inputs[0].scalar_type();
          });
 }
 
-void run_norm(Call& call, Backward backward) {
+void run_widened(Call& call, Backward backward) {
   const variable_list inputs = tensors_of(call);
-  if (fits_own_kernel(inputs)) {
-    call.run();
-  } else if (std::ranges::none_of(inputs, records_gradient)) {
+  if (std::ranges::none_of(inputs, records_gradient)) {
     run_between_casts(call);
   } else {
     run_with_functions(call, [&](auto /*arguments*/) {
@@ -138,11 +136,16 @@ void run_norm(Call& call, Backward backward) {
   }
 }
 
+void run_norm(Call& call, Backward backward) {
+  fits_own_kernel(tensors_of(call)) ? call.run() : run_widened(call, backward);
+}
+
 }  // namespace
 
 void run_layer_norm(Call& call) { run_norm(call, layer_norm_backward); }
 
-void run_group_norm(Call& call) { run_norm(call, group_norm_backward); }
+// Its own kernel would round the mean to 16 bits.
+void run_group_norm(Call& call) { run_widened(call, group_norm_backward); }
 
 void run_fused_rms_norm(Call& call) { run_norm(call, rms_norm_backward); }
 

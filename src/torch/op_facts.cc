@@ -182,6 +182,8 @@ Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
   if (facts.custom) return on_both(run_in_parts);
   const c10::FunctionSchema& schema = op.schema();
   if (facts.name == "aten::scatter" && !schema.argumentIndexWithName("reduce")) return {};
+  // Repeating each element equally often is an `expand`, whose backward is a plain sum.
+  if (facts.name == "aten::repeat_interleave" && schema.overload_name() == "self_int") return {};
   const auto* const listed =
       std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
   const bool in_place = schema.name().ends_with('_');

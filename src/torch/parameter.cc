@@ -12,6 +12,7 @@
 
 #include "core/formats.h"
 #include "kernels/gradients.h"
+#include "mezzo/error.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -173,7 +174,19 @@ void Parameter::prepare_sum(at::ScalarType type) {
     settle();
   } else {
     if (!pending_ && !settled_.is(sum)) scale_ = 1;
+    if (published() || scale_ != scale_of_pass()) keep_rescaling_out_of_graphs();
     rescale(scale_of_pass());
+  }
+  scale_ = scale_of_pass();
+}
+
+// Each replay would repeat it. A gradient that a step has used is zeroed before the first replay.
+void Parameter::keep_rescaling_out_of_graphs() {
+  if (!is_plain(weight()) || !is_capturing(weight().device())) return;
+  if (pending_) {
+    throw TrainingError(
+        "a CUDA graph cannot add to gradients that have been unscaled; take the step, or set the "
+        "gradients to None, before the capture");
   }
   scale_ = scale_of_pass();
 }

@@ -131,6 +131,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void withdraw();
   void fill_stand_in(Queues& queues);
   at::Tensor unscale(Queues& queues);
+  void keep_rescaling_out_of_graphs();
   void drop_carry();
 
   Master master_;

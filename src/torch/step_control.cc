@@ -151,7 +151,10 @@ std::uint64_t StepControl::arrivals() const {
 
 void StepControl::expect_scale(double scale) {
   for (const Member& member : members_) {
-    for (const auto& parameter : member.parameters) parameter->expect_scale(scale);
+    for (const auto& parameter : member.parameters) {
+      if (scale != 0) parameter->watch();  // A hook of the user's may have come since.
+      parameter->expect_scale(scale);
+    }
   }
 }
 

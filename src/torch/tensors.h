@@ -3,6 +3,8 @@
 // The bridge from ATen's tensors and threads to the kernels' spans.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <optional>
@@ -46,6 +48,15 @@ kernels::Threads torch_threads();
 // While it lives, neither mezzo nor torch.autocast sees the ops on this thread.
 struct NoAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
+// For work on mezzo's own tensors, whatever modes the caller is in.
+struct Bookkeeping {
+  explicit Bookkeeping(bool on_inference_tensors = false) : inference(on_inference_tensors) {}
+
+  c10::InferenceMode inference;
+  at::NoGradGuard no_grad;
+  NoAutocast no_autocast;
 };
 
 }  // namespace mezzo

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(device): the test has no meaning on the other one")
+    config.addinivalue_line("markers", "not_simulated: it needs what the simulated GPU lacks")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -41,7 +42,10 @@ def _applies(item, config):
     device = parameters.get("device")
     if device is None:
         return not config.getoption("--device")
-    if "simulator" in item.fixturenames and "simulated_cuda" not in sys.modules:
+    if "simulated_cuda" in sys.modules:
+        if item.get_closest_marker("not_simulated"):
+            return False
+    elif "simulator" in item.fixturenames:
         return False
     if device == "cuda" and parameters.get("route") == "widened":  # A GPU has one route.
         return False

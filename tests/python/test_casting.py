@@ -1,5 +1,6 @@
 """What each class, rule and region does to an op."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,7 +58,8 @@ def test_follow_takes_the_widest_type_but_not_that_of_a_scalar():
     [nn.LayerNorm(32), nn.RMSNorm(32), nn.BatchNorm1d(6), nn.GroupNorm(2, 6), nn.Softmax(-1)],
     ids=lambda module: type(module).__name__,
 )
-def test_a_mixed_op_returns_and_saves_its_data_in_16_bits(module, dtype):
+def test_a_mixed_op_returns_and_saves_its_data_in_16_bits(module, dtype, device):
+    module = copy.deepcopy(module).to(device)
     x = (300 * torch.randn(4, 6, 32)).to(dtype).requires_grad_()
     with mezzo.autocast(dtype), saved_tensors() as saved:
         y = module(x)
@@ -243,6 +245,7 @@ def test_an_fp32_region_reports_its_type_to_code_that_asks(device):
         assert torch.get_autocast_dtype(device) == FP32
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # Inside torch.
 def test_a_model_that_is_compiled_inside_a_region_is_cast(route):
     torch.compiler.reset()
     model, x = mlp(), torch.randn(5, 8)

@@ -1,10 +1,12 @@
 """Passes on side streams and in CUDA graphs, against the same passes run plainly."""
 
+import contextlib
 import math
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import mezzo
 from toys import Weight, assert_identical, backward, mlp, prepared, seeded, snapshot
@@ -107,9 +109,10 @@ def test_replayed_passes_give_the_same_run(opt_level, settings, optimizer_type, 
 
 @LEVELS
 @TYPES
-def test_micro_batches_that_are_each_a_replay_give_the_same_run(opt_level, settings):
+@pytest.mark.parametrize("optimizer_type", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_micro_batches_that_are_each_a_replay_give_the_same_run(opt_level, settings, optimizer_type):
     def train(captures):
-        run = Run(opt_level=opt_level, **settings)
+        run = Run(optimizer_type, opt_level=opt_level, **settings)
         on_a_side_stream(lambda: run.warm_up(micro_batches=2))
         passes = captured(run.passes) if captures else run.passes
         return run.train(passes, micro_batches=3, zero=lambda: run.optimizer.zero_grad(False))
@@ -159,3 +162,28 @@ def test_a_captured_step_is_refused(options):
 def test_a_capture_without_a_warm_up_is_refused():
     with pytest.raises(RuntimeError, match="Warm up first"):
         captured(Run().passes)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_what_would_freeze_the_loss_scale_is_refused():
+    run = Run(dtype="fp16", loss_scale=SCALE)
+    on_a_side_stream(lambda: run.warm_up(micro_batches=2))
+    weights = list(run.model.parameters())
+    with pytest.raises(RuntimeError, match="use bf16"):
+        captured(lambda: mezzo.grad(run.model(run.batch).sum(), weights, run.optimizer))
+    on_a_side_stream(run.passes)
+    mezzo.master_params(run.optimizer)
+    with pytest.raises(RuntimeError, match="have been unscaled"):
+        captured(run.passes)
+
+
+def test_a_first_pass_under_a_dispatch_mode_does_not_hinder_a_capture():
+    def train(counts_flops):
+        run = Run()
+        with FlopCounterMode(display=False) if counts_flops else contextlib.nullcontext():
+            run.model(run.batch)
+        on_a_side_stream(run.warm_up)
+        run.optimizer.zero_grad()
+        return run.train(captured(run.passes))
+
+    assert_identical(train(counts_flops=True), train(counts_flops=False))

@@ -88,12 +88,12 @@ def test_an_op_in_no_list_is_left_alone_as_loudly_as_the_policy_says(library):
         spy(x, [])
 
 
-def test_an_op_that_is_defined_again_gets_its_new_schema():
+def test_an_op_that_is_defined_again_gets_its_new_schema(device):
     policy = mezzo.Policy(low=["redefined::op"])
     for schema, args in (("op(int n, Tensor x)", (1,)), ("op(Tensor x)", ())):
         with torch.library._scoped_library("redefined", "FRAGMENT") as library:
             library.define(f"{schema} -> Tensor")
-            library.impl("op", lambda *a: a[-1].clone(), "CPU")
+            library.impl("op", lambda *a: a[-1].clone(), device.upper())
             with mezzo.autocast("bf16", policy):
                 assert torch.ops.redefined.op(*args, torch.ones(1)).dtype == torch.bfloat16
 

@@ -21,6 +21,7 @@ from toys import (
     snapshot,
     step,
     train,
+    true_gradients,
 )
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -91,6 +92,7 @@ READERS = {
     "take": lambda x: x.take(rows()),
     "take_along_dim": lambda x: x.flatten().take_along_dim(rows(), 0),
     "repeat_interleave": lambda x: x.flatten().repeat_interleave(rows(4) + 1000),
+    "repeat_interleave, evenly": lambda x: x.repeat_interleave(1000),
     "embedding": lambda x: F.embedding(rows(), x[0, 0]),
     "replicate": lambda x: F.pad(x, (31, 0, 31, 0), mode="replicate"),
     "bilinear": lambda x: F.interpolate(x, size=(64, 64), mode="bilinear"),
@@ -290,6 +292,29 @@ def test_a_hook_of_the_users_on_a_weight_leaves_the_sums_exact():
     for _ in range(999):
         model().backward()
     assert model.weight.grad.item() == 2000  # 1,999, rounded.
+
+
+def test_a_hook_that_comes_just_before_backward_leaves_the_gradient_true():
+    model, optimizer = prepared(nn.Linear(1, 1), dtype="fp16", loss_scale=64)
+    with mezzo.scale_loss(model(torch.ones(1)).sum(), optimizer) as scaled:
+        model.weight.register_hook(lambda gradient: gradient)
+        scaled.backward()
+    assert [gradient.item() for gradient in true_gradients(optimizer)] == [1, 1]
+
+
+def test_a_group_norm_without_weights_keeps_the_digits_of_its_mean():
+    x = (30 + torch.randn(64, 6, 8)).bfloat16()
+    with mezzo.autocast("bf16"):
+        actual = F.group_norm(x, 2)
+    assert relative_error(actual, F.group_norm(x.float(), 2)) < 2**-8
+
+
+def test_an_rnns_gradient_follows_the_dropout_of_its_own_call():
+    """With ReLUs and no biases, the output is the input times its gradient."""
+    rnn = mezzo.initialize(nn.RNN(8, 8, 2, "relu", bias=False, dropout=0.5))
+    inputs = [torch.randn(3, 16, 8, requires_grad=True) for _ in range(3)]
+    for x, y in [(x, rnn(x)[0].sum()) for x in inputs]:
+        assert (torch.autograd.grad(y, x)[0] * x).sum().item() == pytest.approx(y.item(), rel=0.02)
 
 
 def test_an_optimizer_that_does_not_fuse_skips_without_a_trace(dtype):

@@ -182,7 +182,7 @@ def test_outputs_are_cast_in_any_container_but_caches_are_not():
 
 
 def test_packed_sequences_pass_through():
-    packed = nn.utils.rnn.pack_sequence([torch.randn(3, 2), torch.randn(1, 2)])
+    packed = nn.utils.rnn.pack_padded_sequence(torch.randn(3, 2, 2), torch.tensor([3, 1]).cpu())
     model = nn.GRU(2, 4)
     expected = model(packed)[0].data
     assert relative_error(mezzo.initialize(model)(packed)[0].data, expected) < 0.02

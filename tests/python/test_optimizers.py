@@ -72,7 +72,8 @@ def test_masters_follow_the_fp32_optimizer(name, opt_level, dtype):
         assert mezzo.stats(optimizer).grad_norm == pytest.approx(norm.item(), rel=1e-5)
     close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-7)
     close(mezzo.fp32_state_dict(model), twin.state_dict())
-    close(optimizer.state_dict()["state"], oracle.state_dict()["state"])
+    # With fused=True, torch counts the steps on the GPU, and mezzo on the host.
+    close(optimizer.state_dict()["state"], oracle.state_dict()["state"], check_device=False)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -120,6 +121,7 @@ def test_at_o3_weights_that_no_kernel_can_read_move_on_average(dtype):
 
 @pytest.mark.parametrize("optimizer_type", [optim.SparseAdam, optim.SGD, optim.Adagrad])
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.not_simulated
 def test_sparse_gradients(optimizer_type, dtype):
     twin = nn.Embedding.from_pretrained(torch.ones(5, 2), freeze=False, sparse=True)
     oracle = optimizer_type(twin.parameters(), lr=2**-7)

@@ -158,6 +158,7 @@ _TORCH_CUDA = {
     "synchronize": lambda device=None: _device.synchronize(),
 }
 vars(torch.cuda).update(_TORCH_CUDA)
+torch.__config__.show = lambda: "simulated CUDA"
 torch.UntypedStorage.clone = lambda storage: _copy_of(storage, storage.device)
 torch.UntypedStorage.cpu = lambda storage: _copy_of(storage, "cpu")
 torch.serialization.register_package(0, lambda storage: None, _restore)
