@@ -108,6 +108,8 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::embedding", {.cpu = run_embedding, .cuda = run_embedding_on_gpu}},
     {"aten::embedding_bag", on_both(run_widened_for_backward)},
     {"aten::index", on_both(run_index)},
+    {"aten::_unsafe_index", on_both(run_index)},
+    {"aten::_unsafe_masked_index", on_both(run_widened_for_backward)},
     {"aten::index_select", on_both(run_with_fp32_gradient)},
     {"aten::gather", on_both(run_gather)},
     {"aten::take", on_both(run_widened_for_backward)},
@@ -136,6 +138,8 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     // Their forward kernels do.
     {"aten::index_add", on_both(run_accumulation)},
     {"aten::index_put", on_both(run_accumulation)},
+    {"aten::_unsafe_index_put", on_both(run_accumulation)},
+    {"aten::_unsafe_masked_index_put_accumulate", on_both(run_accumulation)},
     {"aten::index_reduce", on_cuda(run_accumulation)},
     {"aten::put", on_both(run_accumulation)},
     {"aten::scatter", on_cuda(run_accumulation)},

@@ -110,7 +110,9 @@ def test_replayed_passes_give_the_same_run(opt_level, settings, optimizer_type, 
 @LEVELS
 @TYPES
 @pytest.mark.parametrize("optimizer_type", [torch.optim.AdamW, torch.optim.RMSprop])
-def test_micro_batches_that_are_each_a_replay_give_the_same_run(opt_level, settings, optimizer_type):
+def test_micro_batches_that_are_each_a_replay_give_the_same_run(
+    opt_level, settings, optimizer_type
+):
     def train(captures):
         run = Run(optimizer_type, opt_level=opt_level, **settings)
         on_a_side_stream(lambda: run.warm_up(micro_batches=2))

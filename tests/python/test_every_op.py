@@ -116,6 +116,15 @@ SUMMING = re.compile(
 )
 
 
+def sums_nothing(name, sample):
+    """These reach such a kernel, but write each element once."""
+    if name == "index_put.":
+        return not sample.kwargs["accumulate"]
+    if name == "put.":
+        return not sample.args[2]
+    return "adaptive_max_pool" in name and set(tree_leaves(sample.args[0])) == {1}
+
+
 @pytest.mark.only_on("cuda")
 def test_no_16_bit_tensor_reaches_a_kernel_that_sums_in_its_type(samples, simulator):
     narrow, reached = set(), set()
@@ -124,7 +133,7 @@ def test_no_16_bit_tensor_reaches_a_kernel_that_sums_in_its_type(samples, simula
             run(op, sample, torch.bfloat16, lambda position: True, mezzo.autocast("bf16"))
         for launch in (launch for launch in log.launches if SUMMING.fullmatch(launch.name)):
             reached.add(launch.name)
-            if torch.bfloat16 in launch.types:
+            if torch.bfloat16 in launch.types and not sums_nothing(name, sample):
                 narrow.add((name, launch.name))
     assert sorted(narrow) == []
     assert len(reached) > 20

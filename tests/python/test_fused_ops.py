@@ -283,15 +283,21 @@ def test_a_query_that_sees_no_key_gives_zeros(dtype):
     assert all(g.isfinite().all() for g in torch.autograd.grad(result.sum(), inputs))
 
 
-def test_products_that_read_one_activation_save_one_cast_of_it(dtype):
-    x = torch.randn(5, 16, requires_grad=True) * 2
-    weights = torch.randn(3, 7, 16, dtype=dtype, requires_grad=True)
-    with mezzo.autocast(dtype), saved_tensors() as saved:
-        results = [F.linear(x, weight) for weight in weights]
-        x.data += 1
-        changed = F.linear(x, weights[0])
-    assert len({t.data_ptr() for t in saved if t.shape == x.shape}) == 2
-    assert not changed.equal(results[0])
+def test_products_that_read_one_activation_save_it_once_as_in_fp32(dtype):
+    def run(region, weight_type):
+        torch.manual_seed(0)
+        x = torch.randn(5, 16, requires_grad=True) * 2
+        weights = torch.randn(4, 7, 16).to(weight_type).requires_grad_()
+        with region, saved_tensors() as saved:
+            results = [F.linear(x, weight) for weight in weights[:3]]
+            x.data += 1
+            results = torch.stack([*results, F.linear(x, weights[3])])
+        assert len({t.data_ptr() for t in saved if t.shape == x.shape}) == 1
+        return results, *torch.autograd.grad(results.sum(), weights)
+
+    actual = run(mezzo.autocast(dtype), dtype)
+    expected = run(contextlib.nullcontext(), torch.float32)
+    assert all(relative_error(a, b) < 0.01 for a, b in zip(actual, expected, strict=True))
 
 
 @pytest.mark.parametrize("name", OPS)
