@@ -16,6 +16,7 @@ from mezzo._compile import marks
 from mezzo._dtypes import parse_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._outputs import cast_outputs
+from mezzo._plain_calls import only_runs
 from mezzo._regions import prepare_for
 from mezzo._settings import Settings
 
@@ -107,6 +108,8 @@ class ModuleState:
         if not is_dynamo_compiling() and native.is_plainly_inside(self.model.id):
             module = self._module()
             if module is not None:
+                if self._forward is None and only_runs(module, self):
+                    return type(module).forward(module, *args, **kwargs)
                 return type(module)._call_impl(module, *args, **kwargs)
         module = self.module
         return self._run(functools.partial(type(module)._call_impl, module), args, kwargs)

@@ -133,11 +133,9 @@ class OptimizerState:
         if self.meta_homes:
             self._replace_meta_weights()
         weights = weights_of(self.optimizer)
-        known = self.parameters
-        local = map(_weights.local_part, weights) if self.shards else weights
-        if len(known) != len(weights) or not all(map(native.Parameter.is_of, known, local)):
+        local = list(map(_weights.local_part, weights)) if self.shards else weights
+        if not self.control.renew_parameters(self.member, local):
             self._take(weights)
-        self.control.set_parameters(self.member, self.parameters)
         if distributed.is_available() and distributed.is_initialized():
             self._meet_other_ranks()
 
@@ -150,6 +148,7 @@ class OptimizerState:
         for weight, parameter in self.shards:
             parameter.name = parameter.name or names.get(weight, "")
         self.ranks.set_shards(self.member, self.shards)
+        self.control.set_parameters(self.member, self.parameters)
 
     def _meet_other_ranks(self) -> None:
         _shards.require_in_use(self.weights)

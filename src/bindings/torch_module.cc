@@ -24,14 +24,15 @@ void warn_in_python(const std::string& message) {
 
 bool follows_scopes(const Region& region) { return observer() || has_scopes(region.policy); }
 
-// Each call of a module asks this twice, so it does without pybind11's handling of arguments.
+// Each call of a module asks this, so it does without pybind11's handling of arguments.
 PyObject* is_plainly_inside(PyObject* /*module*/, PyObject* model) {
   const Region* region = current_region();
   const std::uint64_t id = PyLong_AsUnsignedLongLong(model);
   if (PyErr_Occurred() != nullptr) return nullptr;
   const bool plain = region != nullptr && region->model == id && !follows_scopes(*region) &&
                      at::autocast::is_autocast_enabled(at::kCPU) &&
-                     at::autocast::is_autocast_enabled(at::kCUDA);
+                     at::autocast::is_autocast_enabled(at::kCUDA) &&
+                     !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
   return py::bool_(plain).release().ptr();
 }
 

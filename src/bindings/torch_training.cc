@@ -1,6 +1,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/flat_hash_map.h>
 #include <pybind11/functional.h>
+#include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/torch_parts.h"
 #include "torch/fused_step.h"
@@ -36,7 +37,6 @@ void bind_parameter(py::module_& module) {
   py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
       .def(py::init<at::Tensor, bool>())
       .def_property_readonly("weight", &Parameter::weight)
-      .def("is_of", [](const Parameter& p, const at::Tensor& t) { return p.weight().is_same(t); })
       .def_property_readonly("moment_type", &moment_type)
       .def_property("name", &Parameter::name, &Parameter::set_name)
       .def_property("reduced", &Parameter::reduced, &Parameter::set_reduced)
@@ -70,12 +70,23 @@ void bind_parameter(py::module_& module) {
              });
 }
 
+// Null for any other object. pybind11's cast would ask the class's metaclass, which is slow for
+// what runs on every weight and buffer around each forward pass.
+const at::Tensor* tensor_in(py::handle object) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  return PyObject_TypeCheck(object.ptr(), type) ? &THPVariable_Unpack(object.ptr()) : nullptr;
+}
+
 // Of the modules in training mode. It runs around every forward pass, where `Module.modules` would
 // take longer than a small layer.
 std::vector<BufferBackup::Buffer> buffers_in(const py::handle root) {
-  const py::str training("training");
-  const py::str buffers_key("_buffers");
-  const py::str modules_key("_modules");
+  // An object's dictionary finds an interned name without comparing any text.
+  const auto interned = [](const char* name) {
+    return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(name));
+  };
+  const py::str training = interned("training");
+  const py::str buffers_key = interned("_buffers");
+  const py::str modules_key = interned("_modules");
   const auto items = [](const py::object& mapping) { return py::dict(mapping); };
   std::vector<BufferBackup::Buffer> buffers;
   std::vector<py::object> waiting = {py::reinterpret_borrow<py::object>(root)};
@@ -88,10 +99,10 @@ std::vector<BufferBackup::Buffer> buffers_in(const py::handle root) {
       waiting.push_back(py::reinterpret_borrow<py::object>(child));
     }
     for (const auto [name, buffer] : items(module.attr(buffers_key))) {
-      if (buffer.is_none() || !py::bool_(module.attr(training))) continue;
-      buffers.push_back({.module = module.ptr(),
-                         .name = name.cast<std::string>(),
-                         .tensor = buffer.cast<at::Tensor>()});
+      const at::Tensor* tensor = tensor_in(buffer);
+      if (tensor == nullptr || !py::bool_(module.attr(training))) continue;
+      buffers.push_back(
+          {.module = module.ptr(), .name = name.cast<std::string>(), .tensor = *tensor});
     }
   }
   return buffers;
@@ -217,6 +228,16 @@ void fused_step(StepControl& control, size_t member, Verdict verdict, const py::
   }
 }
 
+bool renew_parameters(StepControl& control, size_t member, const py::list& weights) {
+  std::vector<const at::TensorImpl*> tensors;
+  tensors.reserve(weights.size());
+  for (const py::handle weight : weights) {
+    const at::Tensor* tensor = tensor_in(weight);
+    tensors.push_back(tensor != nullptr ? tensor->unsafeGetTensorImpl() : nullptr);
+  }
+  return control.renew_parameters(member, tensors);
+}
+
 py::dict state_as_dict(StepControl& control) {
   const auto [scaler, steps] = control.state();
   return py::dict(py::arg("version") = kCheckpointVersion, py::arg("scale") = scaler.scale,
@@ -250,6 +271,7 @@ void bind_step_control(py::module_& module) {
   py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
       .def(py::init<const Options&, size_t>())
       .def("set_parameters", &StepControl::set_parameters)
+      .def("renew_parameters", &renew_parameters)
       .def("add_backup", &StepControl::add_backup)
       .def("judge", &StepControl::judge, py::arg("member"), py::arg("measure") = py::none(),
            py::arg("may_be_late") = false, ReleaseGil())

@@ -123,12 +123,24 @@ StepControl::StepControl(const Options& options, size_t members)
       grad_dtype_(options.grad_dtype),
       members_(members) {}
 
-void StepControl::set_parameters(size_t member, Parameters parameters) {
-  const std::scoped_lock lock(mutex_);
+void StepControl::watch(const Parameters& parameters) const {
   for (const auto& parameter : parameters) {
     if (grad_dtype_ == Dtype::fp32) use_fp32_gradients(parameter->weight());
     parameter->watch();
   }
+}
+
+bool StepControl::renew_parameters(size_t member, std::span<const at::TensorImpl* const> weights) {
+  const std::scoped_lock lock(mutex_);
+  const auto weight_of = [](const auto& known) { return known->weight().unsafeGetTensorImpl(); };
+  if (!std::ranges::equal(weights, parameters(member), {}, {}, weight_of)) return false;
+  watch(parameters(member));
+  return true;
+}
+
+void StepControl::set_parameters(size_t member, Parameters parameters) {
+  const std::scoped_lock lock(mutex_);
+  watch(parameters);
   // The old ones are released after the lock, because freeing a tensor may wait for Python.
   members_.at(member).parameters.swap(parameters);
 }

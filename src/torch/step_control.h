@@ -49,6 +49,8 @@ class StepControl {
   StepControl(const Options& options, std::size_t members);
 
   void set_parameters(std::size_t member, Parameters parameters);
+  // Sets the member's parameters anew if `weights` are still theirs, and returns whether they are.
+  bool renew_parameters(std::size_t member, std::span<const at::TensorImpl* const> weights);
   [[nodiscard]] const Parameters& parameters(std::size_t member) const {
     return members_.at(member).parameters;
   }
@@ -97,6 +99,7 @@ class StepControl {
     bool stepped = true;  // On the latest verdict.
   };
 
+  void watch(const Parameters& parameters) const;
   at::Tensor scan(std::size_t member, const Measure& measure);
   [[nodiscard]] Verdict verdict_of(double sum_of_squares) const;
   [[nodiscard]] bool can_judge_late(std::size_t member, at::Device device) const;

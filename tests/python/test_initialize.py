@@ -235,6 +235,8 @@ def test_model_and_optimizer_are_freed_without_the_garbage_collector():
         train(model, optimizer, range(1))
         references = [weakref.ref(item) for item in (model, optimizer, model[0].weight)]
         del model, optimizer
+        # Autograd's thread for a GPU may hold the last pass until it takes up the next.
+        torch.ones((), requires_grad=True).exp().backward()
         assert [reference() for reference in references] == [None] * 3
     finally:
         gc.enable()
@@ -274,6 +276,28 @@ def test_the_hooks_of_the_outermost_module_run_in_the_region():
     x = torch.randn(3, 4)
     expected = layer(x)
     assert relative_error(mezzo.initialize(layer)(x), expected) < 0.01
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_that_is_added_later_runs_on_an_inner_module(kind, is_global):
+    model, x = mezzo.initialize(mlp()), torch.randn(5, 8, requires_grad=True)
+    model(x)
+    owner, prefix = (nn.modules.module, "register_module") if is_global else (model[0], "register")
+    seen = []
+    with getattr(owner, f"{prefix}_{kind}_hook")(lambda module, *rest: seen.append(module)):
+        model(x).sum().backward()
+    assert seen.count(model[0]) == 1
+
+
+@pytest.mark.parametrize("name", ["forward", "_call_impl"])
+def test_a_wrapper_that_is_added_later_runs_on_an_inner_module(name, monkeypatch):
+    model, seen = mezzo.initialize(mlp()), []
+    owner = model[0] if name == "forward" else nn.Linear
+    inner = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: seen.append(name) or inner(*args))
+    model(torch.randn(5, 8))
+    assert name in seen
 
 
 def test_at_o0_autocast_is_off(device):
