@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from mezzo import _core, _weights
 from mezzo._compile import marks
 from mezzo._dtypes import parse_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._outputs import cast_outputs
-from mezzo._plain_calls import only_runs
+from mezzo._plain_calls import allow_plain_calls
 from mezzo._regions import prepare_for
 from mezzo._settings import Settings
 
@@ -33,6 +32,7 @@ class ModelState:
 
     def __init__(self, settings: Settings) -> None:
         prepare_for(settings.policy)
+        allow_plain_calls()
         self.settings = settings
         self.id = next(self._ids)
         is_plain = settings.opt_level == "O0"
@@ -89,15 +89,8 @@ class ModuleState:
         """`torch.export` reads it before it calls the model, where it gets a proper error."""
         return self.__wrapped__.__code__
 
-    # These two run for each module of a model, and nearly always have nothing to do. The host's
-    # time bounds many steps on a GPU, so they find that out first.
-
     @marks.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and native.is_plainly_inside(self.model.id):
-            module = self._module()
-            if module is not None and self._forward is None:
-                return type(module).forward(module, *args, **kwargs)
         module = self.module  # The Dynamo of torch 2.11 traces `partial`, but not `__get__`.
         forward = self._forward or functools.partial(type(module).forward, module)
         return self._run(forward, args, kwargs)
@@ -105,12 +98,6 @@ class ModuleState:
     @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
-        if not is_dynamo_compiling() and native.is_plainly_inside(self.model.id):
-            module = self._module()
-            if module is not None:
-                if self._forward is None and only_runs(module, self):
-                    return type(module).forward(module, *args, **kwargs)
-                return type(module)._call_impl(module, *args, **kwargs)
         module = self.module
         return self._run(functools.partial(type(module)._call_impl, module), args, kwargs)
 
@@ -261,7 +248,7 @@ def attach(module: nn.Module, model: ModelState, path: str) -> None:
     if state is None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
         module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
-        module.__dict__["_call_impl"] = state.call_with_hooks
+        module.__dict__["_call_impl"] = functools.partial(native.call_module, state)
         module.__dict__["_apply"] = state.apply_to_tensors
         if (compiled := module._compiled_call_impl) is not None:
             module._compiled_call_impl = functools.partial(state.call_compiled, compiled)

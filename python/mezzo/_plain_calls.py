@@ -1,36 +1,23 @@
-"""Tells when torch's call of a module would do nothing but run its `forward`."""
+"""Tells `native.call_module` what torch's own call of a module looks at.
 
-import operator
-from collections.abc import Callable
-from typing import Any
+See Note [Calls that have nothing to do].
+"""
+
+import functools
 
 from torch import nn
 
-from mezzo._compile import marks
+from mezzo._extension import native
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_GLOBAL_HOOKS = tuple(f"_global{name}" for name in _HOOKS)
-
-_hooks_in = operator.itemgetter(*_HOOKS)
-_global_hooks_in = operator.itemgetter(*_GLOBAL_HOOKS)
-_GLOBALS = vars(nn.modules.module)
+_HOOKS = {"_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"}
+_GLOBAL_HOOKS = {f"_global{name}" for name in _HOOKS}
 
 
-def _reads_only_known_hooks(call: Callable[..., Any]) -> bool:
-    """A later torch may have another kind of hook, and a library may have replaced the call."""
+@functools.cache
+def allow_plain_calls() -> None:
+    """Unless this torch has another kind of hook, or a library has replaced its call."""
+    call = nn.Module._call_impl
     names = getattr(getattr(call, "__code__", None), "co_names", ())
-    return {name for name in names if name.endswith("_hooks")} == {*_HOOKS, *_GLOBAL_HOOKS}
-
-
-_KNOWN_CALL = nn.Module._call_impl if _reads_only_known_hooks(nn.Module._call_impl) else None
-
-
-@marks.starts_no_graph
-def only_runs(module: nn.Module, forward: object) -> bool:
-    attributes = module.__dict__
-    return (
-        type(module)._call_impl is _KNOWN_CALL
-        and attributes.get("forward") is forward
-        and not any(_hooks_in(attributes))
-        and not any(_global_hooks_in(_GLOBALS))
-    )
+    hooks = {name for name in names if name.endswith("_hooks")}
+    if hooks == _HOOKS | _GLOBAL_HOOKS:
+        native.know_call(call, hooks & _HOOKS, hooks & _GLOBAL_HOOKS)

@@ -1,7 +1,6 @@
 // mezzo._torch: regions and their observation, and the allocator.
 
-#include <ATen/autocast_mode.h>
-
+#include "bindings/module_calls.h"
 #include "bindings/torch_parts.h"
 #include "core/decision.h"
 #include "core/policy_changes.h"
@@ -22,24 +21,7 @@ void warn_in_python(const std::string& message) {
   if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 1) != 0) throw py::error_already_set();
 }
 
-bool follows_scopes(const Region& region) { return observer() || has_scopes(region.policy); }
-
-// Each call of a module asks this, so it does without pybind11's handling of arguments.
-PyObject* is_plainly_inside(PyObject* /*module*/, PyObject* model) {
-  const Region* region = current_region();
-  const std::uint64_t id = PyLong_AsUnsignedLongLong(model);
-  if (PyErr_Occurred() != nullptr) return nullptr;
-  const bool plain = region != nullptr && region->model == id && !follows_scopes(*region) &&
-                     at::autocast::is_autocast_enabled(at::kCPU) &&
-                     at::autocast::is_autocast_enabled(at::kCUDA) &&
-                     !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
-  return py::bool_(plain).release().ptr();
-}
-
 void bind_regions(py::module_& module) {
-  static std::array<PyMethodDef, 2> functions = {
-      {{.ml_name = "is_plainly_inside", .ml_meth = &is_plainly_inside, .ml_flags = METH_O}, {}}};
-  if (PyModule_AddFunctions(module.ptr(), functions.data()) != 0) throw py::error_already_set();
   py::class_<ThreadState>(module, "ThreadState")
       .def_static("capture", &ThreadState::capture)
       .def("restore", &ThreadState::restore)
@@ -60,7 +42,7 @@ void bind_regions(py::module_& module) {
   module.def("enter_scope", &enter_scope);
   module.def("current_model", [] { return current_region() ? current_region()->model : 0; });
   module.def("leave_regions", &leave_regions);
-  module.def("has_scopes", [] { return current_region() && follows_scopes(*current_region()); });
+  module.def("has_scopes", &follows_scopes);
   module.def("find_dead_entries", &find_dead_entries);
   module.def("widens", [](Dtype dtype) { return widens(scalar_type(dtype)); });
   module.def("force_widening", &force_widening);
@@ -140,6 +122,7 @@ PYBIND11_MODULE(_torch, module) {
   pybind11::module_::import("mezzo._core");
   mezzo::set_warning_sink(&mezzo::warn_in_python);
   mezzo::bind_regions(module);
+  mezzo::bind_module_calls(module);
   mezzo::bind_region_facts(module);
   mezzo::bind_observation(module);
   mezzo::bind_allocator(module);

@@ -241,7 +241,10 @@ void run_in(Call& call, at::ScalarType type) {
 void run_following(Call& call, const Arrivals& arrivals) {
   const bool in_place = arrivals.written != kNone && !call.facts().custom;
   const at::ScalarType type = in_place ? arrivals.written : arrivals.widest;
-  cast_arguments(call, type, /*tensors=*/!call.facts().promotes);
+  // Most ops of a model end here, and arithmetic has nothing to cast.
+  if (!call.facts().promotes || std::ranges::count(call.facts().roles, Role::fill) > 0) {
+    cast_arguments(call, type, /*tensors=*/!call.facts().promotes);
+  }
   run_cast(call, type);
 }
 

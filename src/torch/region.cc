@@ -3,11 +3,14 @@
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <algorithm>
 #include <utility>
 
+#include "core/decision.h"
 #include "core/formats.h"
 #include "torch/allocator.h"
 #include "torch/interception.h"
+#include "torch/observer.h"
 #include "torch/operand_casts.h"
 #include "torch/tensors.h"
 
@@ -151,6 +154,19 @@ const Region* region_for_op() {
   if (const Region* own = current_region()) return own;
   static const Region inherited;
   return is_marked() && running_node() != nullptr ? &inherited : nullptr;
+}
+
+bool follows_scopes() {
+  const Region* region = current_region();
+  return region != nullptr && (observer() || has_scopes(region->policy));
+}
+
+bool is_plainly_inside(std::uint64_t model) {
+  const Region* region = current_region();
+  return region != nullptr && region->model == model && !follows_scopes() &&
+         std::ranges::all_of(kDevices,
+                             [](auto d) { return at::autocast::is_autocast_enabled(d); }) &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
 }
 
 bool in_backward() { return running_node() != current().backward_node; }

@@ -64,6 +64,12 @@ const Region* current_region();
 // pass was started. It then returns one that stands for it, and `in_backward` is true.
 const Region* region_for_op();
 
+// Whether the paths of modules matter in this thread's region.
+bool follows_scopes();
+
+// Whether a module of that model, called now, would find its region as it needs it, and no tracer.
+bool is_plainly_inside(std::uint64_t model);
+
 // Whether the op at hand belongs to a backward pass that was started inside the region.
 bool in_backward();
 

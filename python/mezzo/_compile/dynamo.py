@@ -159,6 +159,11 @@ def _choose_callback(original: Any, callback: Any) -> Any:
     return None if native.is_observed() else original(callback)
 
 
+def _call_with_hooks(state: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """What Dynamo traces in place of `native.call_module`."""
+    return state.call_with_hooks(*args, **kwargs)
+
+
 def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
@@ -184,6 +189,7 @@ def extend() -> None:
         cacheable = trace_rules.torch_non_c_binding_in_graph_functions
         cacheable[_name_of(switch)] = TorchInGraphFunctionVariable
     trace_rules.get_torch_obj_rule_map.cache_clear()
+    torch.compiler.substitute_in_graph(native.call_module)(_call_with_hooks)
     _wrap(InstructionTranslator, "run", _begin_graph)
     _wrap(OutputGraph, "codegen_suffix", _end_frame)
     _wrap(OutputGraph, "call_user_compiler", _call_backend)
