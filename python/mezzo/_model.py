@@ -221,8 +221,9 @@ class ModuleState:
         finally:
             for parameter in self.parameters.values():
                 parameter.follow_weight()
-            if any(module._buffers.get(name) is not old for name, old in buffers.items()):
-                self.model.backup.forget(module)
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer is not buffers.get(name):
+                    self.model.backup.follow(module, name, buffer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         current = _weights.own_weights(self.module)

@@ -112,7 +112,11 @@ void bind_buffer_backup(py::module_& module) {
   py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
       .def(py::init())
       .def("show", [](BufferBackup& backup, py::handle root) { backup.show(buffers_in(root)); })
-      .def("forget", [](BufferBackup& backup, py::handle owner) { backup.forget(owner.ptr()); })
+      .def("follow",
+           [](BufferBackup& backup, py::handle owner, std::string name, at::Tensor moved) {
+             backup.follow(
+                 {.module = owner.ptr(), .name = std::move(name), .tensor = std::move(moved)});
+           })
       .def("clear", &BufferBackup::clear);
 }
 

@@ -169,10 +169,22 @@ void BufferBackup::clear() {
   start_anew();
 }
 
-void BufferBackup::forget(const void* module) {
+void BufferBackup::follow(const Buffer& moved) {
+  const Bookkeeping guard;
   const std::scoped_lock lock(mutex_);
-  auto next = entries_.lower_bound({module, ""});
-  while (next != entries_.end() && next->first.first == module) next = entries_.erase(next);
+  auto found = entries_.extract({moved.module, moved.name});
+  if (!found || !is_backed_up(moved)) return;
+  Entry& entry = found.mapped();
+  if (!entry.copied && !entry.captured) return;
+  // A graph that has not been replayed in this step has left an older copy.
+  if (entry.captured) entry.copy = at::where(entry.passes.ne(0), entry.copy, entry.buffer);
+  entry.copy = entry.copy.to(moved.tensor.device(), moved.tensor.scalar_type());
+  entry.buffer = moved.tensor;
+  entry.version = moved.tensor._version();
+  entry.passes.reset();
+  entry.shown = entry.copied = true;
+  entry.captured = false;
+  entries_.insert(std::move(found));
 }
 
 }  // namespace mezzo

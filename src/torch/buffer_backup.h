@@ -35,8 +35,9 @@ class BufferBackup {
   // Puts nothing back at the coming step, as after a checkpoint was loaded.
   void clear();
 
-  // Frees the copies of a module's buffers, as when those have moved.
-  void forget(const void* module);
+  // For a buffer that has moved to another device or type. A copy that the coming step may need
+  // goes along, and any other is freed.
+  void follow(const Buffer& moved);
 
  private:
   struct Entry {

@@ -373,7 +373,7 @@ void Parameter::follow_weight() {
   const auto stayed = [&](const at::Tensor& tensor) {
     return tensor.defined() && tensor.device() != weight().device();
   };
-  if (stayed(carry_)) carry_.reset();
+  if (stayed(carry_)) carry_ = has_carry_ ? carry_.to(weight().device()) : at::Tensor();
   if (!stayed(stand_in_)) return;
   if (published() && weight().grad().defined()) rescale(scale_);
   withdraw();

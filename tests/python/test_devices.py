@@ -275,6 +275,23 @@ def test_masters_follow_the_model_to_another_device_and_back(optimizer_type, dty
 
 
 @pytest.mark.only_on("cuda")
+@pytest.mark.parametrize("factor", [1, math.inf])
+def test_a_model_may_move_in_the_middle_of_a_step(factor, dtype):
+    def run(moves):
+        model = nn.Sequential(mlp(), nn.BatchNorm1d(4))
+        model, optimizer = prepared(model, dtype=dtype, loss_scale=8)
+        for seed in range(4):
+            backward(loss_of(model, seed) * factor, optimizer)
+            for device in moves:
+                model.to(device)
+        optimizer.step()
+        assert model[1].num_batches_tracked.item() == (4 if factor == 1 else 0)
+        return snapshot(model, optimizer)
+
+    assert_identical(run(["cpu", "cuda"]), run([]))
+
+
+@pytest.mark.only_on("cuda")
 def test_a_model_may_move_to_the_gpu_after_initialize(dtype):
     with torch.device("cpu"):
         model, optimizer = prepared(mlp(), dtype=dtype, loss_scale=8)
