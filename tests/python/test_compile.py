@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -332,3 +333,13 @@ def test_a_checkpoint_around_a_compiled_part_runs_its_graph_again(spy, reentrant
     model(x).sum().backward()
     assert_identical(gradients(model), gradients(eager))
     assert products(spy.forward) == [BF16] * (1 + reentrant)  # Its first pass has no gradients.
+
+
+def test_deeply_nested_modules_compile_whole(spy):
+    model = nn.Linear(8, 8)
+    for _ in range(20):
+        model = nn.Sequential(model)
+    model, x, limit = mezzo.initialize(model), torch.randn(3, 8), sys.getrecursionlimit()
+    assert_identical(spy.compile(model)(x), model(x))
+    assert products(spy.forward) == [BF16]
+    assert sys.getrecursionlimit() == limit

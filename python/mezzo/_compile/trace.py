@@ -5,6 +5,7 @@ that it is entered again when the backend traces or runs the graph.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from mezzo._model import ModuleState
 
 _ATTRIBUTE = "_mezzo_trace"
+# Dynamo recurses some 15 frames deeper for each function that it inlines, and a module's entry
+# has several. Without more room, a model whose modules are nested 7 deep would not compile.
+_FRAMES_FOR_AN_ENTRY = 100
 
 
 @starts_no_graph
@@ -88,6 +92,8 @@ class Trace:
         model_variable.realize()  # By which Dynamo guards that two modules share a model.
         _guard_value(CallFunctionNoArgsSource(AttrSource(source, "facts")))
         exits = self._open()
+        exits.callback(sys.setrecursionlimit, sys.getrecursionlimit())
+        sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_FOR_AN_ENTRY)
         self._modules.append(source)
         exits.callback(self._modules.pop)
         region = native.current_region()
