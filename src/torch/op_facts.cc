@@ -146,6 +146,8 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::scatter_add", on_cuda(run_accumulation)},
     {"aten::scatter_reduce", on_cuda(run_accumulation)},
     {"aten::col2im", on_cpu(run_accumulation)},
+    // In torch 2.11 its backward fails if `dtype` is not the input's type.
+    {"aten::cumprod", on_both(run_widened_for_backward)},
 });
 
 constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({

@@ -18,8 +18,8 @@ with warnings.catch_warnings():
 
 pytestmark = pytest.mark.usefixtures("device")
 
-# Banned; results that are uninitialized memory or depend on the storage; backward's own ops; and a
-# draw whose numbers depend on the type.
+# Banned; results that are uninitialized memory or depend on the storage; backward's own ops; and
+# draws whose numbers depend on the type.
 LEFT_OUT = (
     "binary_cross_entropy.",
     "empty",
@@ -27,6 +27,7 @@ LEFT_OUT = (
     "as_strided",
     "_backward",
     "normal.in_place",
+    *(["uniform"] if torch.__version__ < "2.13" else []),
 )
 
 
