@@ -248,7 +248,8 @@ class Output:
 def test_outputs_are_cast_inside_a_graph(spy):
     model = Weight(torch.ones(2, 2), lambda w: {"a": (w @ w,), "b": Output(w @ w, w @ w)})
     mezzo.initialize(model, output_dtype="fp16")
-    output = spy.compile(lambda model: model())(model)
+    can_copy_objects = torch.__version__ >= "2.13"
+    output = spy.compile(lambda model: model(), fullgraph=can_copy_objects)(model)
     assert (output["a"][0].dtype, output["b"].logits.dtype) == (FP16, FP16)
     assert output["b"].cache.dtype == BF16
 
