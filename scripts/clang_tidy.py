@@ -33,6 +33,7 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
     common = [
         "-nostdlibinc",
         "-fno-openmp",
+        "-Wno-unused-command-line-argument",  # GCC's own.
         # With its usual budget the analyzer spends half of CI's lint time inside std::format.
         *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=20000"),
         *(f"-idirafter{folder}" for folder in compiler_includes(compiler)),

@@ -20,7 +20,7 @@ double scan_gradients(std::span<const ScaledGradient> gradients, const Threads& 
 // What the gradients are multiplied by so that their norm is at most `max_norm`, as in torch's
 // `clip_grad_norm_`. It is negative if one of them has overflowed.
 constexpr double clip_factor(double sum_of_squares, double max_norm) {
-  if (!(sum_of_squares >= 0 && sum_of_squares < INFINITY)) return -1;
+  if (!(sum_of_squares >= 0 && sum_of_squares < INFINITY)) return -1;  // NOLINT: also for NaN.
   const double factor = max_norm / (std::sqrt(sum_of_squares) + 1e-6);
   return factor < 1 ? factor : 1;
 }

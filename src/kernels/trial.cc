@@ -108,9 +108,16 @@ class OtherJobs {
                        .values = floats(source),
                        .direction = MasterCopy::write,
                        .noise_key = static_cast<std::uint32_t>(turn)});
-    backups_.push_back(
-        {{array(source), array(saved), size / 2, std::size_t{2} << (turn % 3), passes}});
-    rollbacks_.push_back({.pair = {array(buffer), array(original), size, sizeof(float), passes},
+    backups_.push_back({{.buffer = array(source),
+                         .copy = array(saved),
+                         .size = size / 2,
+                         .width = std::size_t{2} << (turn % 3),
+                         .passes = passes}});
+    rollbacks_.push_back({.pair = {.buffer = array(buffer),
+                                   .copy = array(original),
+                                   .size = size,
+                                   .width = sizeof(float),
+                                   .passes = passes},
                           .exponent = 0x7F80'0000,
                           .statistic = turn % 4 < 2,
                           .skipped = true,
@@ -122,7 +129,8 @@ class OtherJobs {
     std::vector<Clip> clips;
     clips.reserve(scalars_->sums.size());
     for (std::size_t i = 0; i < scalars_->sums.size(); ++i) {
-      clips.push_back({&scalars_->sums[i], 1, &scalars_->factors[i]});
+      clips.push_back(
+          {.sum_of_squares = &scalars_->sums[i], .max_norm = 1, .factor = &scalars_->factors[i]});
     }
     for (const Jobs& jobs : {Jobs(reads_), Jobs(conversions_), Jobs(sums_)}) kernels.run(jobs);
     for (Accumulation& again : sums_) again.has_carry = true;

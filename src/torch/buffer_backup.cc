@@ -109,10 +109,8 @@ void BufferBackup::show(std::span<const Buffer> buffers) {
     entry.statistic = is_statistic(buffer.name);
     const bool captures = capturing && tensor.is_cuda();
     const bool is_due = entry.written && (!captures || entry.copy.defined());
-    if (!(is_first || captures) ||
-        !(entry.statistic || tensor.numel() <= kAlwaysCopied || is_due)) {
-      continue;
-    }
+    const bool may_change = entry.statistic || tensor.numel() <= kAlwaysCopied || is_due;
+    if (!may_change || (!is_first && !captures)) continue;
     entry.make_room(captures);
     entry.captured |= captures;
     if (const auto pair = entry.for_kernels()) {

@@ -117,7 +117,8 @@ at::Tensor Master::read(at::Tensor destination, MasterCopies& copies) const {
   const at::Tensor extra =
       hidden().defined() ? laid_out_like(hidden_, weight_, hidden_type()) : at::Tensor();
   if (!fits_jobs(weight_)) {
-    at::Tensor values = extra.defined() ? join(weight_.detach(), extra) : widen(weight_.detach());
+    const at::Tensor values =
+        extra.defined() ? join(weight_.detach(), extra) : widen(weight_.detach());
     return destination.defined() ? destination.copy_(values) : values;
   }
   if (!destination.defined()) destination = at::empty_like(weight_, at::kFloat);

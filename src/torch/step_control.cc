@@ -341,7 +341,7 @@ std::vector<at::Tensor> StepControl::master_params(size_t member) {
   return Parameter::unscale(own);
 }
 
-void StepControl::take_back_stand_ins(size_t member) {
+void StepControl::take_back_stand_ins(size_t member) const {
   MasterCopies copies;
   size_t index = 0;
   for (const auto& parameter : parameters(member)) {

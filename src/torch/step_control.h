@@ -74,7 +74,7 @@ class StepControl {
   std::vector<at::Tensor> master_params(std::size_t member);
 
   // Ends what `Parameter::lend_stand_ins` began: the stand-ins' values go to the weights.
-  void take_back_stand_ins(std::size_t member);
+  void take_back_stand_ins(std::size_t member) const;
 
   [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
   [[nodiscard]] Stats stats();

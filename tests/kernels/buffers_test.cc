@@ -61,14 +61,14 @@ TEST(Buffers, WhatIsPutBackDependsOnTheKindTheVerdictAndTheValues) {
     bool put_back;
   };
   constexpr auto kCases = std::to_array<Case>({
-      {true, true, 2, 1, true},
-      {true, false, 2, 1, false},
-      {true, false, NAN, 1, true},
-      {true, false, NAN, INFINITY, false},
-      {false, true, 2, 1, false},
-      {false, true, -INFINITY, 1, true},
-      {false, true, NAN, INFINITY, false},
-      {false, false, NAN, 1, false},
+      {.statistic = true, .skipped = true, .now = 2, .before = 1, .put_back = true},
+      {.statistic = true, .skipped = false, .now = 2, .before = 1, .put_back = false},
+      {.statistic = true, .skipped = false, .now = NAN, .before = 1, .put_back = true},
+      {.statistic = true, .skipped = false, .now = NAN, .before = INFINITY, .put_back = false},
+      {.statistic = false, .skipped = true, .now = 2, .before = 1, .put_back = false},
+      {.statistic = false, .skipped = true, .now = -INFINITY, .before = 1, .put_back = true},
+      {.statistic = false, .skipped = true, .now = NAN, .before = INFINITY, .put_back = false},
+      {.statistic = false, .skipped = false, .now = NAN, .before = 1, .put_back = false},
   });
   for (const auto& [statistic, skipped, now, before, put_back] : kCases) {
     const float clip = skipped ? NAN : 1;
