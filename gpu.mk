@@ -5,9 +5,9 @@ GPU := build/gpu
 NVCC_FLAGS := -std=c++20 -O3 --expt-relaxed-constexpr --fmad=false \
 	-Xcompiler=-fPIC,-ffp-contract=off -Iinclude -Isrc
 NVCC := nvcc -arch=native $(NVCC_FLAGS)
-GPU_HEADERS := $(wildcard src/kernels/*.h src/kernels/cuda/*.h tests/cuda/*.h)
+GPU_HEADERS := $(shell find src/kernels tests/kernels/cuda -name '*.h')
 GPU_KERNELS := $(patsubst src/kernels/cuda/%.cu,$(GPU)/%.o,$(wildcard src/kernels/cuda/*.cu))
-GPU_TEST_SOURCES := $(wildcard tests/cuda/*.cc) src/kernels/trial.cc
+GPU_TEST_SOURCES := tests/kernels/cuda/gpu_test.cc src/kernels/step/self_test.cc
 
 # Those of the machine that the kit is for.
 KIT_PYTHON ?= 3.12

@@ -25,15 +25,15 @@ endfunction()
 mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.cc)
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
-mezzo_add_test(kernels buffers_test.cc convert_test.cc cuda_test.cc extent_test.cc gemm_test.cc
-  gradients_test.cc
-  packed_test.cc pointwise_test.cc reductions_test.cc weights_test.cc)
+mezzo_add_test(kernels convert_test.cc extent_test.cc cuda/threads_test.cc
+  gemm/gemm_test.cc gemm/packed_test.cc nn/pointwise_test.cc nn/reductions_test.cc
+  step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 target_compile_options(test_kernels PRIVATE -ffp-contract=off)
 
 if(MEZZO_CUDA)
   find_package(CUDAToolkit REQUIRED)
-  add_executable(test_cuda cuda/gpu_test.cc)
+  add_executable(test_cuda kernels/cuda/gpu_test.cc)
   add_executable(bench_cuda ${PROJECT_SOURCE_DIR}/benchmarks/cuda_step.cc)
   foreach(target test_cuda bench_cuda)
     target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -48,12 +48,13 @@ endif()
 
 if(MEZZO_ONNX)
   mezzo_add_test(report document_test.cc page_test.cc summary_test.cc text_test.cc)
-  mezzo_add_test(onnx min_cut_test.cc)
-  mezzo_add_test(tune feeds_test.cc interface_test.cc npz_test.cc search_test.cc synthetic_test.cc)
+  mezzo_add_test(onnx plan/min_cut_test.cc)
+  mezzo_add_test(tune interface_test.cc data/feeds_test.cc data/npz_test.cc
+    data/synthetic_test.cc search/search_test.cc)
   find_package(libzip REQUIRED CONFIG)
   target_link_libraries(test_tune PRIVATE mezzo_onnx mezzo_protobuf libzip::zip)
 
-  mezzo_add_test(provider onednn_test.cc)
+  mezzo_add_test(provider ops/onednn_test.cc)
   target_link_libraries(test_provider PRIVATE mezzo_provider_parts)
 
   add_dependencies(mezzo_tests run_in_bf16)
@@ -62,7 +63,7 @@ if(MEZZO_ONNX)
 endif()
 
 if(MEZZO_TORCH)
-  mezzo_add_test(torch fused_test.cc optimizer_test.cc update_test.cc)
+  mezzo_add_test(torch fused/fused_test.cc libtorch/optimizer_test.cc step/update_test.cc)
   target_link_libraries(test_torch PRIVATE mezzo_kernels hwy::hwy mezzo_simd_targets)
 
   if(MEZZO_PYTHON)

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "torch/region.h"
+#include "torch/cast/region.h"
 
 namespace mezzo {
 namespace {

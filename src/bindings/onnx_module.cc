@@ -10,10 +10,10 @@
 
 #include "bindings/file_errors.h"
 #include "deploy/loading.h"
-#include "onnx/fit.h"
-#include "onnx/restore.h"
+#include "onnx/rewrite/provider_fallback.h"
+#include "onnx/rewrite/restore.h"
 #include "report/document.h"
-#include "tune/feeds.h"
+#include "tune/data/feeds.h"
 #include "tune/jobs.h"
 
 namespace py = pybind11;

@@ -5,13 +5,13 @@
 #include "core/decision.h"
 #include "core/policy_changes.h"
 #include "torch/allocator.h"
-#include "torch/interception.h"
-#include "torch/observer.h"
-#include "torch/region.h"
-#include "torch/summary.h"
+#include "torch/cast/interception.h"
+#include "torch/cast/observer.h"
+#include "torch/cast/region.h"
+#include "torch/cast/summary.h"
+#include "torch/routes/widening.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
-#include "torch/widening.h"
 
 namespace mezzo {
 namespace {

@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/torch_parts.h"
-#include "torch/fused_step.h"
-#include "torch/preparation.h"
+#include "torch/step/fused_step.h"
+#include "torch/step/preparation.h"
 #include "torch/tensors.h"
 
 namespace mezzo {

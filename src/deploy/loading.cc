@@ -7,8 +7,8 @@
 
 #define ORT_API_MANUAL_INIT  // This library does not link the runtime.
 #include "mezzo/session.h"
-#include "onnx/fit.h"
-#include "tune/running.h"
+#include "onnx/rewrite/provider_fallback.h"
+#include "tune/run/running.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): the provider's entry, which the runtime names.
 extern "C" std::remove_pointer_t<CreateEpApiFactoriesFn> CreateEpFactories;

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <string>
 
-#include "onnx/model.h"
-#include "tune/runtime.h"
+#include "onnx/io/model.h"
+#include "tune/run/runtime.h"
 
 namespace mezzo::onnx {
 

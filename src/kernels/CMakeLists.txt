@@ -4,26 +4,23 @@ mezzo_add_library(kernels
   convert.cc
   extent.cc
   spans.cc
-  # Products
-  depthwise.cc
-  few_rows.cc
-  gemm.cc
-  packed.cc
-  winograd.cc
-  # Ops
-  attention.cc
-  cross_entropy.cc
-  dropout.cc
-  norm.cc
-  pointwise.cc
-  recurrence.cc
-  reductions.cc
-  # The step
-  gradients.cc
-  jobs.cc
-  trial.cc
-  update.cc
-  weights.cc)
+  conv/depthwise.cc
+  conv/winograd.cc
+  gemm/gemm.cc
+  gemm/gemv.cc
+  gemm/packed.cc
+  nn/attention.cc
+  nn/cross_entropy.cc
+  nn/dropout.cc
+  nn/norm.cc
+  nn/pointwise.cc
+  nn/recurrence.cc
+  nn/reductions.cc
+  step/gradients.cc
+  step/jobs.cc
+  step/self_test.cc
+  step/update.cc
+  step/weights.cc)
 target_link_libraries(mezzo_kernels PRIVATE hwy::hwy)
 
 # The kernels use nothing that tells the AVX-512 variants apart, and keep vectors in arrays, which

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/convert.cc"
 #include <hwy/foreach_target.h>  // Compiles the rest of this file once for each target.
 
-#include "kernels/jobs-inl.h"
+#include "kernels/step/jobs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {

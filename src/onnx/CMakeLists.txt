@@ -20,40 +20,36 @@ if(CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)
 endif()
 
 mezzo_add_library(onnx
-  # Files and weights
-  blob.cc
-  elements.cc
-  load.cc
-  model.cc
-  proto.cc
-  save.cc
-  weights.cc
-  wire.cc
-  # The graph and its types
-  casts.cc
-  functions.cc
-  graph.cc
-  index.cc
-  inference.cc
-  names.cc
-  order.cc
-  prepare.cc
-  schemas.cc
-  # Planning
-  claims.cc
-  idioms.cc
-  magnitudes.cc
-  min_cut.cc
-  plan.cc
-  sizes.cc
-  targets.cc
-  ties.cc
-  # Rewriting
-  emulate.cc
-  fit.cc
-  opset.cc
-  restore.cc
-  rewrite.cc)
+  graph/casts.cc
+  graph/functions.cc
+  graph/graph.cc
+  graph/index.cc
+  graph/inference.cc
+  graph/names.cc
+  graph/order.cc
+  graph/prepare.cc
+  graph/schemas.cc
+  io/blob.cc
+  io/elements.cc
+  io/load.cc
+  io/model.cc
+  io/proto.cc
+  io/save.cc
+  io/weights.cc
+  io/wire.cc
+  plan/constraints.cc
+  plan/idioms.cc
+  plan/magnitudes.cc
+  plan/min_cut.cc
+  plan/operand_types.cc
+  plan/plan.cc
+  plan/sizes.cc
+  plan/targets.cc
+  rewrite/emulate.cc
+  rewrite/opset.cc
+  rewrite/provider_fallback.cc
+  rewrite/restore.cc
+  rewrite/rewrite.cc)
 target_include_directories(mezzo_onnx SYSTEM PRIVATE ${BOOST_GRAPH_INCLUDE_DIR})
 target_link_libraries(mezzo_onnx PUBLIC mezzo_core mezzo_kernels PRIVATE mezzo_protobuf)
 target_compile_options(mezzo_onnx PRIVATE $<$<CONFIG:Release>:-O2>)

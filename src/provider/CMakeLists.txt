@@ -2,25 +2,22 @@
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)
 
 add_library(mezzo_provider_parts OBJECT
-  # The plugin's interface, and the choice of nodes
-  plugin.cc
   graph.cc
   idioms.cc
   partition.cc
-  # Regions
-  builder.cc
-  program.cc
-  sweep.cc
-  tensor.cc
-  translate.cc
-  # Ops
-  convolution.cc
-  matmul.cc
-  onednn.cc
-  product.cc
-  rows.cc
-  views.cc
-  windows.cc)
+  plugin.cc
+  ops/convolution.cc
+  ops/matmul.cc
+  ops/onednn.cc
+  ops/product.cc
+  ops/rows.cc
+  ops/views.cc
+  ops/windows.cc
+  program/builder.cc
+  program/program.cc
+  program/sweep.cc
+  program/tensor.cc
+  program/translate.cc)
 target_include_directories(mezzo_provider_parts PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mezzo_provider_parts SYSTEM PUBLIC
   ${ONEDNN_INCLUDE_DIR} ${ONNXRUNTIME_INCLUDE_DIR})

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "provider/api.h"
-#include "provider/tensor.h"
+#include "provider/program/tensor.h"
 
 namespace mezzo::provider {
 

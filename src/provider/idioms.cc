@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/convert.h"
-#include "provider/views.h"
+#include "provider/ops/views.h"
 
 namespace mezzo::provider {
 namespace {

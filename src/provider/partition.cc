@@ -7,7 +7,7 @@
 
 #include "core/provider_contract.h"
 #include "provider/idioms.h"
-#include "provider/translate.h"
+#include "provider/program/translate.h"
 
 namespace mezzo::provider {
 namespace {

@@ -10,9 +10,9 @@
 
 #include "core/provider_contract.h"
 #include "provider/idioms.h"
-#include "provider/onednn.h"
+#include "provider/ops/onednn.h"
 #include "provider/partition.h"
-#include "provider/translate.h"
+#include "provider/program/translate.h"
 
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>

@@ -1,52 +1,47 @@
 mezzo_add_library(torch
-  # Op casting
-  call.cc
-  casting.cc
-  interception.cc
-  op_facts.cc
-  operand_casts.cc
-  region.cc
-  summary.cc
+  allocator.cc
+  devices.cc
   tensors.cc
   warnings.cc
-  # Routes
-  attention.cc
-  convolution.cc
-  convolution_methods.cc
-  exact_sums.cc
-  general_routes.cc
-  norm_routes.cc
-  product.cc
-  recomputation.cc
-  widening.cc
-  # Fused ops
-  cross_entropy.cc
-  dropout.cc
-  fused_attention.cc
-  norm.cc
-  recurrence.cc
-  # Masters and the step
-  buffer_backup.cc
-  devices.cc
-  fused_step.cc
-  late_verdict.cc
-  master.cc
-  parameter.cc
-  preparation.cc
-  step_control.cc
-  # <mezzo/torch.h>
-  allocator.cc
-  autocast.cc
-  libtorch_checkpoint.cc
-  libtorch_steps.cc
-  optimizer.cc)
+  cast/call.cc
+  cast/casting.cc
+  cast/interception.cc
+  cast/op_facts.cc
+  cast/operand_casts.cc
+  cast/region.cc
+  cast/summary.cc
+  fused/attention.cc
+  fused/cross_entropy.cc
+  fused/dropout.cc
+  fused/norm.cc
+  fused/recurrence.cc
+  libtorch/autocast.cc
+  libtorch/checkpoint.cc
+  libtorch/optimizer.cc
+  libtorch/optimizer_view.cc
+  routes/attention.cc
+  routes/convolution.cc
+  routes/convolution_methods.cc
+  routes/exact_sums.cc
+  routes/general.cc
+  routes/norm.cc
+  routes/product.cc
+  routes/recomputation.cc
+  routes/widening.cc
+  step/buffer_backup.cc
+  step/deferred_check.cc
+  step/fused_step.cc
+  step/master.cc
+  step/parameter.cc
+  step/preparation.cc
+  step/step_control.cc)
 target_link_libraries(mezzo_torch
   PUBLIC mezzo_core mezzo::libtorch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
 # No inner loop lives here, and torch's headers are slow to parse and to optimise.
 target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)
 target_precompile_headers(mezzo_torch PRIVATE <ATen/ATen.h> <torch/csrc/autograd/custom_function.h>)
 # But for this one, which is free of them.
-set_source_files_properties(summary.cc PROPERTIES
+set_source_files_properties(cast/summary.cc PROPERTIES
   COMPILE_OPTIONS -fno-trapping-math SKIP_PRECOMPILE_HEADERS ON)
 if(MEZZO_CUDA)
   target_link_libraries(mezzo_torch PRIVATE mezzo_cuda)

@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "kernels/trial.h"
+#include "kernels/step/self_test.h"
 
 namespace mezzo {
 

@@ -1,35 +1,32 @@
 find_package(libzip REQUIRED CONFIG)
 
 mezzo_add_library(tune
-  # Samples
-  cast_array.cc
-  conform.cc
-  feeds.cc
-  inputs.cc
-  npy.cc
-  npz.cc
-  synthetic.cc
-  synthetic_shapes.cc
-  test_data.cc
-  # Running and comparing
-  distance.cc
-  growth.cc
-  judge.cc
-  probe.cc
-  running.cc
-  runtime.cc
-  session.cc
-  values.cc
-  # <mezzo/onnx.h>
   cautions.cc
   describe.cc
   jobs.cc
-  search.cc
-  tuning.cc)
+  data/cast_array.cc
+  data/conform.cc
+  data/feeds.cc
+  data/inputs.cc
+  data/npy.cc
+  data/npz.cc
+  data/synthetic.cc
+  data/synthetic_shapes.cc
+  data/test_data.cc
+  run/distance.cc
+  run/growth.cc
+  run/judge.cc
+  run/probe.cc
+  run/running.cc
+  run/runtime.cc
+  run/session.cc
+  run/values.cc
+  search/search.cc
+  search/tuning.cc)
 target_include_directories(mezzo_tune SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(mezzo_tune
   PUBLIC mezzo_core mezzo_report
   PRIVATE mezzo_onnx mezzo_protobuf libzip::zip ${CMAKE_DL_LIBS})
 target_compile_options(mezzo_tune PRIVATE $<$<CONFIG:Release>:-O2>)
 # Its loops are written for the compiler to vectorise.
-set_source_files_properties(probe.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(run/probe.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")

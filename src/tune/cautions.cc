@@ -4,7 +4,7 @@
 #include <format>
 
 #include "core/formats.h"
-#include "onnx/targets.h"
+#include "onnx/plan/targets.h"
 
 namespace mezzo::onnx {
 namespace {

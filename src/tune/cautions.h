@@ -3,8 +3,8 @@
 // Warnings about a result that is valid, but may not be what the user takes it for.
 
 #include "mezzo/onnx.h"
-#include "onnx/plan.h"
-#include "tune/judge.h"
+#include "onnx/plan/plan.h"
+#include "tune/run/judge.h"
 
 namespace mezzo::onnx {
 

@@ -5,9 +5,9 @@
 
 #include "core/decision.h"
 #include "core/formats.h"
-#include "onnx/sizes.h"
-#include "onnx/weights.h"
-#include "tune/growth.h"
+#include "onnx/io/weights.h"
+#include "onnx/plan/sizes.h"
+#include "tune/run/growth.h"
 
 namespace mezzo::onnx {
 namespace {

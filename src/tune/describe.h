@@ -3,9 +3,9 @@
 // Fills in a report's nodes and tensors.
 
 #include "mezzo/onnx_report.h"
-#include "onnx/holds.h"
-#include "onnx/plan.h"
-#include "tune/judge.h"
+#include "onnx/plan/fp32_pins.h"
+#include "onnx/plan/plan.h"
+#include "tune/run/judge.h"
 
 namespace mezzo::onnx {
 

@@ -5,18 +5,18 @@
 #include <format>
 
 #include "core/formats.h"
-#include "onnx/casts.h"
-#include "onnx/claims.h"
-#include "onnx/opset.h"
-#include "onnx/prepare.h"
-#include "onnx/restore.h"
-#include "onnx/rewrite.h"
-#include "onnx/weights.h"
+#include "onnx/graph/casts.h"
+#include "onnx/graph/prepare.h"
+#include "onnx/io/weights.h"
+#include "onnx/plan/constraints.h"
+#include "onnx/rewrite/opset.h"
+#include "onnx/rewrite/restore.h"
+#include "onnx/rewrite/rewrite.h"
 #include "report/document.h"
 #include "tune/cautions.h"
+#include "tune/data/feeds.h"
 #include "tune/describe.h"
-#include "tune/feeds.h"
-#include "tune/tuning.h"
+#include "tune/search/tuning.h"
 
 namespace mezzo::onnx {
 namespace {

@@ -6,8 +6,8 @@
 #include <filesystem>
 
 #include "mezzo/onnx.h"
-#include "onnx/model.h"
-#include "tune/judge.h"
+#include "onnx/io/model.h"
+#include "tune/run/judge.h"
 
 namespace mezzo::onnx {
 

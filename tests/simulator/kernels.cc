@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "../cuda/on_host.h"
+#include "../kernels/cuda/on_host.h"
 #include "device.h"
 #include "kernels/cuda/step.h"
 

@@ -12,7 +12,7 @@
 #include <span>
 
 #include "device.h"
-#include "torch/call.h"
+#include "torch/cast/call.h"
 
 namespace mezzo::simulator {
 namespace {

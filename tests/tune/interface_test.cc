@@ -4,7 +4,7 @@
 #include <onnx/defs/parser.h>
 
 #include "core/files.h"
-#include "feed_files.h"
+#include "data/feed_files.h"
 #include "mezzo/onnx.h"
 
 namespace mezzo::onnx {

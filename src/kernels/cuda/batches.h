@@ -13,8 +13,8 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/coefficients.h"
-#include "kernels/jobs.h"
+#include "kernels/step/coefficients.h"
+#include "kernels/step/jobs.h"
 
 namespace mezzo::kernels::cuda {
 

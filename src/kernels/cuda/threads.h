@@ -5,8 +5,8 @@
 #include "kernels/cuda/batches.h"
 #include "kernels/cuda/lanes.h"
 // After the target that it is compiled for.
-#include "kernels/jobs-inl.h"
-#include "kernels/rules-inl.h"
+#include "kernels/step/jobs-inl.h"
+#include "kernels/step/update-inl.h"
 
 namespace mezzo::kernels::cuda {
 

@@ -1,0 +1,225 @@
+#include "kernels/step/self_test.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <random>
+
+#include "core/formats.h"
+
+namespace mezzo::kernels {
+namespace {
+
+struct Kind {
+  Dtype weights;
+  bool has_master;
+  Dtype gradient;
+};
+
+constexpr std::array<Kind, 9> kKinds = {{
+    {.weights = Dtype::fp32, .has_master = false, .gradient = Dtype::fp32},
+    {.weights = Dtype::bf16, .has_master = true, .gradient = Dtype::bf16},
+    {.weights = Dtype::bf16, .has_master = true, .gradient = Dtype::fp32},
+    {.weights = Dtype::bf16, .has_master = false, .gradient = Dtype::bf16},
+    {.weights = Dtype::bf16, .has_master = false, .gradient = Dtype::fp32},
+    {.weights = Dtype::fp16, .has_master = true, .gradient = Dtype::fp16},
+    {.weights = Dtype::fp16, .has_master = true, .gradient = Dtype::fp32},
+    {.weights = Dtype::fp16, .has_master = false, .gradient = Dtype::fp16},
+    {.weights = Dtype::fp16, .has_master = false, .gradient = Dtype::fp32},
+}};
+
+constexpr std::array<UpdateRule, 4> kRules = {
+    Sgd{.lr = 0.1, .maximize = true},
+    Sgd{.lr = 0.01, .momentum = 0.9, .weight_decay = 0.1, .nesterov = true},
+    Adam{.lr = 1e-3, .weight_decay = 0.1, .decoupled_weight_decay = true},
+    Adam{.lr = 1e-2, .beta2 = 0.5, .weight_decay = 0.1, .amsgrad = true},
+};
+
+constexpr std::size_t kArrays = 6;  // Weights, master, gradient and moments.
+constexpr std::size_t kGap = 16;
+
+// What jobs read from the device's memory beside arrays. It lies at the memory's start.
+struct alignas(kGap) Scalars {
+  std::array<float, 2> clips = {0.7F, -1};
+  std::array<std::int32_t, 2> passes = {0, 1};
+  std::array<double, 4> sums = {0.3, 7, INFINITY, NAN};
+  std::array<float, 4> factors = {};  // What `Clip` makes of the sums.
+};
+
+constexpr std::size_t room_for(std::size_t size) {
+  return (divide_up(size * sizeof(float), kGap) + 2) * kGap;
+}
+
+// Numbers of either sign below 2, and in fp16 subnormal ones too.
+void fill(void* array, std::size_t size, Dtype dtype, std::mt19937& random) {
+  for (std::size_t i = 0; i < size; ++i) {
+    const auto bits = static_cast<std::uint32_t>(random());
+    const std::uint32_t wide = (bits & 0x87FF'FFFFU) | 0x3800'0000U;
+    const std::uint32_t half = dtype == Dtype::fp16 ? bits & 0xBFFFU : wide >> 16;
+    const std::uint32_t value = dtype == Dtype::fp32 ? wide : half;
+    static_assert(std::endian::native == std::endian::little);
+    std::memcpy(static_cast<std::byte*>(array) + (i * size_of(dtype)), &value, size_of(dtype));
+  }
+}
+
+Update made_up(std::byte* memory, std::size_t size, const Kind& kind, std::mt19937& random) {
+  const auto array = [&](std::size_t index) { return memory + (index * room_for(size)); };
+  fill(array(0), size, kind.weights, random);
+  fill(array(1), size, Dtype::fp32, random);
+  fill(array(2), size, kind.gradient, random);
+  return {.weights = {.visible = {.data = array(0), .size = size, .dtype = kind.weights},
+                      .master = kind.has_master ? array(1) : nullptr},
+          .gradient = {.values = {.data = array(2), .size = size, .dtype = kind.gradient},
+                       .multiplier = 0.3},
+          .moments = {array(3), array(4), array(5)},
+          .noise_key = static_cast<std::uint32_t>(random())};
+}
+
+// The arrays of the other jobs, for each size and kind of weights.
+enum Spare : std::uint8_t { master, sum, carry, source, saved, buffer, original, kSpares };
+
+void fill_spares(std::byte* memory, std::size_t size, bool spoilt, std::mt19937& random) {
+  for (const Spare spare : {source, buffer, original}) {
+    fill(memory + (spare * room_for(size)), size, Dtype::fp32, random);
+  }
+  const float infinity = INFINITY;
+  std::byte* middle = memory + (buffer * room_for(size)) + (size / 2 * sizeof infinity);
+  if (spoilt) std::memcpy(middle, &infinity, sizeof infinity);
+}
+
+// Each of these jobs leaves a result that no later one overwrites unread.
+class OtherJobs {
+ public:
+  OtherJobs(Scalars* scalars, std::byte* spares) : scalars_(scalars), next_(spares) {}
+
+  void add(const Weights& weights) {
+    const auto [data, size, dtype] = weights.visible;
+    const auto array = [&](Spare spare) -> void* { return next_ + (spare * room_for(size)); };
+    const auto floats = [&](Spare spare) { return static_cast<float*>(array(spare)); };
+    const Span total = {.data = array(sum), .size = size, .dtype = dtype};
+    const std::size_t turn = reads_.size();
+    const std::int32_t* passes = turn % 5 < 2 ? &scalars_->passes[turn % 5] : nullptr;
+    reads_.push_back({.weights = weights, .values = floats(master)});
+    conversions_.push_back({.from = {.data = array(source), .size = size}, .to = total});
+    sums_.push_back({.sum = total, .carry = array(carry), .addend = data, .has_carry = false});
+    writes_.push_back({.weights = weights,
+                       .values = floats(source),
+                       .direction = MasterCopy::write,
+                       .noise_key = static_cast<std::uint32_t>(turn)});
+    backups_.push_back({{.buffer = array(source),
+                         .copy = array(saved),
+                         .size = size / 2,
+                         .width = std::size_t{2} << (turn % 3),
+                         .passes = passes}});
+    rollbacks_.push_back({.pair = {.buffer = array(buffer),
+                                   .copy = array(original),
+                                   .size = size,
+                                   .width = sizeof(float),
+                                   .passes = passes},
+                          .exponent = 0x7F80'0000,
+                          .statistic = turn % 4 < 2,
+                          .skipped = true,
+                          .clip = turn % 3 < 2 ? &scalars_->clips[turn % 3] : nullptr});
+    next_ += kSpares * room_for(size);
+  }
+
+  void run(const StepKernels& kernels) {
+    std::vector<Clip> clips;
+    clips.reserve(scalars_->sums.size());
+    for (std::size_t i = 0; i < scalars_->sums.size(); ++i) {
+      clips.push_back(
+          {.sum_of_squares = &scalars_->sums[i], .max_norm = 1, .factor = &scalars_->factors[i]});
+    }
+    for (const Jobs& jobs : {Jobs(reads_), Jobs(conversions_), Jobs(sums_)}) kernels.run(jobs);
+    for (Accumulation& again : sums_) again.has_carry = true;
+    for (const Jobs& jobs :
+         {Jobs(sums_), Jobs(writes_), Jobs(backups_), Jobs(rollbacks_), Jobs(clips)}) {
+      kernels.run(jobs);
+    }
+  }
+
+ private:
+  Scalars* scalars_;  // On the device, so only the addresses of its members may be used.
+  std::byte* next_;
+  std::vector<MasterCopy> reads_;
+  std::vector<Conversion> conversions_;
+  std::vector<Accumulation> sums_;
+  std::vector<MasterCopy> writes_;
+  std::vector<Backup> backups_;
+  std::vector<Rollback> rollbacks_;
+};
+
+}  // namespace
+
+bool Trial::Outcome::agrees_with(const Outcome& other) const {
+  return memory == other.memory &&
+         std::abs(sum_of_squares - other.sum_of_squares) <= 1e-5 * other.sum_of_squares;
+}
+
+Trial::Trial(std::span<const std::size_t> sizes) {
+  std::size_t bytes = 0;
+  for (const std::size_t size : sizes) bytes += room_for(size) * kKinds.size();
+  spares_ = sizeof(Scalars) + (bytes * kArrays * kRules.size());
+  memory_.resize(spares_ + (bytes * kSpares));
+  const Scalars scalars;
+  std::memcpy(memory_.data(), &scalars, sizeof scalars);
+  std::mt19937 random(1);
+  std::byte* next = memory_.data() + sizeof scalars;
+  std::byte* next_spares = memory_.data() + spares_;
+  for (const std::size_t size : sizes) {
+    for (const Kind& kind : kKinds) {
+      for (const UpdateRule& rule : kRules) {
+        const std::size_t shift = updates_.size() % 3 == 2 ? sizeof(float) : 0;
+        updates_.emplace_back(made_up(next + shift, size, kind, random)).rule = rule;
+        next += kArrays * room_for(size);
+      }
+      fill_spares(next_spares, size, /*spoilt=*/random() % 2 == 0, random);
+      next_spares += kSpares * room_for(size);
+    }
+  }
+}
+
+double Trial::run_in(void* copy, const StepKernels& kernels) const {
+  const auto move = [&](auto*& array) {
+    if (array == nullptr) return;
+    array = static_cast<std::byte*>(copy) + (static_cast<const std::byte*>(array) - memory_.data());
+  };
+  auto* const scalars = static_cast<Scalars*>(copy);
+  OtherJobs others(scalars, static_cast<std::byte*>(copy) + spares_);
+  std::vector<Update> updates = updates_;
+  std::vector<ScaledGradient> gradients;
+  std::vector<Unscaling> unscalings;
+  for (Update& update : updates) {
+    move(update.weights.visible.data);
+    move(update.weights.master);
+    move(update.gradient.values.data);
+    for (void*& moment : update.moments) move(moment);
+    if (const std::size_t turn = gradients.size() % 7; turn < scalars->clips.size()) {
+      update.clip = &scalars->clips[turn];
+    }
+    if (gradients.size() % kRules.size() == 0) others.add(update.weights);
+    // In place, or into the moment that only one rule has.
+    const auto [values, size, dtype] = update.gradient.values;
+    const Span own = {.data = const_cast<void*>(values), .size = size, .dtype = dtype};
+    const Span wide = {.data = update.moments[2], .size = size, .dtype = Dtype::fp32};
+    unscalings.push_back({.gradient = update.gradient,
+                          .result = gradients.size() % kRules.size() == 0 ? wide : own});
+    gradients.push_back(update.gradient);
+  }
+  kernels.run(updates);
+  for (Update& update : updates) ++update.step;
+  kernels.run(updates);
+  kernels.run(unscalings);
+  others.run(kernels);
+  return kernels.scan(gradients);
+}
+
+Trial::Outcome Trial::run_on_host(const StepKernels& kernels) const {
+  Outcome outcome = {.memory = memory_};
+  outcome.sum_of_squares = run_in(outcome.memory.data(), kernels);
+  return outcome;
+}
+
+}  // namespace mezzo::kernels

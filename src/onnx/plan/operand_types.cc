@@ -1,0 +1,102 @@
+#include "onnx/plan/operand_types.h"
+
+#include <array>
+
+#include "onnx/graph/schemas.h"
+#include "onnx/io/elements.h"
+
+namespace mezzo::onnx {
+namespace {
+
+// The last opset that added bf16 to the common ops. Later ones load in fewer runtimes.
+constexpr int kHighestRaise = 22;
+
+struct Exception {
+  std::string_view ops;
+  std::size_t input;
+  Tie tie;
+};
+
+// NOLINTBEGIN(modernize-use-designated-initializers)
+constexpr auto kExceptions = std::to_array<Exception>({
+    // Only the shape or the value counts, not the type.
+    {"Cast CastLike Shape Size EyeLike RandomNormalLike RandomUniformLike", 0, Tie::any},
+    // Coordinates and rates, which have types of their own.
+    {"Resize GridSample Dropout OneHot", 1, Tie::fp32},
+    {"OneHot BitCast", 0, Tie::fp32},
+});
+// NOLINTEND(modernize-use-designated-initializers)
+
+std::string_view spelling(Container container, Dtype dtype) {
+  // In the order of Container.
+  constexpr std::array<std::string_view, 5> kFp16 = {"tensor(float16)", "seq(tensor(float16))",
+                                                     "optional(tensor(float16))",
+                                                     "optional(seq(tensor(float16)))", ""};
+  constexpr std::array<std::string_view, 5> kBf16 = {"tensor(bfloat16)", "seq(tensor(bfloat16))",
+                                                     "optional(tensor(bfloat16))",
+                                                     "optional(seq(tensor(bfloat16)))", ""};
+  return (dtype == Dtype::fp16 ? kFp16 : kBf16).at(static_cast<std::size_t>(container));
+}
+
+Tie usual_tie(const Node& node, Side side, std::size_t index) {
+  // A layer norm's statistics have the type that its `stash_type` says.
+  if (side == Side::output) {
+    return is_any_of(node, index == 0 ? "BitCast" : "LayerNormalization") ? Tie::fp32 : Tie::node;
+  }
+  for (const Exception& exception : kExceptions) {
+    if (exception.input == index && is_any_of(node, exception.ops)) return exception.tie;
+  }
+  return Tie::node;
+}
+
+bool allows(const Node& node, const proto::OpSchema* schema, Side side, std::size_t index,
+            std::string_view type) {
+  // Their schemas allow 16 bits, but their attributes or their definitions stay fp32.
+  if (type.empty() || in_families(node, "classical") ||
+      is_any_of(node, "MeanVarianceNormalization"))
+    return false;
+  if (schema == nullptr) return true;
+  return node.role == Role::channel ? accepts_anywhere(*schema, type)
+                                    : accepts(*schema, side, index, type);
+}
+
+}  // namespace
+
+bool tie_operands(const Graph& graph, const Node& node, const proto::OpSchema* schema, Dtype dtype,
+                  Claim& claim) {
+  // The first operand that goes with the node is its data. Others may be left in fp32, unless they
+  // are sequences or channels: those take their types from each other without the schema saying so.
+  std::optional<bool> possible;
+  for (const Side side : {Side::input, Side::output}) {
+    const auto& operands = side == Side::input ? node.inputs : node.outputs;
+    auto& ties = side == Side::input ? claim.inputs : claim.outputs;
+    ties.assign(operands.size(), Tie::none);
+    if (side == Side::output) claim.creates = !possible && node.role != Role::input;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      if (operands[i].value == kNone) continue;
+      const Value& value = graph.values[operands[i].value];
+      if (value.type != element::kFloat) continue;
+      const bool allowed = allows(node, schema, side, i, spelling(value.container, dtype));
+      const Tie tie = usual_tie(node, side, i);
+      if (tie == Tie::node && (!possible || in_families(node, "control"))) {
+        possible = allowed && possible.value_or(true);
+      }
+      ties[i] = allowed ? tie : Tie::fp32;
+    }
+  }
+  return possible.value_or(true);
+}
+
+std::optional<int> opset_that_allows(const Graph& graph, const Node& node, int opset, Dtype dtype) {
+  if (!node.op.starts_with("onnx::")) return std::nullopt;
+  const std::string op(short_op(node));
+  for (int later = opset + 1; later <= kHighestRaise; ++later) {
+    Claim claim;
+    if (tie_operands(graph, node, find_schema(op, "", later), dtype, claim)) return later;
+  }
+  return std::nullopt;
+}
+
+int first_opset_with_casts(Dtype dtype) { return dtype == Dtype::bf16 ? 13 : 7; }
+
+}  // namespace mezzo::onnx

@@ -1,0 +1,113 @@
+#include "onnx/rewrite/emulate.h"
+
+#include "onnx/graph/names.h"
+#include "onnx/graph/order.h"
+#include "onnx/io/proto.h"
+#include "onnx/io/weights.h"
+#include "onnx/rewrite/restore.h"
+
+namespace mezzo::onnx {
+namespace {
+
+using proto::AttributeProto;
+
+void seed_random_ops(const Graph& graph) {
+  int seed = 0;
+  for (const Node& node : graph.nodes) {
+    const bool drops = is_any_of(node, "Dropout") && node.inputs.size() > 2;
+    if (!drops && !in_families(node, "random sampling")) continue;
+    ++seed;
+    if (find_attribute(*node.proto, "seed") != nullptr) continue;
+    if (drops) {
+      reset_attribute(*node.proto, "seed", AttributeProto::INT).set_i(seed);
+    } else {
+      reset_attribute(*node.proto, "seed", AttributeProto::FLOAT).set_f(static_cast<float>(seed));
+    }
+  }
+}
+
+void add_probe(proto::GraphProto& graph, const std::string& from, const std::string& to,
+               std::size_t site) {
+  proto::NodeProto& probe = *graph.add_node();
+  probe.set_domain(kProbeDomain);
+  probe.set_op_type(kProbeOp);
+  probe.add_input(from);
+  probe.add_output(to);
+  reset_attribute(probe, kProbeAttribute, AttributeProto::INT)
+      .set_i(static_cast<std::int64_t>(site));
+}
+
+// The runtime cannot infer through a probe, and expands some ops by their inputs' shapes.
+void declare(proto::GraphProto& graph, const std::string& name, const Value& value) {
+  proto::ValueInfoProto& declaration = *graph.add_value_info();
+  declaration.set_name(name);
+  auto& type = *declaration.mutable_type()->mutable_tensor_type();
+  type.set_elem_type(proto::TensorProto::FLOAT);
+  if (!value.shape) return;
+  auto& shape = *type.mutable_shape();
+  for (const std::int64_t size : *value.shape) {
+    auto& dimension = *shape.add_dim();
+    if (size >= 0) dimension.set_dim_value(size);
+  }
+}
+
+void add_visit_probe(proto::GraphProto& graph, Names& names, std::size_t site) {
+  proto::TensorProto& nothing = *graph.add_initializer();
+  nothing.set_name(names.fresh("visit"));
+  nothing.set_data_type(proto::TensorProto::FLOAT);
+  nothing.add_float_data(0);
+  add_probe(graph, nothing.name(), names.fresh("visit"), site);
+}
+
+}  // namespace
+
+std::vector<Site> emulate(Model& model, const Graph& graph) {
+  widen(model);
+  seed_random_ops(graph);
+  Names names(model);
+  std::vector<Site> sites;
+  std::vector<std::string> probed(graph.values.size());
+  for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
+    const Value& value = graph.values[id];
+    const auto dtype = dtype_of(value.type);
+    if (!dtype || value.container != Container::tensor ||
+        graph.nodes[value.producer].role == Role::weight)
+      continue;
+    probed[id] = names.fresh(value.name + "_probed");
+    add_probe(*graph.graphs[value.graph].proto, value.name, probed[id], sites.size());
+    declare(*graph.graphs[value.graph].proto, probed[id], value);
+    sites.push_back({.value = id, .graph = value.graph, .dtype = *dtype});
+  }
+  for (const Node& node : graph.nodes) {
+    for (const Operand& input : node.inputs) {
+      if (input.value != kNone && !probed[input.value].empty() && !is_any_of(node, "BitCast"))
+        *input.name = probed[input.value];
+    }
+  }
+  for (GraphId id = 1; id < std::ssize(graph.graphs); ++id) {
+    add_visit_probe(*graph.graphs[id].proto, names, sites.size());
+    sites.push_back({.graph = id});
+  }
+  set_opset(model.proto(), kProbeDomain, 1);
+  // ONNX Runtime lacks some ops in opset 22, which added only bf16 and a rule for `ceil_mode`.
+  const auto ceils = [](const Node& node) { return number_of(node, "ceil_mode").value_or(0) != 0; };
+  if (opset_of(model) == 22 && std::ranges::none_of(graph.nodes, ceils))
+    set_opset(model.proto(), "", 21);
+  sort_nodes(model);
+  return sites;
+}
+
+Model empty_sequence_model(std::int32_t element) {
+  Model model;
+  model.proto().set_ir_version(7);
+  set_opset(model.proto(), "", 13);
+  proto::GraphProto& graph = *model.proto().mutable_graph();
+  proto::NodeProto& node = *graph.add_node();
+  node.set_op_type("SequenceEmpty");
+  node.add_output("empty");
+  reset_attribute(node, "dtype", AttributeProto::INT).set_i(element);
+  graph.add_output()->set_name("empty");
+  return model;
+}
+
+}  // namespace mezzo::onnx

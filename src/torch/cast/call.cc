@@ -1,0 +1,28 @@
+#include "torch/cast/call.h"
+
+#include "torch/cast/interception.h"
+#include "torch/cast/region.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+c10::DispatchKeySet Call::keys_after_autocast() const {
+  return keys_after(keys_, key_) - c10::autocast_dispatch_keyset;
+}
+
+void Call::run() {
+  const NoAutocast no_autocast;
+  op_.redispatchBoxed(keys_after_autocast(), stack_);
+}
+
+void Call::run_in_parts() {
+  const InsideOp inside;
+  op_.redispatchBoxed(keys_after_autocast(), stack_);
+}
+
+void Call::finish(c10::ArrayRef<at::Tensor> results) {
+  stack_->resize(stack_->size() - facts_->roles.size());
+  stack_->insert(stack_->end(), results.begin(), results.end());
+}
+
+}  // namespace mezzo

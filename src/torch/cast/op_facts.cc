@@ -1,0 +1,246 @@
+#include "torch/cast/op_facts.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "core/op_table.h"
+#include "torch/fused/fused.h"
+#include "torch/routes/routes.h"
+
+namespace mezzo {
+namespace {
+
+using Names = std::initializer_list<std::string_view>;
+
+// Libraries inside torch whose ops hold no model arithmetic, or come after its types are settled.
+const Names kTorchLibraries = {"c10d",
+                               "_c10d_functional",
+                               "_c10d_functional_autograd",
+                               "c10d_functional",
+                               "symm_mem",
+                               "fsdp",
+                               "_dtensor",
+                               "profiler",
+                               "prims",
+                               "rngprims",
+                               "debugprims",
+                               "inductor",
+                               "inductor_prims",
+                               "quantized",
+                               "_quantized",
+                               "quantization",
+                               "quantized_decomposed",
+                               "sparse",
+                               "onednn",
+                               "mkl",
+                               "mkldnn",
+                               "mkldnn_prepacked",
+                               "static_runtime",
+                               "export",
+                               "debug_mode_ops",
+                               "streams",
+                               "_test"};
+
+const Names kProductFamilies = {"matmul", "conv", "attention", "rnn"};
+const Names kFp32InsideFamilies = {"softmax",    "layer_norm", "rms_norm",
+                                   "batch_norm", "group_norm", "instance_norm"};
+
+// Exceptions to the rule that ops tagged as pointwise, and only they, promote their inputs.
+const Names kPointwiseOfOneType = {"aten::lerp", "aten::heaviside", "aten::masked_fill",
+                                   "aten::where"};
+const Names kAlsoPromoting = {"aten::bernoulli"};
+
+// The arguments where a number past the format's range means "as far as it goes".
+constexpr auto kFills = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"aten::masked_fill", "value"},
+    {"aten::index_fill", "value"},
+    {"aten::fill", "value"},
+    {"aten::fill_diagonal", "fill_value"},
+    {"aten::scatter", "value"},
+    {"aten::where", "self"},
+    {"aten::where", "other"},
+    {"aten::pad", "value"},
+    {"aten::constant_pad_nd", "value"},
+    {"aten::threshold", "value"},
+    {"aten::clamp", "min"},
+    {"aten::clamp", "max"},
+    {"aten::clip", "min"},
+    {"aten::clip", "max"},
+    {"aten::clamp_min", "min"},
+    {"aten::clamp_max", "max"},
+    {"aten::hardtanh", "min_val"},
+    {"aten::hardtanh", "max_val"},
+    {"aten::nan_to_num", "nan"},
+    {"aten::nan_to_num", "posinf"},
+    {"aten::nan_to_num", "neginf"},
+});
+
+constexpr Routes on_cpu(Route route) { return {.cpu = route}; }
+constexpr Routes on_cuda(Route route) { return {.cuda = route}; }
+constexpr Routes on_both(Route route) { return {.cpu = route, .cuda = route}; }
+
+constexpr Routes kRecurrent = {.cpu = run_recomputed, .cuda = run_recurrence_on_gpu};
+
+constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
+    {"aten::mm", on_cpu(run_product_widened)},
+    {"aten::bmm", on_cpu(run_product_widened)},
+    {"aten::addmm", on_cpu(run_product_widened)},
+    {"aten::baddbmm", on_cpu(run_product_widened)},
+    {"aten::convolution", on_cpu(run_convolution_widened)},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu", on_cpu(run_flash_attention_widened)},
+    {"aten::_scaled_dot_product_attention_math", on_cpu(run_math_attention_widened)},
+    // Step by step, their state and the gradients of their weights would be summed in 16 bits.
+    {"aten::lstm", kRecurrent},
+    {"aten::gru", kRecurrent},
+    {"aten::rnn_tanh", kRecurrent},
+    {"aten::rnn_relu", kRecurrent},
+    // Their kernels would round the weights, or sum their gradients in 16 bits.
+    {"aten::layer_norm", on_both(run_in_parts)},
+    {"aten::native_layer_norm", on_both(run_layer_norm)},
+    {"aten::group_norm", on_cuda(run_in_parts)},
+    {"aten::native_group_norm", on_cuda(run_group_norm)},
+    {"aten::rms_norm", {.cpu = run_recomputed, .cuda = run_rms_norm_on_gpu}},
+    {"aten::_fused_rms_norm", {.cpu = run_recomputed, .cuda = run_fused_rms_norm}},
+    // Their backward kernels sum in 16 bits.
+    {"aten::embedding", {.cpu = run_embedding, .cuda = run_embedding_on_gpu}},
+    {"aten::embedding_bag", on_both(run_widened_for_backward)},
+    {"aten::index", on_both(run_index)},
+    {"aten::_unsafe_index", on_both(run_index)},
+    {"aten::_unsafe_masked_index", on_both(run_widened_for_backward)},
+    {"aten::index_select", on_both(run_with_fp32_gradient)},
+    {"aten::gather", on_both(run_gather)},
+    {"aten::take", on_both(run_widened_for_backward)},
+    {"aten::take_along_dim", on_both(run_with_fp32_gradient)},
+    {"aten::repeat_interleave", on_both(run_with_fp32_gradient)},
+    {"aten::cummax", on_cuda(run_widened_for_backward)},
+    {"aten::cummin", on_cuda(run_widened_for_backward)},
+    {"aten::pad", on_both(run_pad)},
+    {"aten::replication_pad1d", on_both(run_widened_for_backward)},
+    {"aten::replication_pad2d", on_both(run_widened_for_backward)},
+    {"aten::replication_pad3d", on_both(run_widened_for_backward)},
+    {"aten::upsample_linear1d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_bilinear2d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_bicubic2d", on_cuda(run_with_fp32_gradient)},
+    {"aten::upsample_trilinear3d", on_cuda(run_with_fp32_gradient)},
+    {"aten::adaptive_avg_pool1d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_avg_pool2d", on_cuda(run_adaptive_pool)},
+    {"aten::_adaptive_avg_pool2d", on_cuda(run_widened_for_backward)},
+    {"aten::adaptive_max_pool1d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_max_pool2d", on_cuda(run_adaptive_pool)},
+    {"aten::adaptive_max_pool3d", on_cuda(run_adaptive_pool)},
+    {"aten::fractional_max_pool2d", on_cuda(run_widened_for_backward)},
+    {"aten::fractional_max_pool3d", on_cuda(run_widened_for_backward)},
+    {"aten::max_pool3d", on_cuda(run_max_pool3d)},
+    {"aten::max_pool3d_with_indices", on_cuda(run_max_pool3d)},
+    // Their forward kernels do.
+    {"aten::index_add", on_both(run_accumulation)},
+    {"aten::index_put", on_both(run_accumulation)},
+    {"aten::_unsafe_index_put", on_both(run_accumulation)},
+    {"aten::_unsafe_masked_index_put_accumulate", on_both(run_accumulation)},
+    {"aten::index_reduce", on_cuda(run_accumulation)},
+    {"aten::put", on_both(run_accumulation)},
+    {"aten::scatter", on_cuda(run_accumulation)},
+    {"aten::scatter_add", on_cuda(run_accumulation)},
+    {"aten::scatter_reduce", on_cuda(run_accumulation)},
+    {"aten::col2im", on_cpu(run_accumulation)},
+    // In torch 2.11 its backward fails if `dtype` is not the input's type.
+    {"aten::cumprod", on_both(run_widened_for_backward)},
+});
+
+constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
+    {"aten::cross_entropy_loss", {.run = fuse_cross_entropy, .op_class = OpClass::fp32}},
+    {"aten::layer_norm", {.run = fuse_layer_norm, .op_class = OpClass::mixed}},
+    {"aten::rms_norm", {.run = fuse_rms_norm, .op_class = OpClass::mixed}},
+    {"aten::dropout", {.run = fuse_dropout, .op_class = OpClass::follow}},
+    {"aten::linear", {.run = fuse_linear, .op_class = OpClass::low}},
+    {"aten::scaled_dot_product_attention", {.run = fuse_attention, .op_class = OpClass::low}},
+    {"aten::lstm", {.run = fuse_recurrence, .op_class = OpClass::low}},
+    {"aten::gru", {.run = fuse_recurrence, .op_class = OpClass::low}},
+});
+
+bool contains(Names names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool holds_tensors(const c10::TypePtr& type) {
+  return type->kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+Role role_of(const c10::Argument& argument, const OpFacts& facts, std::string_view family) {
+  const std::string& name = argument.name();
+  const bool is_norm = facts.fp32_inside && family != "softmax";
+  if (is_norm && (name == "running_mean" || name == "running_var")) return Role::statistic;
+  if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return Role::written;
+  if (std::ranges::find(kFills, std::pair<std::string_view, std::string_view>(facts.name, name)) !=
+      kFills.end()) {
+    return Role::fill;
+  }
+  if (!holds_tensors(argument.type())) return Role::other;
+  if (is_norm && (name == "weight" || name == "bias")) return Role::parameter;
+  return family == "attention" && name == "attn_mask" ? Role::mask : Role::input;
+}
+
+Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  if (facts.custom) return on_both(run_in_parts);
+  const c10::FunctionSchema& schema = op.schema();
+  if (facts.name == "aten::scatter" && !schema.argumentIndexWithName("reduce")) return {};
+  // Repeating each element equally often is an `expand`, whose backward is a plain sum.
+  if (facts.name == "aten::repeat_interleave" && schema.overload_name() == "self_int") return {};
+  const auto* const listed =
+      std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
+  const bool in_place = schema.name().ends_with('_');
+  if (in_place && listed != kRoutes.end() && listed->second.cuda == run_accumulation)
+    return listed->second;
+  if (schema.is_mutable()) return {};
+  // An overload that takes a type for its result chooses its own kernel.
+  if (facts.multiplies && schema.argumentIndexWithName("out_dtype")) return {};
+  if (listed != kRoutes.end()) return listed->second;
+  if (!facts.multiplies) return {};
+  const bool is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  return on_cpu(is_composite ? run_in_parts : run_recomputed);
+}
+
+Fused fused_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  const auto* const listed =
+      std::ranges::find(kFused, facts.name, &decltype(kFused)::value_type::first);
+  return listed == kFused.end() || op.schema().is_mutable() ? Fused{} : listed->second;
+}
+
+}  // namespace
+
+std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string name = canonical_op_name(schema.name());
+  const KnownOp* known = find_op(name);
+  const auto takes_tensors = [](const c10::Argument& arg) { return holds_tensors(arg.type()); };
+  if ((known != nullptr && known->fixed) ||
+      std::ranges::none_of(schema.arguments(), takes_tensors) ||
+      contains(kTorchLibraries, name.substr(0, name.find("::")))) {
+    return nullptr;
+  }
+  static std::atomic<size_t> count = 0;
+  const std::string_view family = known != nullptr ? known->family : std::string_view();
+  auto facts = std::make_shared<OpFacts>();
+  facts->index = count++;
+  facts->name = name;
+  facts->custom = known == nullptr;
+  facts->promotes = op.hasTag(at::Tag::pointwise) ? !contains(kPointwiseOfOneType, name)
+                                                  : contains(kAlsoPromoting, name);
+  facts->multiplies = contains(kProductFamilies, family);
+  facts->fp32_inside = contains(kFp32InsideFamilies, family);
+  facts->random = op.hasTag(at::Tag::nondeterministic_seeded);
+  facts->routes = routes_of(op, *facts);
+  facts->fused = fused_of(op, *facts);
+  if (!facts->custom) facts->dtype_argument = schema.argumentIndexWithName("dtype");
+  for (const c10::Argument& argument : schema.arguments()) {
+    facts->roles.push_back(role_of(argument, *facts, family));
+    facts->keeps_statistics |= facts->roles.back() == Role::statistic;
+  }
+  return facts;
+}
+
+}  // namespace mezzo

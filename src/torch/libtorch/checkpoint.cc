@@ -1,0 +1,123 @@
+#include "torch/libtorch/checkpoint.h"
+
+#include <torch/serialize/archive.h>
+
+#include <string>
+
+#include "mezzo/error.h"
+#include "torch/libtorch/optimizer_view.h"
+
+namespace mezzo {
+namespace {
+
+using torch::serialize::InputArchive;
+using torch::serialize::OutputArchive;
+
+struct Extras {
+  StepControl::State state;
+  std::vector<at::Tensor> hidden;
+};
+
+std::string master_key(size_t index) { return "master/" + std::to_string(index); }
+
+void require_shape(const at::Tensor& stored, const at::Tensor& weight, size_t index) {
+  if (!stored.defined() || stored.sizes() == weight.sizes()) return;
+  throw InputError(c10::str("in the checkpoint parameter ", index, " has shape ", stored.sizes(),
+                            ", but here it has ", weight.sizes(),
+                            "; load it into the model that it was saved from"));
+}
+
+std::optional<Extras> read_extras(InputArchive& archive, const Parameters& parameters) {
+  InputArchive own;
+  if (!archive.try_read("mezzo", own)) return std::nullopt;
+  const auto read = [&](const char* key) {
+    c10::IValue value;
+    own.read(key, value);
+    return value;
+  };
+  require_checkpoint_version(read("version").toInt());
+  Extras extras = {.state = {.scaler = {.scale = read("scale").toDouble(),
+                                        .clean_steps = read("clean_steps").toInt(),
+                                        .skips_at_floor = read("skips_at_floor").toInt(),
+                                        .skipped_steps = read("skipped_steps").toInt(),
+                                        .skipped = read("skipped").toBool(),
+                                        .scales = read("scales").toBool()},
+                             .steps = read("steps").toInt()},
+                   .hidden = std::vector<at::Tensor>(parameters.size())};
+  validate(extras.state.scaler);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    own.try_read(master_key(i), extras.hidden[i], /*is_buffer=*/true);
+    require_shape(extras.hidden[i], parameters[i]->weight(), i);
+  }
+  return extras;
+}
+
+void require_fitting_state(torch::optim::Optimizer& optimizer, const Parameters& parameters) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& weight = parameters[i]->weight();
+    const auto found = optimizer.state().find(weight.unsafeGetTensorImpl());
+    if (found == optimizer.state().end()) continue;
+    for (const at::Tensor* moment : moments_in(*found->second)) require_shape(*moment, weight, i);
+  }
+}
+
+void load_optimizer(InputArchive& archive, torch::optim::Optimizer& optimizer,
+                    const Parameters& parameters) {
+  const std::vector<torch::optim::OptimizerParamGroup> groups = optimizer.param_groups();
+  auto state = std::exchange(optimizer.state(), {});
+  const auto undo = [&] {
+    optimizer.state() = std::move(state);
+    for (size_t i = 0; i < groups.size(); ++i) {
+      optimizer.param_groups()[i].set_options(groups[i].options().clone());
+    }
+  };
+  try {
+    optimizer.load(archive);
+    require_fitting_state(optimizer, parameters);
+  } catch (const c10::Error& error) {
+    undo();
+    throw InputError(c10::str("the checkpoint does not fit this optimizer (",
+                              error.what_without_backtrace(),
+                              "); load it into the kind of optimizer that it was saved from"));
+  } catch (...) {
+    undo();
+    throw;
+  }
+}
+
+}  // namespace
+
+void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& optimizer,
+                     StepControl& control) {
+  optimizer.save(archive);
+  OutputArchive own(archive.compilation_unit());
+  const auto [scaler, steps] = control.state();
+  own.write("version", c10::IValue(kCheckpointVersion));
+  own.write("scale", c10::IValue(scaler.scale));
+  own.write("clean_steps", c10::IValue(scaler.clean_steps));
+  own.write("skips_at_floor", c10::IValue(scaler.skips_at_floor));
+  own.write("skipped_steps", c10::IValue(scaler.skipped_steps));
+  own.write("skipped", c10::IValue(scaler.skipped));
+  own.write("scales", c10::IValue(scaler.scales));
+  own.write("steps", c10::IValue(steps));
+  const Parameters& parameters = control.parameters(0);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor hidden = parameters[i]->master().hidden();
+    if (hidden.defined()) own.write(master_key(i), hidden, /*is_buffer=*/true);
+  }
+  archive.write("mezzo", own);
+}
+
+void load_checkpoint(InputArchive& archive, torch::optim::Optimizer& optimizer,
+                     StepControl& control) {
+  const Parameters& parameters = control.parameters(0);
+  const std::optional<Extras> extras = read_extras(archive, parameters);
+  load_optimizer(archive, optimizer, parameters);
+  if (!extras) return;
+  control.restore(extras->state);
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (extras->hidden[i].defined()) parameters[i]->master().restore_hidden(extras->hidden[i]);
+  }
+}
+
+}  // namespace mezzo

@@ -1,0 +1,149 @@
+// scaled_dot_product_attention checks its arguments and then calls one of these two ops.
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_safe_softmax.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+#include <ATen/ops/_softmax_backward_data.h>
+#include <ATen/ops/dropout.h>
+#include <ATen/ops/ones.h>
+
+#include <cmath>
+#include <limits>
+
+#include "torch/routes/functions.h"
+#include "torch/routes/product.h"
+#include "torch/routes/routes.h"
+
+namespace mezzo {
+namespace {
+
+std::optional<at::Tensor> widen_mask(const at::Tensor& mask) {
+  return mask.defined() ? std::optional(widen(mask)) : std::nullopt;
+}
+
+struct FlashAttention : Function<FlashAttention> {
+  struct Notes {
+    double dropout;
+    bool causal;
+    std::optional<double> scale;
+  };
+
+  static variable_list forward(AutogradContext* context, const at::Tensor& query,
+                               const at::Tensor& key, const at::Tensor& value, const Call* call) {
+    const std::span<c10::IValue> a = call->arguments();
+    const Notes notes = {
+        .dropout = a[3].toDouble(), .causal = a[4].toBool(), .scale = a[6].toOptional<double>()};
+    const auto [dropout, causal, scale] = notes;
+    const at::Tensor mask = optional_tensor(a[5]).value_or(at::Tensor());
+    const auto [wide, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
+        widen(query), widen(key), widen(value), dropout, causal, widen_mask(mask), scale);
+    const at::Tensor output = wide.to(query.scalar_type());
+    context->save_for_backward({query, key, value, output, log_sum, mask});
+    save_notes(context, notes);
+    context->mark_non_differentiable({log_sum});
+    return {output, log_sum};
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const auto [dropout, causal, scale] = saved_notes<Notes>(context);
+    const auto [query, key, value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        widen(gradients[0]), widen(saved[0]), widen(saved[1]), widen(saved[2]), widen(saved[3]),
+        saved[4], dropout, causal, widen_mask(saved[5]), scale);
+    return {query, key, value, {}};
+  }
+};
+
+// From fp32 scores to 16-bit probabilities, which are all that it saves.
+struct RoundedSoftmax : Function<RoundedSoftmax> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& scores,
+                            at::ScalarType type) {
+    at::Tensor probabilities = at::_safe_softmax(scores, -1).to(type);
+    context->save_for_backward({probabilities});
+    return probabilities;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    return {at::_softmax_backward_data(widen(gradients[0]),
+                                       widen(context->get_saved_variables()[0]), -1, at::kFloat),
+            {}};
+  }
+};
+
+// widened_product with the broadcasting of matmul.
+at::Tensor broadcast_product(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                             double alpha) {
+  const auto batch_of = [](const at::Tensor& t) { return t.sizes().slice(0, t.dim() - 2); };
+  const at::DimVector batch = at::infer_size_dimvector(batch_of(left), batch_of(right));
+  const auto shape = [&](int64_t rows, int64_t columns) {
+    at::DimVector sizes = batch;
+    sizes.append({rows, columns});
+    return sizes;
+  };
+  const auto flatten = [&](const at::Tensor& t) {
+    return t.expand(shape(t.size(-2), t.size(-1)))
+        .reshape({c10::multiply_integers(batch), t.size(-2), t.size(-1)});
+  };
+  return widened_product(flatten(left), flatten(right), type, alpha)
+      .view(shape(left.size(-2), right.size(-1)));
+}
+
+// Repeats the heads of keys or values that several query heads share.
+at::Tensor ungrouped(const at::Tensor& tensor, int64_t heads) {
+  return tensor.size(-3) == heads ? tensor : tensor.repeat_interleave(heads / tensor.size(-3), -3);
+}
+
+// The rest is rare, or a mistake for PyTorch to report.
+bool is_ordinary_attention(std::span<c10::IValue> a) {
+  const at::Tensor& query = a[0].toTensor();
+  const at::Tensor& key = a[1].toTensor();
+  const at::Tensor& value = a[2].toTensor();
+  const std::optional<at::Tensor> mask = optional_tensor(a[3]);
+  const bool grouped = a[8].toBool();
+  const auto fits = [&](const at::Tensor& t) {
+    return t.dim() >= (grouped ? 3 : 2) && t.numel() > 0 &&
+           t.scalar_type() == query.scalar_type() && (!grouped || query.size(-3) % t.size(-3) == 0);
+  };
+  return fits(query) && fits(key) && fits(value) && query.size(-1) == key.size(-1) &&
+         key.size(-2) == value.size(-2) && !optional_tensor(a[6]) &&
+         (!mask || (mask->is_floating_point() && !a[5].toBool()));
+}
+
+// (query, key, value, mask, dropout, causal, dropout_mask, scale, grouped)
+variable_list compose_attention(std::span<c10::IValue> a) {
+  const at::Tensor& query = a[0].toTensor();
+  const auto operand = [&](size_t i) {
+    return a[8].toBool() ? ungrouped(a[i].toTensor(), query.size(-3)) : a[i].toTensor();
+  };
+  const double scale =
+      a[7].toOptional<double>().value_or(1 / std::sqrt(static_cast<double>(query.size(-1))));
+  at::Tensor scores = broadcast_product(query, operand(1).mT(), at::kFloat, scale);
+  if (const auto mask = optional_tensor(a[3])) scores = scores.add(*mask);
+  if (a[5].toBool()) {
+    const at::Tensor future = at::ones({scores.size(-2), scores.size(-1)}, at::kBool).triu(1);
+    scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
+  }
+  const at::Tensor weights =
+      at::dropout(RoundedSoftmax::apply(scores, query.scalar_type()), a[4].toDouble(), true);
+  return {broadcast_product(weights, operand(2), query.scalar_type(), 1), weights};
+}
+
+}  // namespace
+
+void run_flash_attention_widened(Call& call) {
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return FlashAttention::apply(a[0].toTensor(), a[1].toTensor(), a[2].toTensor(), &call);
+  });
+}
+
+// PyTorch's own version computes in fp32 too, but saves everything in fp32.
+void run_math_attention_widened(Call& call) {
+  allows_functions(call) && is_ordinary_attention(call.arguments())
+      ? run_with_functions(call, compose_attention)
+      : run_between_casts(call);
+}
+
+}  // namespace mezzo

@@ -1,0 +1,200 @@
+#include "torch/routes/convolution_methods.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kernels/conv/depthwise.h"
+#include "kernels/conv/winograd.h"
+#include "kernels/gemm/gemm.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+namespace {
+
+using Tensors = ConvolutionTensors;
+
+size_t size_of(const at::Tensor& tensor, int64_t axis) {
+  return static_cast<size_t>(tensor.size(axis));
+}
+
+template <class Pointer>
+kernels::DenseImages<Pointer> images_at(Pointer data, const at::Tensor& tensor, const Tensors& t) {
+  return {.data = data,
+          .dtype = dtype_of(tensor),
+          .count = size_of(tensor, 0),
+          .channels = size_of(tensor, 1),
+          .height = size_of(tensor, 2),
+          .width = size_of(tensor, 3),
+          .channels_last = t.channels_last};
+}
+
+kernels::Images read(const at::Tensor& tensor, const Tensors& t) {
+  return images_at(tensor.const_data_ptr(), tensor, t);
+}
+
+kernels::WrittenImages written(const at::Tensor& tensor, const Tensors& t) {
+  return images_at(tensor.mutable_data_ptr(), tensor, t);
+}
+
+const float* floats_or_null(const at::Tensor& bias) {
+  return bias.defined() ? bias.const_data_ptr<float>() : nullptr;
+}
+
+bool all_are(at::IntArrayRef values, int64_t wanted) {
+  return std::ranges::all_of(values, [=](int64_t value) { return value == wanted; });
+}
+
+bool is_plain(const at::Tensor& weight, const Geometry& g, int64_t taps) {
+  return all_are(weight.sizes().slice(2), taps) && all_are(g.stride, 1) && all_are(g.dilation, 1) &&
+         g.groups == 1 && std::ranges::max(g.padding) < taps;
+}
+
+struct Winograd {
+  // With few channels the transforms cost more than they save.
+  static bool suits(const at::Tensor& /*input*/, const at::Tensor& weight, const Geometry& g) {
+    return is_plain(weight, g, 3) && std::min(weight.size(0), weight.size(1)) >= 12;
+  }
+  static kernels::Padding padding(const Geometry& g) {
+    return {.rows = static_cast<size_t>(g.padding[0]),
+            .columns = static_cast<size_t>(g.padding[1])};
+  }
+  static void write_output(const Tensors& t, const Geometry& g, const at::Tensor& bias) {
+    kernels::winograd(read(t.input, t), const_span(t.weight), floats_or_null(bias), padding(g),
+                      written(t.output, t), torch_threads());
+  }
+  static void write_input(const Tensors& t, const Geometry& g) {
+    kernels::winograd_input_gradient(read(t.output, t), const_span(t.weight), padding(g),
+                                     written(t.input, t), torch_threads());
+  }
+  static void write_weight(const Tensors& t, const Geometry& g) {
+    kernels::winograd_filter_gradient(read(t.input, t), read(t.output, t), padding(g),
+                                      t.weight.mutable_data_ptr<float>(), torch_threads());
+  }
+};
+
+struct Depthwise {
+  // Each thread keeps a panel of channels of a whole image.
+  static bool suits(const at::Tensor& input, const at::Tensor& weight, const Geometry& g) {
+    return g.groups >= 8 && weight.size(0) == g.groups && weight.size(1) == 1 &&
+           input.size(2) * input.size(3) <= 1 << 16;
+  }
+  static kernels::Depthwise of(const Tensors& t, const Geometry& g) {
+    const auto slide = [&](int64_t axis) {
+      return kernels::Slide{.taps = size_of(t.weight, 2 + axis),
+                            .stride = static_cast<size_t>(g.stride[axis]),
+                            .padding = static_cast<size_t>(g.padding[axis]),
+                            .dilation = static_cast<size_t>(g.dilation[axis])};
+    };
+    return {.down = slide(0), .across = slide(1), .filters = const_span(t.weight)};
+  }
+  static void write_output(const Tensors& t, const Geometry& g, const at::Tensor& bias) {
+    kernels::depthwise(of(t, g), read(t.input, t), floats_or_null(bias), written(t.output, t),
+                       torch_threads());
+  }
+  static void write_input(const Tensors& t, const Geometry& g) {
+    kernels::depthwise_input_gradient(of(t, g), read(t.output, t), written(t.input, t),
+                                      torch_threads());
+  }
+  static void write_weight(const Tensors& t, const Geometry& g) {
+    kernels::depthwise_filter_gradient(of(t, g), read(t.input, t), read(t.output, t),
+                                       t.weight.mutable_data_ptr<float>(), torch_threads());
+  }
+};
+
+// A 1 by 1 filter is a matrix product: one for each image, or with the channels last one for all.
+struct Pointwise {
+  static bool suits(const at::Tensor& /*input*/, const at::Tensor& weight, const Geometry& g) {
+    return is_plain(weight, g, 1);
+  }
+
+  struct Products {
+    size_t batch;
+    size_t pixels;
+    bool channels_last;
+
+    explicit Products(const Tensors& t)
+        : batch(size_of(t.input, 0)),
+          pixels(size_of(t.input, 2) * size_of(t.input, 3)),
+          channels_last(t.channels_last || pixels == 1) {
+      if (channels_last) pixels *= std::exchange(batch, 1);
+    }
+
+    // Channels by pixels.
+    [[nodiscard]] kernels::Matrices of(const at::Tensor& images) const {
+      return {.data = images.const_data_ptr(),
+              .dtype = dtype_of(images),
+              .batch_stride = size_of(images, 1) * pixels,
+              .row_stride = channels_last ? 1 : pixels,
+              .column_stride = channels_last ? size_of(images, 1) : 1};
+    }
+
+    void mix(const kernels::Matrices& weight, const at::Tensor& from, const float* bias,
+             const at::Tensor& to) const {
+      kernels::Gemm gemm = {.batch = batch,
+                            .rows = size_of(to, 1),
+                            .columns = pixels,
+                            .depth = size_of(from, 1),
+                            .left = weight,
+                            .right = of(from),
+                            .addend = {.data = bias, .row_stride = 1},
+                            .result = {.data = to.mutable_data_ptr(), .dtype = dtype_of(to)}};
+      if (channels_last) {
+        std::swap(gemm.rows, gemm.columns);
+        gemm.left = std::exchange(gemm.right, weight.transposed()).transposed();
+        gemm.addend = gemm.addend.transposed();
+      }
+      kernels::multiply(gemm, torch_threads());
+    }
+  };
+
+  static kernels::Matrices matrix_of(const at::Tensor& weight) {
+    return {.data = weight.const_data_ptr(),
+            .dtype = dtype_of(weight),
+            .row_stride = size_of(weight, 1),
+            .column_stride = 1};
+  }
+  static void write_output(const Tensors& t, const Geometry& /*g*/, const at::Tensor& bias) {
+    Products(t).mix(matrix_of(t.weight), t.input, floats_or_null(bias), t.output);
+  }
+  static void write_input(const Tensors& t, const Geometry& /*g*/) {
+    Products(t).mix(matrix_of(t.weight).transposed(), t.output, nullptr, t.input);
+  }
+  static void write_weight(const Tensors& t, const Geometry& /*g*/) {
+    const Products products(t);
+    const kernels::Matrices slopes = products.of(t.output);
+    const kernels::Matrices inputs = products.of(t.input).transposed();
+    for (size_t i = 0; i < products.batch; ++i) {
+      kernels::multiply({.rows = size_of(t.weight, 0),
+                         .columns = size_of(t.weight, 1),
+                         .depth = products.pixels,
+                         .left = slopes.advanced(i * slopes.batch_stride),
+                         .right = inputs.advanced(i * inputs.batch_stride),
+                         .addend = i == 0 ? kernels::Matrices{} : matrix_of(t.weight),
+                         .result = {.data = t.weight.mutable_data_ptr()}},
+                        torch_threads());
+    }
+  }
+};
+
+template <class Kind>
+constexpr ConvolutionMethod method_of() {
+  return {.suits = Kind::suits,
+          .write_output = Kind::write_output,
+          .write_input = Kind::write_input,
+          .write_weight = Kind::write_weight};
+}
+
+constexpr std::array kMethods = {method_of<Winograd>(), method_of<Depthwise>(),
+                                 method_of<Pointwise>()};
+
+}  // namespace
+
+const ConvolutionMethod* find_method(const at::Tensor& input, const at::Tensor& weight,
+                                     const Geometry& geometry) {
+  const auto* const found = std::ranges::find_if(kMethods, [&](const ConvolutionMethod& method) {
+    return method.suits(input, weight, geometry);
+  });
+  return found == kMethods.end() ? nullptr : found;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,166 @@
+// torch's kernels for these ops add into 16-bit totals, on a GPU with atomics. A row that is looked
+// up 1,000 times would get a gradient of 256 in bf16.
+
+#include <ATen/Context.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/_unique2.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/embedding_dense_backward.h>
+
+#include "torch/routes/functions.h"
+#include "torch/routes/routes.h"
+
+namespace mezzo {
+namespace {
+
+struct Embedding : Function<Embedding> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& weight,
+                            const at::Tensor& indices, int64_t padding, bool by_frequency) {
+    context->save_for_backward({indices});
+    save_notes(context, std::tuple(weight.size(0), padding, by_frequency));
+    return at::embedding(weight, indices);
+  }
+
+  // Sums in an fp32 table of just the rows that were used.
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const auto [size, padding, by_frequency] =
+        saved_notes<std::tuple<int64_t, int64_t, bool>>(context);
+    const at::Tensor& gradient = gradients[0];
+    const auto [rows, positions, counts] =
+        at::_unique2(context->get_saved_variables()[0].to(at::kLong), /*sorted=*/true,
+                     /*return_inverse=*/true);
+    at::Tensor sums =
+        at::embedding_dense_backward(widen(gradient), positions, rows.size(0), -1, by_frequency);
+    if (padding >= 0) sums = sums.masked_fill(rows.eq(padding).unsqueeze(1), 0);
+    return {gradient.new_zeros({size, gradient.size(-1)})
+                .index_copy_(0, rows, sums.to(gradient.scalar_type())),
+            {},
+            {},
+            {}};
+  }
+};
+
+// Autograd rounds the node's result to the type of the op's input, once.
+struct WidenGradient final : torch::autograd::FunctionPreHook {
+  variable_list operator()(const variable_list& gradients) override {
+    return {widen(gradients[0])};
+  }
+};
+
+bool has_backward(const Call& call) {
+  bool found = false;
+  for (const c10::IValue& argument : call.arguments()) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { found |= records_gradient(tensor); });
+  }
+  return found;
+}
+
+bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); }
+
+// A mask picks each element at most once.
+bool may_repeat(const c10::IValue& indices) {
+  bool repeats = false;
+  for_each_tensor(indices, [&](const at::Tensor& index) {
+    repeats |= index.scalar_type() != at::kBool && !is_one(index.sym_numel());
+  });
+  return repeats;
+}
+
+}  // namespace
+
+void run_with_fp32_gradient(Call& call) {
+  if (!has_backward(call) || !allows_functions(call)) {
+    run_widened_for_backward(call);
+    return;
+  }
+  call.run();
+  call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<WidenGradient>());
+}
+
+void run_widened_for_backward(Call& call) {
+  has_backward(call) ? run_between_casts(call) : call.run();
+}
+
+// (weight, indices, padding_idx, scale_grad_by_freq, sparse)
+void run_embedding(Call& call) {
+  const at::Tensor& weight = call.arguments()[0].toTensor();
+  if (!records_gradient(weight) || call.arguments()[4].toBool() || weight.dim() != 2) {
+    call.run();
+    return;
+  }
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return Embedding::apply(weight, a[1].toTensor(), a[2].toInt(), a[3].toBool());
+  });
+}
+
+// The CPU's way would wait for the GPU to count the rows. A sparse gradient holds no sums.
+void run_embedding_on_gpu(Call& call) {
+  call.arguments()[4].toBool() ? call.run() : run_with_fp32_gradient(call);
+}
+
+// (self, indices)
+void run_index(Call& call) {
+  may_repeat(call.arguments()[1]) ? run_widened_for_backward(call) : call.run();
+}
+
+// (self, dim, index). Picking one element of each row, as from logits, sums nothing.
+void run_gather(Call& call) {
+  const at::Tensor& index = call.arguments()[2].toTensor();
+  const bool picks_one = call.arguments()[1].isInt() && index.dim() > 0 &&
+                         is_one(index.sym_size(call.arguments()[1].toInt()));
+  picks_one ? call.run() : run_with_fp32_gradient(call);
+}
+
+// (self, pad, mode). Reflecting adds at most three values in each dimension.
+void run_pad(Call& call) {
+  call.arguments()[2].toStringRef() == "replicate" ? run_widened_for_backward(call) : call.run();
+}
+
+// (self, output_size). Global pooling has one window.
+void run_adaptive_pool(Call& call) {
+  const bool is_global = std::ranges::all_of(
+      call.arguments()[1].toListRef(), [](const c10::IValue& n) { return is_one(n.toSymInt()); });
+  is_global ? call.run() : run_widened_for_backward(call);
+}
+
+// (self, kernel_size, stride, padding, dilation). Windows that do not overlap sum nothing.
+void run_max_pool3d(Call& call) {
+  const std::vector<int64_t> stride = call.arguments()[2].toIntVector();
+  const bool tiles = (stride.empty() || stride == call.arguments()[1].toIntVector()) &&
+                     std::ranges::all_of(call.arguments()[4].toIntVector(), is_one);
+  tiles ? call.run() : run_widened_for_backward(call);
+}
+
+void run_recurrence_on_gpu(Call& call) {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  const bool on_cudnn = at::globalContext().userEnabledCuDNN() && cuda.compiledWithCuDNN() &&
+                        (call.arguments()[0].toTensor().scalar_type() == at::kHalf ||
+                         cuda.supportsBFloat16RNNWithCuDNN());
+  const auto argument = [&](const char* name) {
+    return call.arguments()[call.op().schema().argumentIndexWithName(name).value_or(0)];
+  };
+  if (on_cudnn) {
+    call.run();
+  } else if (argument("train").toBool() && argument("dropout").toDouble() > 0) {
+    run_between_casts(call);  // cuDNN keeps its own random state, so it cannot repeat a mask.
+  } else {
+    run_recomputed(call);
+  }
+}
+
+void run_accumulation(Call& call) {
+  const c10::FunctionSchema& schema = call.op().schema();
+  const std::optional<int> flag = schema.argumentIndexWithName("accumulate");
+  if (flag && !call.arguments()[*flag].toBool()) {
+    call.run();
+    return;
+  }
+  const at::Tensor total = call.arguments()[0].toTensor();
+  run_between_casts(call);
+  if (!schema.is_mutable()) return;
+  total.copy_(call.results()[0].toTensor());
+  call.results()[0] = total;
+}
+
+}  // namespace mezzo

@@ -1,0 +1,211 @@
+#include "torch/routes/product.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/matmul.h>
+#include <ATen/record_function.h>
+
+#include "torch/fused/fused.h"
+#include "torch/routes/functions.h"
+#include "torch/routes/routes.h"
+#include "torch/routes/widening.h"
+
+namespace mezzo {
+namespace {
+
+at::DimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
+  at::DimVector shape(left.sizes());
+  shape.back() = right.size(-1);
+  return shape;
+}
+
+at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                    double alpha, const std::optional<at::Tensor>& addend, double beta) {
+  // As in BLAS, a NaN in the addend does not get past a beta of zero.
+  const bool adds = addend && beta != 0;
+  if (!is_on_host(left) || !is_on_host(right) || (adds && !is_on_host(*addend))) {
+    at::Tensor sum = at::matmul(widen(left), widen(right));
+    if (alpha != 1) sum = sum.mul(alpha);
+    return (adds ? sum.add(*addend, beta) : sum).to(type);
+  }
+  RECORD_FUNCTION("mezzo::gemm", {});
+  at::Tensor result = at::empty(result_shape(left, right), left.options().dtype(type));
+  kernels::multiply({.batch = left.dim() == 3 ? static_cast<size_t>(left.size(0)) : 1,
+                     .rows = static_cast<size_t>(left.size(-2)),
+                     .columns = static_cast<size_t>(right.size(-1)),
+                     .depth = static_cast<size_t>(left.size(-1)),
+                     .left = matrices_of(left),
+                     .right = matrices_of(right),
+                     .addend = adds ? matrices_of(addend->expand_as(result)) : kernels::Matrices{},
+                     .alpha = static_cast<float>(alpha),
+                     .beta = static_cast<float>(beta),
+                     .result = mutable_span(result)},
+                    torch_threads());
+  return result;
+}
+
+struct Product : Function<Product> {
+  struct Operand {
+    at::ScalarType type;
+    bool transposed;
+  };
+  struct Notes {
+    Operand left;
+    Operand right;
+    double alpha;
+    std::optional<double> beta;  // With an addend.
+  };
+
+  static Operand describe(const at::Tensor& matrix) {
+    return {.type = matrix.scalar_type(),
+            .transposed = matrix.stride(-2) == 1 && matrix.stride(-1) != 1};
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& left,
+                            const at::Tensor& right, const std::optional<at::Tensor>& addend,
+                            at::ScalarType type, double alpha, double beta) {
+    // Each operand is needed only for the other's gradient.
+    context->save_for_backward(
+        {right.requires_grad() ? left : at::Tensor(), left.requires_grad() ? right : at::Tensor()});
+    save_notes(context, Notes{.left = describe(left),
+                              .right = describe(right),
+                              .alpha = alpha,
+                              .beta = addend ? std::optional(beta) : std::nullopt});
+    return multiply(left, right, type, alpha, addend, beta);
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const Notes& notes = saved_notes<Notes>(context);
+    const at::Tensor& gradient = gradients[0];
+    // In its operand's layout, so that a weight can take it without a copy.
+    const auto product = [&](const at::Tensor& a, const at::Tensor& b, Operand operand) {
+      return operand.transposed ? widened_product(b.mT(), a.mT(), operand.type, notes.alpha).mT()
+                                : widened_product(a, b, operand.type, notes.alpha);
+    };
+    variable_list result(6);
+    if (context->needs_input_grad(0)) result[0] = product(gradient, saved[1].mT(), notes.left);
+    if (context->needs_input_grad(1)) result[1] = product(saved[0].mT(), gradient, notes.right);
+    // The engine sums it over the dimensions that were broadcast.
+    if (notes.beta && context->needs_input_grad(2)) {
+      result[2] = *notes.beta == 1 ? gradient : gradient.mul(*notes.beta);
+    }
+    return result;
+  }
+};
+
+at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+at::Tensor linear_output(const at::Tensor& input, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias) {
+  at::DimVector shape(input.sizes());
+  shape.back() = weight.size(0);
+  return at::_unsafe_view(multiply(as_rows(input), weight.t(), input.scalar_type(), 1, bias, 1),
+                          shape);
+}
+
+// One node in place of four. Its gradients are not views, so the engine can add to them in place.
+struct Linear : Function<Linear> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
+    context->save_for_backward({weight.requires_grad() ? input : at::Tensor(),
+                                input.requires_grad() ? weight : at::Tensor()});
+    save_notes(context, bias.has_value());
+    return linear_output(input, weight, bias);
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor rows = as_rows(gradients[0]);
+    variable_list result(3);
+    if (context->needs_input_grad(0)) {
+      at::DimVector shape(gradients[0].sizes());
+      shape.back() = saved[1].size(1);
+      result[0] = at::_unsafe_view(widened_product(rows, saved[1], rows.scalar_type()), shape);
+    }
+    if (context->needs_input_grad(1)) {
+      result[1] = widened_product(rows.t(), as_rows(saved[0]), rows.scalar_type());
+    }
+    if (saved_notes<bool>(context) && context->needs_input_grad(2)) {
+      result[2] = widened_product(rows.new_ones({1, rows.size(0)}), rows, rows.scalar_type())[0];
+    }
+    return result;
+  }
+};
+
+bool can_multiply(const at::Tensor& left, const at::Tensor& right, int64_t dimensions,
+                  const std::optional<at::Tensor>& addend) {
+  const auto like_left = [&](const at::Tensor& tensor) {
+    return tensor.scalar_type() == left.scalar_type() && tensor.device() == left.device();
+  };
+  return left.dim() == dimensions && right.dim() == dimensions && like_left(right) &&
+         left.size(-1) == right.size(-2) && (dimensions == 2 || left.size(0) == right.size(0)) &&
+         (!addend ||
+          (like_left(*addend) && at::is_expandable_to(addend->sizes(), result_shape(left, right))));
+}
+
+}  // namespace
+
+kernels::Matrices matrices_of(const at::Tensor& tensor) {
+  return {.data = tensor.const_data_ptr(),
+          .dtype = dtype_of(tensor),
+          .batch_stride = tensor.dim() == 3 ? static_cast<size_t>(tensor.stride(0)) : 0,
+          .row_stride = static_cast<size_t>(tensor.stride(-2)),
+          .column_stride = static_cast<size_t>(tensor.stride(-1))};
+}
+
+at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                           double alpha, const std::optional<at::Tensor>& addend, double beta) {
+  const bool records =
+      records_gradient(left) || records_gradient(right) || (addend && records_gradient(*addend));
+  // Where no function can run, the tensors are not plain either, and `multiply` uses ATen's ops.
+  return records && allows_functions(left) && allows_functions(right)
+             ? Product::apply(left, right, addend, type, alpha, beta)
+             : multiply(left, right, type, alpha, addend, beta);
+}
+
+// (input, weight, bias)
+bool fuse_linear(Call& call) {
+  const at::Tensor& input = call.arguments()[0].toTensor();
+  const at::Tensor& weight = call.arguments()[1].toTensor();
+  const std::optional<at::Tensor> bias = optional_tensor(call.arguments()[2]);
+  const at::ScalarType type = input.scalar_type();
+  if (!is_16_bit(type) || !widens(type) || !fits_kernels(call) || input.dim() == 0 ||
+      weight.dim() != 2 || weight.numel() == 0 || weight.scalar_type() != type ||
+      input.size(-1) != weight.size(1) ||
+      (bias && (bias->sizes() != weight.sizes().slice(0, 1) || bias->scalar_type() != type))) {
+    return false;
+  }
+  run_with_functions(call, [&](auto /*arguments*/) {
+    return autograd_records()
+               ? Linear::apply(input.dim() > 2 ? input.contiguous() : input, weight, bias)
+               : linear_output(input, weight, bias);
+  });
+  return true;
+}
+
+void run_product_widened(Call& call) {
+  if (!allows_functions(call)) {
+    run_between_casts(call);
+    return;
+  }
+  // (left, right) or (addend, left, right, beta, alpha)
+  const std::span<c10::IValue> arguments = call.arguments();
+  const bool adds = arguments.size() > 2;
+  const std::optional<at::Tensor> addend = adds ? optional_tensor(arguments[0]) : std::nullopt;
+  const at::Tensor& left = arguments[adds ? 1 : 0].toTensor();
+  const at::Tensor& right = arguments[adds ? 2 : 1].toTensor();
+  if (!can_multiply(left, right, call.facts().name.ends_with("bmm") ? 3 : 2, addend)) {
+    call.run();  // For PyTorch's own error message.
+    return;
+  }
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return widened_product(left, right, left.scalar_type(), adds ? a[4].toScalar().toDouble() : 1,
+                           addend, adds ? a[3].toScalar().toDouble() : 1);
+  });
+}
+
+}  // namespace mezzo

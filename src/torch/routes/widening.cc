@@ -1,0 +1,57 @@
+#include "torch/routes/widening.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/cpu/Utils.h>
+
+#include <atomic>
+#include <format>
+
+#include "torch/warnings.h"
+
+namespace mezzo {
+namespace {
+
+std::atomic<std::optional<bool>>& forced() {
+  static std::atomic<std::optional<bool>> value;
+  return value;
+}
+
+bool has_bf16_arithmetic() {
+  const auto capabilities = at::cpu::get_cpu_capabilities();
+  const auto has = [&](const char* name) {
+    const auto found = capabilities.find(name);
+    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
+  };
+  if (!has("avx512_bf16") && !has("amx_bf16") && !has("bf16")) return false;
+  // PyTorch reaches those instructions through oneDNN, which may be absent or held back.
+  const auto op =
+      c10::Dispatcher::singleton().findSchema({"mkldnn::_is_mkldnn_bf16_supported", ""});
+  if (!op) return false;
+  c10::Stack stack;
+  op->callBoxed(stack);
+  return stack.back().toBool();
+}
+
+}  // namespace
+
+bool widens(c10::ScalarType type) {
+  if (const std::optional<bool> choice = forced()) return *choice;
+  // Even where a CPU has fp16 arithmetic, PyTorch lacks fast backward kernels for it.
+  if (type != at::kBFloat16) return true;
+  static const bool native = has_bf16_arithmetic();
+  return !native || !at::globalContext().userEnabledMkldnn();
+}
+
+void force_widening(std::optional<bool> widen) { forced() = widen; }
+
+void warn_once_of_widening(c10::ScalarType type) {
+  static std::atomic<bool> told = false;
+  if (told || !widens(type) || told.exchange(true)) return;
+  warn(std::format(
+      "PyTorch has no fast {0} arithmetic on this CPU, so mezzo stores {0} and multiplies in "
+      "fp32: it will save memory, but its products are no faster than fp32's",
+      type == at::kBFloat16 ? "bf16" : "fp16"));
+}
+
+}  // namespace mezzo

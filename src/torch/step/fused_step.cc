@@ -1,0 +1,67 @@
+#include "torch/step/fused_step.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "mezzo/error.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+bool can_fuse(const Parameters& parameters) {
+  return std::ranges::all_of(parameters, [](const auto& parameter) {
+    const at::Tensor gradient = parameter->gradient().values;
+    const at::Tensor& weight = parameter->weight();
+    return !gradient.defined() ||
+           (fits_jobs(weight) && is_plain(gradient) && gradient.device() == weight.device() &&
+            gradient.sizes() == weight.sizes() &&
+            (gradient.scalar_type() == weight.scalar_type() ||
+             gradient.scalar_type() == at::kFloat));
+  });
+}
+
+at::ScalarType moment_type(Parameter& parameter) {
+  const at::ScalarType type = parameter.weight().scalar_type();
+  const std::optional<Dtype> dtype = find_dtype(type);
+  return dtype ? scalar_type(kernels::moment_type(*dtype, parameter.master().exact())) : type;
+}
+
+size_t count_moments(const kernels::UpdateRule& rule) {
+  if (const auto* adam = std::get_if<kernels::Adam>(&rule)) return adam->amsgrad ? 3 : 2;
+  return std::get<kernels::Sgd>(rule).momentum != 0 ? 1 : 0;
+}
+
+FusedStep::FusedStep(const StepControl& control, size_t member, Verdict verdict)
+    : control_(&control), member_(member), verdict_(std::move(verdict)) {}
+
+void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& moments,
+                    std::int64_t steps) {
+  const at::NoGradGuard no_grad;
+  Parameter& parameter = *control_->parameters(member_).at(index);
+  const at::Tensor& weight = parameter.weight();
+  kernels::Update update = {
+      .rule = rule, .step = steps + 1, .noise_key = control_->noise_key(member_, index)};
+  const at::ScalarType type = moment_type(parameter);
+  for (size_t i = 0; i < count_moments(rule); ++i) {
+    at::Tensor& moment = moments.at(i);
+    if (moment.defined() && moment.sizes() != weight.sizes()) {
+      throw InputError(c10::str("the optimizer's state for parameter ", index, " has shape ",
+                                moment.sizes(), ", but the parameter has ", weight.sizes(),
+                                "; after resizing a model, make a new optimizer"));
+    }
+    moment = moment.defined() ? laid_out_like(moment, weight, type) : at::zeros_like(weight, type);
+    update.moments.at(i) = mutable_span(moment).data;
+  }
+  const auto [values, multiplier] = parameter.gradient();
+  const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
+  update.gradient = {.values = const_span(gradient), .multiplier = multiplier * verdict_.clip};
+  if (verdict_.late) update.clip = verdict_.late->clip().const_data_ptr<float>();
+  update.weights = parameter.master().for_kernels();
+  updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});
+}
+
+void FusedStep::run() { updates_.run(); }
+
+}  // namespace mezzo

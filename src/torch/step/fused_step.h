@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/step/update.h"
+#include "torch/devices.h"
+#include "torch/step/step_control.h"
+
+namespace mezzo {
+
+// Whether the kernels can update all of `parameters`; if not, the optimizer's own step has to.
+bool can_fuse(const Parameters& parameters);
+
+// The type of a moment, and of any other state of the weight's shape, between steps.
+at::ScalarType moment_type(Parameter& parameter);
+
+std::size_t count_moments(const kernels::UpdateRule& rule);
+
+// Collects the updates of one optimizer's step, and applies them in one pass over memory.
+class FusedStep {
+ public:
+  using Moments = std::array<at::Tensor, 3>;
+
+  FusedStep(const StepControl& control, std::size_t member, Verdict verdict);
+
+  // Adds the member's parameter number `index`, which has a gradient and has had `steps` updates.
+  // Replaces the moments that are undefined, or not as the kernel needs them. Throws InputError
+  // for one of another shape. Changes no values.
+  void add(std::size_t index, const kernels::UpdateRule& rule, Moments& moments,
+           std::int64_t steps);
+
+  void run();
+
+ private:
+  const StepControl* control_;
+  std::size_t member_;
+  Verdict verdict_;
+  JobQueue<kernels::Update> updates_;
+};
+
+}  // namespace mezzo

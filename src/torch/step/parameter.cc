@@ -1,0 +1,418 @@
+#include "torch/step/parameter.h"
+
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+
+#include "core/formats.h"
+#include "kernels/step/gradients.h"
+#include "mezzo/error.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+
+namespace autograd = torch::autograd;
+
+namespace {
+
+// The lock under which an accumulator adds to `.grad`, when several threads run backward passes.
+struct NodeMutex : autograd::Node {
+  static std::mutex& of(autograd::Node& node) { return node.*(&NodeMutex::mutex_); }
+};
+
+template <class Hook>
+bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hooks,
+              const Parameter& owner) {
+  return std::ranges::any_of(hooks, [&](const auto& hook) {
+    const auto* ours = dynamic_cast<const Hook*>(hook.get());
+    return ours != nullptr && ours->owner.lock().get() == &owner;
+  });
+}
+
+using Unscalings = JobQueue<kernels::Unscaling>;
+
+void queue_unscaling(const Gradient& gradient, const at::Tensor& result, Unscalings& queue) {
+  queue.add(result.device(),
+            {.gradient = {.values = const_span(gradient.values), .multiplier = gradient.multiplier},
+             .result = mutable_span(result)},
+            {gradient.values, result});
+}
+
+void multiply_in_place(const Gradient& gradient, Unscalings& queue) {
+  if (fits_jobs(gradient.values)) {
+    queue_unscaling(gradient, gradient.values, queue);
+  } else {
+    gradient.values.mul_(gradient.multiplier);
+  }
+}
+
+at::Tensor multiplied_in_fp32(const Gradient& gradient, Unscalings& queue) {
+  const auto& [values, multiplier] = gradient;
+  if (!fits_jobs(values)) {
+    return values.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
+  }
+  at::Tensor result = at::empty_like(values, at::kFloat);
+  queue_unscaling(gradient, result, queue);
+  return result;
+}
+
+}  // namespace
+
+struct Parameter::Queues {
+  // Calls `prepare` with each parameter and the queues, and returns the results once these have
+  // run.
+  template <class Prepare>
+  static std::vector<at::Tensor> map(const Parameters& parameters, const Prepare& prepare) {
+    const at::NoGradGuard no_grad;
+    const NoAutocast no_autocast;
+    Queues queues;
+    std::vector<at::Tensor> tensors;
+    tensors.reserve(parameters.size());
+    try {
+      for (const auto& parameter : parameters) tensors.push_back(prepare(*parameter, queues));
+    } catch (...) {
+      queues.run();  // Those that had enough memory count as unscaled already.
+      throw;
+    }
+    queues.run();
+    return tensors;
+  }
+
+  void run() {
+    masters.run();
+    gradients.run();
+  }
+
+  MasterCopies masters;
+  Unscalings gradients;
+};
+
+// On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
+struct Parameter::Hook final : autograd::FunctionPreHook {
+  Hook(std::weak_ptr<Parameter> owner, autograd::Node& accumulator)
+      : owner(std::move(owner)), mutex(&NodeMutex::of(accumulator)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    const std::shared_ptr<Parameter> parameter = owner.lock();
+    if (!parameter || !gradients[0].defined()) return gradients;
+    const std::scoped_lock lock(*mutex);
+    return {parameter->receive(gradients[0])};
+  }
+
+  std::weak_ptr<Parameter> owner;
+  std::mutex* mutex;
+};
+
+// On the tensor. It puts a `Hook` on the accumulating node just before that node's hooks run.
+//
+// Keeping one node alive with its hook would be simpler, but a node belongs for good to the stream
+// on which it was made. Side streams and CUDA graphs need a new node for each pass.
+struct Parameter::HookInstaller final : autograd::FunctionPreHook {
+  explicit HookInstaller(std::weak_ptr<Parameter> owner) : owner(std::move(owner)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    const std::shared_ptr<Parameter> parameter = owner.lock();
+    if (!parameter) return gradients;
+    if (const auto node = autograd::get_current_node()) {
+      const std::scoped_lock lock(NodeMutex::of(*node));
+      if (!has_hook<Hook>(node->pre_hooks(), *parameter)) {
+        node->add_pre_hook(std::make_unique<Hook>(parameter, *node));
+      }
+    }
+    return gradients;
+  }
+
+  std::weak_ptr<Parameter> owner;
+};
+
+void Parameter::Seen::remember(const at::Tensor& tensor) {
+  tensor_ = decltype(tensor_)(tensor.getIntrusivePtr());
+  version_ = tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
+bool Parameter::Seen::is(const at::Tensor& tensor) const {
+  return tensor.defined() && tensor_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+}
+
+bool Parameter::Seen::is_unchanged(const at::Tensor& tensor) const {
+  if (!tensor.defined()) return tensor_._unsafe_get_target() == tensor.unsafeGetTensorImpl();
+  return is(tensor) && (tensor.is_inference() || tensor._version() == version_);
+}
+
+Parameter::Parameter(at::Tensor weight, bool exact) : master_(std::move(weight), exact) {}
+
+Parameter::~Parameter() = default;
+
+void Parameter::watch() {
+  if (!weight().requires_grad() || !weight().is_leaf()) return;
+  // The first `register_hook` on a tensor drops all its other hooks.
+  auto& hooks = autograd::impl::hooks(weight());
+  if (has_hook<HookInstaller>(hooks, *this)) return;
+  hooks.push_back(std::make_unique<HookInstaller>(weak_from_this()));
+}
+
+double Parameter::scale_of_pass() const {
+  const double expected = expected_scale_;
+  return expected == 0 ? 1 : expected;
+}
+
+void Parameter::prepare_sum(at::ScalarType type) {
+  if (!weight().grad().defined() && published() && stand_in_.grad().defined()) {
+    weight().mutable_grad() = at::zeros_like(weight(), type);
+    source_.remember(weight().grad());
+  }
+  const at::Tensor& sum = weight().grad();
+  // A gradient that was zeroed in place is as good as none.
+  const bool suspect = overflowed_ || (unscaled_ && expected_scale_ != 0);
+  if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
+    settle();
+  } else {
+    if (!pending_ && !settled_.is(sum)) scale_ = 1;
+    if (published() || scale_ != scale_of_pass()) keep_rescaling_out_of_graphs();
+    rescale(scale_of_pass());
+  }
+  scale_ = scale_of_pass();
+}
+
+// Each replay would repeat it. A gradient that a step has used is zeroed before the first replay.
+void Parameter::keep_rescaling_out_of_graphs() {
+  if (!is_plain(weight()) || !is_capturing(weight().device())) return;
+  if (pending_) {
+    throw TrainingError(
+        "a CUDA graph cannot add to gradients that have been unscaled; take the step, or set the "
+        "gradients to None, before the capture");
+  }
+  scale_ = scale_of_pass();
+}
+
+void Parameter::note_arrival() {
+  scale_ = scale_of_pass();
+  pending_ = true;
+  unscaled_ |= expected_scale_ == 0;
+  ++arrivals_;
+}
+
+at::Tensor Parameter::receive(const at::Tensor& addend) {
+  const NoAutocast no_autocast;
+  const bool narrows = reduced_ && !addend.is_sparse() &&
+                       addend.scalar_type() != weight().scalar_type() &&
+                       (!weight().grad().defined() || !weight().grad().is_sparse());
+  const at::Tensor part =
+      narrows ? laid_out_like(addend, weight(), weight().scalar_type()) : addend;
+  prepare_sum(part.scalar_type());
+  note_arrival();
+  const at::Tensor& sum = weight().grad();
+  if (is_plain(addend) && is_capturing(addend.device())) {
+    replayed_ = true;
+    if (!sum.defined() && carry_.defined()) carry_.zero_();
+  }
+  const bool needs_carry = sum.defined() && is_16_bit(sum.scalar_type()) &&
+                           part.scalar_type() == sum.scalar_type() && !sum.is_sparse() &&
+                           !part.is_sparse() && !at::GradMode::is_enabled();
+  if (!needs_carry && !narrows) return addend;
+  if (needs_carry) {
+    add_with_carry(part);
+  } else {
+    weight().mutable_grad() = sum.defined() ? sum.add(part).to(part.scalar_type()) : part;
+  }
+  return {};
+}
+
+void Parameter::await_reduction() {
+  const NoAutocast no_autocast;
+  const bool is_new = weight().grad().defined() && !settled_.is_unchanged(weight().grad());
+  prepare_sum(weight().scalar_type());
+  pending_ |= is_new;
+  if (!pending_) settled_.remember(weight().grad());
+  awaited_.remember(weight().grad());
+}
+
+void Parameter::notice_reduction() {
+  if (weight().grad().defined() && !awaited_.is_unchanged(weight().grad())) note_arrival();
+}
+
+void Parameter::rescale(double scale) {
+  const at::NoGradGuard no_grad;
+  const at::Tensor& sum = weight().grad();
+  if (published()) {
+    // The user may have clipped the stand-in's gradient, so that is the one that counts.
+    stand_in_.grad().defined() ? sum.copy_(stand_in_.grad().mul(scale)) : sum.zero_();
+  } else if (scale != scale_) {
+    sum.mul_(scale / scale_);
+    drop_carry();
+  }
+  withdraw();
+  scale_ = scale;
+}
+
+// On a GPU its memory stays. See Note [Passes in a CUDA graph].
+void Parameter::drop_carry() {
+  has_carry_ = false;
+  if (carry_.defined() && carry_.is_cpu()) carry_.reset();
+}
+
+void Parameter::add_with_carry(const at::Tensor& addend) {
+  const at::Tensor& sum = weight().grad();
+  const bool captured = replayed_ && is_capturing(sum.device());
+  if (!carry_.defined() || carry_.sizes() != sum.sizes() || carry_.device() != sum.device()) {
+    if (captured) refuse_capture_without_warm_up();
+    carry_ = at::empty_like(sum, at::kBFloat16);
+    has_carry_ = false;
+  }
+  const bool has_carry = std::exchange(has_carry_, true) || captured;
+  if (fits_jobs(sum) && same_layout(carry_, sum) && is_plain(addend)) {
+    const at::Tensor dense = laid_out_like(addend, sum, sum.scalar_type());
+    const kernels::Accumulation job = {.sum = mutable_span(sum),
+                                       .carry = carry_.mutable_data_ptr(),
+                                       .addend = dense.const_data_ptr(),
+                                       .has_carry = has_carry};
+    run_jobs(sum.device(), std::span(&job, 1));
+    return;
+  }
+  if (!has_carry) carry_.zero_();
+  const at::Tensor before = widen(sum);
+  const at::Tensor belongs = carry_.abs().le(before.abs().mul(unit_roundoff(dtype_of(sum))));
+  const at::Tensor total = before.add(widen(addend).add(at::where(belongs, carry_, 0)));
+  sum.copy_(total);
+  carry_.copy_(total.sub(sum));
+}
+
+void Parameter::adopt_gradient(double scale) {
+  const at::Tensor& sum = weight().grad();
+  const bool replaced = sum.defined() && !settled_.is_unchanged(sum);
+  if (pending_ || !(replaced || (published() && stand_in_.grad().defined()))) return;
+  if (replaced) scale_ = scale;
+  pending_ = true;
+  ++arrivals_;
+}
+
+bool Parameter::published() const {
+  const bool has_own = handed_out_ || (stand_in_.defined() && stand_in_.grad().defined());
+  return has_own && source_.is_unchanged(weight().grad());
+}
+
+void Parameter::withdraw() {
+  handed_out_ = false;
+  source_.remember(weight().grad());
+  if (stand_in_.defined()) stand_in_.mutable_grad().reset();
+}
+
+Gradient Parameter::gradient() const {
+  if (published()) return {.values = stand_in_.grad()};
+  return {.values = weight().grad(), .multiplier = 1 / scale_};
+}
+
+void Parameter::fill_stand_in(Queues& queues) {
+  const at::Tensor values = master_.shared_value(queues.masters);
+  if (!stand_in_.defined() || stand_in_.device() != values.device()) {
+    stand_in_ = values.detach();
+    not_a_number_ = stand_in_.new_full({}, NAN);
+  } else {
+    stand_in_.set_data(values);
+  }
+  stand_in_.set_requires_grad(weight().requires_grad());
+  if (published()) return;
+  const at::Tensor& sum = weight().grad();
+  stand_in_.mutable_grad() = sum.defined() ? multiplied_in_fp32(gradient(), queues.gradients) : sum;
+  source_.remember(sum);
+  handed_out_ = true;
+}
+
+at::Tensor Parameter::unscale(Queues& queues) {
+  // fp16 cannot hold a true gradient: that is why it was scaled.
+  if (weight().scalar_type() == at::kHalf) {
+    fill_stand_in(queues);
+    return stand_in_;
+  }
+  if (!weight().grad().defined()) return weight();
+  if (!published() && scale_ != 1) {
+    multiply_in_place(gradient(), queues.gradients);
+    drop_carry();
+    scale_ = 1;
+  }
+  rescale(1);
+  return weight();
+}
+
+std::vector<at::Tensor> Parameter::unscale(const Parameters& parameters) {
+  return Queues::map(parameters, [](Parameter& p, Queues& queues) { return p.unscale(queues); });
+}
+
+std::vector<at::Tensor> Parameter::lend_stand_ins(const Parameters& parameters, double clip) {
+  std::vector<at::Tensor> lent = Queues::map(parameters, [](Parameter& p, Queues& queues) {
+    if (!p.weight().requires_grad() && !p.weight().grad().defined()) return p.weight();
+    if (!is_16_bit(p.weight().scalar_type())) return p.unscale(queues);
+    p.fill_stand_in(queues);
+    p.lent_ = true;
+    return p.stand_in_;
+  });
+  if (clip == 1) return lent;
+  const at::NoGradGuard no_grad;
+  const NoAutocast no_autocast;
+  Unscalings clipping;
+  for (const at::Tensor& tensor : lent) {
+    if (!tensor.grad().defined()) continue;
+    multiply_in_place({.values = tensor.grad(), .multiplier = clip}, clipping);
+  }
+  clipping.run();
+  return lent;
+}
+
+void Parameter::take_back_stand_in(std::uint32_t noise_key, MasterCopies& copies) {
+  if (std::exchange(lent_, false)) master_.update(stand_in_, noise_key, copies);
+}
+
+void Parameter::follow_weight() {
+  master_.follow_weight();
+  const auto stayed = [&](const at::Tensor& tensor) {
+    return tensor.defined() && tensor.device() != weight().device();
+  };
+  if (stayed(carry_)) carry_ = has_carry_ ? carry_.to(weight().device()) : at::Tensor();
+  if (!stayed(stand_in_)) return;
+  if (published() && weight().grad().defined()) rescale(scale_);
+  withdraw();
+  stand_in_.reset();
+  not_a_number_.reset();
+}
+
+void Parameter::settle() {
+  replayed_ = replayed_ && weight().grad().defined();
+  pending_ = replayed_;
+  unscaled_ = overflowed_ = false;
+  settled_.remember(weight().grad());
+  withdraw();
+  drop_carry();
+  if (!stand_in_.defined()) return;
+  const at::Tensor hidden = master_.hidden();
+  if (!hidden.defined() || !stand_in_.is_alias_of(hidden)) {
+    // Gives up its memory, but keeps its shape for a gradient that is set by hand.
+    stand_in_.set_data(not_a_number_.expand(weight().sizes()));
+  }
+}
+
+void use_fp32_gradients(const at::Tensor& weight) {
+  if (!is_16_bit(weight.scalar_type()) || weight.grad_dtype() == at::kFloat) return;
+  const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
+  weight.set_grad_dtype(at::kFloat);
+  weight.mutable_grad() = widen(gradient);
+}
+
+std::vector<at::Tensor> widen_all(const std::vector<at::Tensor>& tensors) {
+  const NoAutocast no_autocast;
+  Unscalings queue;
+  std::vector<at::Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    copies.push_back(multiplied_in_fp32({.values = tensor}, queue));
+  }
+  queue.run();
+  return copies;
+}
+
+}  // namespace mezzo

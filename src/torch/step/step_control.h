@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/loss_scaler.h"
+#include "mezzo/options.h"
+#include "torch/step/buffer_backup.h"
+#include "torch/step/deferred_check.h"
+#include "torch/step/parameter.h"
+
+namespace mezzo {
+
+inline constexpr std::int64_t kCheckpointVersion = 1;
+
+// What the first pass over the gradients finds.
+struct Verdict {
+  bool finite = true;
+  double norm = 0;
+  double clip = 1;  // Brings the norm within `max_grad_norm`.
+  // If it is set, only the device knows the rest yet. See Note [Steps that do not wait].
+  std::shared_ptr<LateVerdict> late;
+};
+
+// Of the true gradients in this process. It is finite exactly if none has overflowed. It is a
+// double without dimensions, on the gradients' device if they have one and the same.
+at::Tensor sum_of_squares(const Parameters& parameters);
+
+// Takes the place of `sum_of_squares` where several processes have to reach one verdict. Minus
+// infinity says that their loss scales differ.
+using Measure = std::function<at::Tensor(const Parameters&)>;
+
+// One loss scale, one decision to skip and one norm, for the optimizers that were prepared
+// together. Those are its members, numbered from 0. Each step of one goes: `judge`, then the
+// update if the verdict is finite, then `finish`.
+class StepControl {
+ public:
+  struct State {
+    LossScaler::State scaler;
+    std::int64_t steps = 0;  // Skipped ones too. Keys the random rounding.
+  };
+
+  StepControl(const Options& options, std::size_t members);
+
+  void set_parameters(std::size_t member, Parameters parameters);
+  // Sets the member's parameters anew if `weights` are still theirs, and returns whether they are.
+  bool renew_parameters(std::size_t member, std::span<const at::TensorImpl* const> weights);
+  [[nodiscard]] const Parameters& parameters(std::size_t member) const {
+    return members_.at(member).parameters;
+  }
+  // Its buffers are rolled back when a step is skipped.
+  void add_backup(std::shared_ptr<BufferBackup> backup);
+
+  // Scans this member's gradients and all others that wait for a step, and moves the scale,
+  // unless another member has just done so. Only a fused step can take a late verdict.
+  Verdict judge(std::size_t member, const Measure& measure = {}, bool may_be_late = false);
+  // The latest verdict, once the host knows it. Whatever reads the scaler calls this first.
+  Verdict await_verdict();
+  // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
+  [[nodiscard]] Verdict inspect(std::size_t member, const Measure& measure = {});
+  void conclude(std::size_t member, const Verdict& verdict);
+  // Warns of a run of skipped steps, and throws TrainingError if it has gone on for too long.
+  void finish(std::size_t member);
+
+  // To be called after the member's gradients were cleared.
+  void forget_gradients(std::size_t member);
+
+  std::vector<at::Tensor> master_params(std::size_t member);
+
+  // Ends what `Parameter::lend_stand_ins` began: the stand-ins' values go to the weights.
+  void take_back_stand_ins(std::size_t member) const;
+
+  [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
+  [[nodiscard]] Stats stats();
+  [[nodiscard]] bool scales() const { return scaler_.scales(); }
+  [[nodiscard]] State state();
+  void restore(const State& state);
+
+  // `loss` times the scale, in a form that follows the scale when a CUDA graph replays it. See
+  // Note [Passes in a CUDA graph].
+  at::Tensor scale_in_graph(const at::Tensor& loss);
+  // Sets up what that needs, which a capture cannot do.
+  void prepare_for_graphs();
+
+  // Bracket a backward pass from a scaled loss. These two and `set_parameters` may be called from
+  // several threads at once.
+  void begin_backward(double scale);
+  void end_backward();
+
+ private:
+  struct Member {
+    Parameters parameters;
+    bool stepped = true;  // On the latest verdict.
+  };
+
+  void watch(const Parameters& parameters) const;
+  at::Tensor scan(std::size_t member, const Measure& measure);
+  [[nodiscard]] Verdict verdict_of(double sum_of_squares) const;
+  [[nodiscard]] bool can_judge_late(std::size_t member, at::Device device) const;
+  void expect_scale(double scale);
+  void pass_scale_to_graphs();
+  void adopt_gradients(const Member& member) const;
+  [[nodiscard]] std::uint64_t arrivals() const;
+  Parameters reduced_parameters();
+
+  LossScaler scaler_;
+  double max_grad_norm_;
+  std::optional<Dtype> grad_dtype_;
+  std::vector<Member> members_;
+  std::vector<std::shared_ptr<BufferBackup>> backups_;
+  Verdict verdict_;
+  std::shared_ptr<LateVerdict> read_;  // Its pinned memory must not be freed during a capture.
+  at::Tensor replay_scale_;            // In pinned memory, from where each replay copies it.
+  bool scales_in_graph_ = false;
+  std::string overflowed_;  // The parameters at fault, while the scaler is stuck.
+  std::uint64_t judged_arrivals_ = 0;
+  std::mutex mutex_;
+  std::mutex awaiting_;  // Several threads may scale losses.
+  int running_passes_ = 0;
+  std::uint64_t arrivals_before_backward_ = 0;
+  // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:
+  // then it is what `autograd.grad` returned from that pass.
+  double scale_by_hand_ = 1;
+  std::int64_t steps_ = 0;
+};
+
+// The loss to call `backward` on. One backward pass has one scale: the lowest among `controls`.
+at::Tensor scale_loss(const at::Tensor& loss,
+                      std::span<const std::shared_ptr<StepControl>> controls);
+
+// Throws InputError for a checkpoint that this release cannot read.
+void require_checkpoint_version(std::int64_t version);
+
+}  // namespace mezzo

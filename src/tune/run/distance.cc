@@ -1,0 +1,82 @@
+#include "tune/run/distance.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "kernels/extent.h"
+#include "onnx/io/elements.h"
+
+namespace mezzo::onnx {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Tally {
+  double squared_difference = 0;
+  double squared_norm = 0;
+  double differing = 0;
+  double counted = 0;
+};
+
+template <class Number>
+void add_floating(const std::string& expected, const std::string& actual, Tally& tally) {
+  for (std::size_t at = 0; at < expected.size(); at += sizeof(Number)) {
+    Number wanted{};
+    Number got{};
+    std::memcpy(&wanted, &expected[at], sizeof wanted);
+    std::memcpy(&got, &actual[at], sizeof got);
+    if (std::isfinite(wanted) && std::isfinite(got)) {
+      const double difference = static_cast<double>(got) - wanted;
+      tally.squared_difference += difference * difference;
+      tally.squared_norm += static_cast<double>(wanted) * wanted;
+    } else if (wanted != got && !(std::isnan(wanted) && std::isnan(got))) {
+      tally.squared_difference = kInfinity;
+    }
+  }
+}
+
+void add_exact(const Array& expected, const Array& actual, Tally& tally) {
+  const std::size_t step = std::max<std::size_t>(1, element_bits(expected.type) / 8);
+  for (std::size_t at = 0; at < expected.bytes.size(); at += step) {
+    tally.differing += expected.bytes.compare(at, step, actual.bytes, at, step) != 0 ? 1 : 0;
+    ++tally.counted;
+  }
+  for (std::size_t i = 0; i < expected.strings.size(); ++i) {
+    tally.differing += expected.strings[i] != actual.strings[i] ? 1 : 0;
+    ++tally.counted;
+  }
+}
+
+}  // namespace
+
+double distance(const Arrays& expected, const Arrays& actual) {
+  if (expected.size() != actual.size()) return kInfinity;
+  Tally tally;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (expected[i].type != actual[i].type || expected[i].shape != actual[i].shape)
+      return kInfinity;
+    if (expected[i].type == element::kFloat) {
+      add_floating<float>(expected[i].bytes, actual[i].bytes, tally);
+    } else if (expected[i].type == element::kDouble) {
+      add_floating<double>(expected[i].bytes, actual[i].bytes, tally);
+    } else {
+      add_exact(expected[i], actual[i], tally);
+    }
+  }
+  if (std::isinf(tally.squared_difference)) return kInfinity;
+  const double scale = tally.squared_norm > 0 ? tally.squared_norm : 1;
+  return std::max(std::sqrt(tally.squared_difference / scale),
+                  tally.differing / std::max(1.0, tally.counted));
+}
+
+bool has_numbers(const Arrays& arrays) {
+  return std::ranges::any_of(arrays, [](const Array& array) {
+    const auto count = static_cast<std::size_t>(count_of(array.shape));
+    if (array.type != element::kFloat) return count > 0;
+    return kernels::extent_of({.data = array.bytes.data(), .size = count}).finite > 0;
+  });
+}
+
+}  // namespace mezzo::onnx
