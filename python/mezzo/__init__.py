@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from mezzo._loss_scale import LossScale
-from mezzo._policy import Policy
+from mezzo import _pickles
+from mezzo._config.loss_scale import LossScale
+from mezzo._config.policy import Policy
 
 if TYPE_CHECKING:
     from mezzo import allocator as allocator
@@ -14,11 +15,11 @@ if TYPE_CHECKING:
     from mezzo import onnx as onnx
     from mezzo._diagnose import diagnose
     from mezzo._export import export
-    from mezzo._initialize import initialize
-    from mezzo._model_init import model_init
+    from mezzo._masters.weights import fp32_state_dict
     from mezzo._regions import autocast, fp32
-    from mezzo._training import grad, master_params, scale_loss, stats
-    from mezzo._weights import fp32_state_dict
+    from mezzo._train.initialize import initialize
+    from mezzo._train.loop import grad, master_params, scale_loss, stats
+    from mezzo._train.model_init import model_init
 
 __all__ = [
     "LossScale",
@@ -36,7 +37,7 @@ __all__ = [
     "stats",
 ]
 
-_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx")
+_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx", "pickling")
 
 # These need torch, which is imported when one of them is first asked for.
 _MODULE_OF = {
@@ -44,14 +45,16 @@ _MODULE_OF = {
     "diagnose": "_diagnose",
     "export": "_export",
     "fp32": "_regions",
-    "fp32_state_dict": "_weights",
-    "grad": "_training",
-    "initialize": "_initialize",
-    "master_params": "_training",
-    "model_init": "_model_init",
-    "scale_loss": "_training",
-    "stats": "_training",
+    "fp32_state_dict": "_masters.weights",
+    "grad": "_train.loop",
+    "initialize": "_train.initialize",
+    "master_params": "_train.loop",
+    "model_init": "_train.model_init",
+    "scale_loss": "_train.loop",
+    "stats": "_train.loop",
 }
+
+_pickles.add_released_modules()
 
 if not TYPE_CHECKING:
 

@@ -10,13 +10,14 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import torch
 
-from mezzo._checkpointing import carry_regions_into_checkpoints
-from mezzo._compile import extend_dynamo, marks
+from mezzo._casting.activation_checkpoint import carry_regions_into_checkpoints
+from mezzo._casting.scopes import ScopeTracker
+from mezzo._compat import marks
+from mezzo._compile import extend_dynamo
+from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
+from mezzo._config.policy import Policy, PolicyLike, as_policy
 from mezzo._core import Dtype
-from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._extension import native
-from mezzo._policy import Policy, PolicyLike, as_policy
-from mezzo._scopes import ScopeTracker
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Diversion: TypeAlias = Callable[[Dtype, Policy | None], contextlib.AbstractContextManager[None]]

@@ -15,10 +15,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mezzo import _clipping, _optimizer, _pretrained, _recipe
-from mezzo._policy import Policy
-from mezzo._recipe import Recipe, refuse
-from mezzo._training import master_params, stats
+from mezzo._config.policy import Policy
+from mezzo._optim import state as _optimizer
+from mezzo._train.loop import master_params, stats
+from mezzo._trainers import clipping as _clipping
+from mezzo._trainers import pretrained as _pretrained
+from mezzo._trainers import recipe as _recipe
+from mezzo._trainers.recipe import Recipe, refuse
 
 __all__ = ["enable"]
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mezzo
 from mezzo._extension import native
-from mezzo._optimizer import state_of
+from mezzo._optim.state import state_of
 from toys import assert_identical, backward, loss_of, mlp, prepared, snapshot, step
 
 SCALE = mezzo.LossScale(init_scale=1024, growth_interval=2)

@@ -17,7 +17,7 @@ from graphs import (
     run_exactly,
     with_weights,
 )
-from mezzo import _onnx_provider
+from mezzo.onnx import _provider as _onnx_provider
 
 # The provider may skip the rounding of a result, which is at most half a step of bf16.
 ROUNDING = 2**-8

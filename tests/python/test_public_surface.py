@@ -10,7 +10,7 @@ import pkgutil
 
 import mezzo
 from mezzo._diagnose import Diagnosis, Finding
-from mezzo._training import Stats
+from mezzo._train.loop import Stats
 from toys import FIXTURES
 
 PINNED = FIXTURES / "public_surface.txt"

@@ -26,10 +26,11 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 
-from mezzo._compile import facts, marks, switches
+from mezzo._casting.scopes import ScopeTracker
+from mezzo._compat import marks
+from mezzo._compile import facts, switches
 from mezzo._compile.trace import Trace
 from mezzo._extension import native
-from mezzo._scopes import ScopeTracker
 
 
 class _Mark(UserFunctionVariable):
@@ -48,7 +49,7 @@ def _is_initialized(module: torch.nn.Module) -> bool:
 def _keep_steps_eager() -> None:
     """A function that holds a whole training step gets a graph break at each call of these."""
     optimizer, training = (
-        importlib.import_module(f"mezzo.{name}") for name in ("_optimizer", "_training")
+        importlib.import_module(f"mezzo.{name}") for name in ("_optim.state", "_train.loop")
     )
     marks.starts_no_graph(optimizer.OptimizerState.step)
     marks.starts_no_graph(optimizer.OptimizerState.synchronize)

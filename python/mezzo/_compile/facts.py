@@ -4,9 +4,9 @@ import hashlib
 import importlib.metadata
 from typing import Any
 
+from mezzo._casting.scopes import ScopeTracker
 from mezzo._core import Dtype
 from mezzo._extension import native
-from mezzo._scopes import ScopeTracker
 
 
 def region() -> tuple[Any, ...]:

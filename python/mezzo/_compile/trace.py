@@ -18,15 +18,15 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, Synthetic
 from torch._dynamo.variables import BuiltinVariable
 from torch._guards import Source
 
-from mezzo._checkpointing import carry_regions_into_checkpoints
+from mezzo._casting.activation_checkpoint import carry_regions_into_checkpoints
+from mezzo._casting.scopes import ScopeTracker
+from mezzo._compat.marks import starts_no_graph
 from mezzo._compile import facts, switches
-from mezzo._compile.marks import starts_no_graph
 from mezzo._core import Dtype
 from mezzo._extension import native
-from mezzo._scopes import ScopeTracker
 
 if TYPE_CHECKING:
-    from mezzo._model import ModuleState
+    from mezzo._modules.state import ModuleState
 
 _ATTRIBUTE = "_mezzo_trace"
 # Dynamo recurses some 15 frames deeper for each function that it inlines, and a module's entry

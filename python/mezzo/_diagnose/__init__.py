@@ -6,16 +6,16 @@ import numbers
 
 from torch import nn
 
+from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
+from mezzo._config.policy import PolicyLike, as_policy
 from mezzo._diagnose import symptoms
+from mezzo._diagnose.record import OUTSIDE
 from mezzo._diagnose.report import Diagnosis, report_of, report_of_fp32_failure
 from mezzo._diagnose.runs import LossFunction, Runner
 from mezzo._diagnose.search import Search
-from mezzo._diagnose.subject import Subject
 from mezzo._diagnose.symptoms import Finding
-from mezzo._diagnose.trace import OUTSIDE
-from mezzo._dtypes import DtypeLike, parse_16_bit_dtype
-from mezzo._lending import require_whole
-from mezzo._policy import PolicyLike, as_policy
+from mezzo._diagnose.temporary import Subject
+from mezzo._train.temporary import require_whole
 
 
 def diagnose(

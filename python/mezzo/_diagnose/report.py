@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Iterator
 
 from mezzo import _core
+from mezzo._config.policy import Policy
 from mezzo._diagnose import updates
+from mezzo._diagnose.record import Site, Value
 from mezzo._diagnose.runs import Run, Runner
 from mezzo._diagnose.search import Outcome
 from mezzo._diagnose.symptoms import Finding, growths, off, percent, power
-from mezzo._diagnose.trace import Site, Value
 from mezzo._extension import NARROW, native
-from mezzo._policy import Policy
 
 _MOST_ROWS = 8
 _MOST_SOURCES = 3

@@ -3,10 +3,10 @@
 import collections
 import functools
 
+from mezzo._config.policy import Policy, with_rules
+from mezzo._diagnose.record import FAMILIES, OUTSIDE, Site
 from mezzo._diagnose.runs import Runner
 from mezzo._diagnose.symptoms import largest
-from mezzo._diagnose.trace import FAMILIES, OUTSIDE, Site
-from mezzo._policy import Policy, with_rules
 
 _ONNX_NAMES = {"cat": "concat", "clamp": "clip", "masked_fill": "where", "rsub": "sub"}
 _MOST_KIN = 6

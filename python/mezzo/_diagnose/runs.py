@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from mezzo import _regions
+from mezzo._config.loss_scale import LossScale
+from mezzo._config.policy import Policy
 from mezzo._core import Dtype
-from mezzo._diagnose.subject import Subject
-from mezzo._diagnose.trace import FAMILIES, Call, Site, Trace
+from mezzo._diagnose.record import FAMILIES, Call, Site, Trace
+from mezzo._diagnose.temporary import Subject
 from mezzo._extension import TORCH_DTYPES, native
-from mezzo._loss_scale import LossScale
-from mezzo._policy import Policy
 
 LossFunction = Callable[[Any], torch.Tensor]
 

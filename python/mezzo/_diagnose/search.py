@@ -9,13 +9,13 @@ Rules for the sites of step 1 are guesses. Only those that step 2 leaves become 
 import dataclasses
 from collections.abc import Iterable, Iterator
 
+from mezzo._config.policy import Policy
 from mezzo._diagnose import symptoms
+from mezzo._diagnose.record import Site
 from mezzo._diagnose.rules import policy_with, redundant_weights
 from mezzo._diagnose.runs import Run, Runner
 from mezzo._diagnose.symptoms import Finding
-from mezzo._diagnose.trace import Site
 from mezzo._diagnose.updates import too_small
-from mezzo._policy import Policy
 
 _MOST_ROUNDS = 6
 # In a model with this many multiplications or weights, a run is no longer as good as free.

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mezzo._diagnose.record import OUTSIDE, Call, Site, Value
 from mezzo._diagnose.runs import KINKS, Run, Runner, Scales
-from mezzo._diagnose.trace import OUTSIDE, Call, Site, Value
 from mezzo._extension import native
 
 

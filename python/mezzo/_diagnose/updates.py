@@ -5,9 +5,9 @@ import math
 
 import torch
 
+from mezzo._diagnose.record import Site
 from mezzo._diagnose.runs import Runner
 from mezzo._diagnose.symptoms import Finding
-from mezzo._diagnose.trace import Site
 from mezzo._extension import native
 
 USUAL_STEP = 1e-4  # Of Adam and its like, where no optimizer is known.

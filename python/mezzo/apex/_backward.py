@@ -15,9 +15,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mezzo import _model, _optimizer, _training
+from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, native
-from mezzo._settings import Settings
+from mezzo._modules import state as _model
+from mezzo._optim import state as _optimizer
+from mezzo._train import loop as _training
 from mezzo.apex._scaler import Scaler, unscaled_settings
 
 _ATTRIBUTE = "_mezzo_apex"

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mezzo._config.policy import Policy
 from mezzo._extension import NARROW
-from mezzo._policy import Policy
 from mezzo._regions import autocast, fp32
 from mezzo.apex._levels import POLICY
 

@@ -7,8 +7,8 @@ import torch
 from torch.optim import Optimizer
 
 from mezzo._extension import native
-from mezzo._optimizer import weights_of
-from mezzo._weights import parameter_of
+from mezzo._masters.weights import parameter_of
+from mezzo._optim.state import weights_of
 from mezzo.apex import _backward
 from mezzo.apex._scaler import Saved, Scaler
 

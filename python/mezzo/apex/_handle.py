@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from mezzo._optimizer import listed
+from mezzo._optim.state import listed
 from mezzo._regions import autocast
 from mezzo.apex import _backward, _casts
 from mezzo.apex._levels import POLICY

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from mezzo._config.policy import Policy
 from mezzo._extension import NARROW
-from mezzo._policy import Policy
 
 # apex refuses this loss only for 16-bit inputs at O1, so scripts that ran under it do call it.
 _FP32 = ["binary_cross_entropy"]

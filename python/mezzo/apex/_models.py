@@ -7,8 +7,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from mezzo import _model, _pretrained, _weights
 from mezzo._extension import NARROW
+from mezzo._masters import weights as _weights
+from mezzo._modules import state as _model
+from mezzo._trainers import pretrained as _pretrained
 
 
 def adapt(roots: Sequence[nn.Module]) -> None:

@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from mezzo._config.loss_scale import LossScale, as_loss_scale
+from mezzo._config.policy import as_policy
+from mezzo._config.settings import Settings
 from mezzo._extension import native
-from mezzo._loss_scale import LossScale, as_loss_scale
-from mezzo._policy import as_policy
-from mezzo._settings import Settings
 from mezzo.apex import _missing
 
 _NO_FLOOR = 2.0**-126  # The end of float32's normal numbers.

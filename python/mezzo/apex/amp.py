@@ -10,8 +10,8 @@ import torch
 from torch import distributed, nn
 from torch.optim import Optimizer
 
-from mezzo import _initialize
-from mezzo._optimizer import find_state, listed, require_attachable, weights_of
+from mezzo._optim.state import find_state, listed, require_attachable, weights_of
+from mezzo._train import initialize as _initialize
 from mezzo.apex import _backward, _casts, _missing, _models
 from mezzo.apex._casts import (
     disable_casts,

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mezzo._weights import parameter_of
+from mezzo._masters.weights import parameter_of
 from mezzo.apex import _missing
 from mezzo.apex._fp16_optimizer import FP16_Optimizer
 

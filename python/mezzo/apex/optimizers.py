@@ -8,7 +8,7 @@ from torch.optim import SGD, Adam
 from torch.optim.optimizer import ParamsT
 
 from mezzo._extension import NARROW
-from mezzo._optimizer import weights_of
+from mezzo._optim.state import weights_of
 from mezzo.apex import _backward, _missing
 
 __all__ = ["FusedAdam", "FusedSGD"]

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 from torch.utils.hooks import unserializable_hook
 
-from mezzo._weights import parameter_of
+from mezzo._masters.weights import parameter_of
 from mezzo.apex import _missing
 
 __all__ = ["DistributedDataParallel", "convert_syncbn_model"]

@@ -1,0 +1,1 @@
+"""What a region needs around the ops that it casts: scopes, outputs and recomputation."""

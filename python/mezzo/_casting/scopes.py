@@ -1,0 +1,135 @@
+"""Module paths for scope rules."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as hooks
+
+from mezzo._compat import marks
+from mezzo._extension import native
+
+
+def module_paths(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module once, under the path that it has without the wrapper of `torch.compile`."""
+    for path, module in root.named_modules():
+        yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
+
+
+def join_path(module_path: str, name: str) -> str:
+    return f"{module_path}.{name}" if module_path else name
+
+
+class _Thread(threading.local):
+    tracker: "ScopeTracker | None" = None
+
+
+_thread = _Thread()
+
+
+class ScopeTracker:
+    """Follows the calls of modules that were never initialized, and so do not know their paths."""
+
+    def __init__(self, paths: dict[nn.Module, str] | None = None) -> None:
+        self._paths = paths or {}  # Of the model that is running; empty between models.
+        self._outer: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
+
+    @staticmethod
+    def active() -> "ScopeTracker | None":
+        return _thread.tracker
+
+    @classmethod
+    def snapshot(cls) -> "ScopeTracker | None":
+        """A tracker that takes up where this thread's one stands, if there is one."""
+        return None if _thread.tracker is None else cls(_thread.tracker._paths)
+
+    @classmethod
+    def inherited_or_new(cls) -> "ScopeTracker":
+        return cls.snapshot() or cls()
+
+    @property
+    def root(self) -> nn.Module | None:
+        return next(iter(self._paths), None)
+
+    def enter(self, module: nn.Module) -> None:
+        self._outer.append((native.ThreadState.capture(), self._paths))
+        self._paths = self._paths or {child: path for path, child in module_paths(module)}
+        if module in self._paths and not native.current_model():
+            native.enter_scope(self._paths[module])
+
+    def leave(self) -> None:
+        if self._outer:
+            state, self._paths = self._outer.pop()
+            state.restore()
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        """Meanwhile a copy is this thread's tracker."""
+        outer, _thread.tracker = _thread.tracker, ScopeTracker(self._paths)
+        try:
+            yield
+        finally:
+            _thread.tracker = outer
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        with self.activated(), _hooks.installed():
+            yield
+
+
+def _is_subgraph(module: nn.Module) -> bool:
+    """A part of a compiled graph, which has its scopes in it already."""
+    return "torchdynamo_force_dynamic" in vars(module)
+
+
+# Where Dynamo inlines these two, it calls the tracker itself.
+
+
+@marks.starts_no_graph
+def _before_module(module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
+        _thread.tracker.enter(module)
+
+
+@marks.starts_no_graph
+def _after_module(module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
+        _thread.tracker.leave()
+
+
+class _Hooks:
+    """One pair for all trackers, always under the same key, since compiled graphs guard on it."""
+
+    _KEY = -1
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, change: int) -> None:
+        tables: tuple[tuple[dict[int, Any], object], ...] = (
+            (hooks._global_forward_pre_hooks, _before_module),
+            (hooks._global_forward_hooks, _after_module),
+            (hooks._global_forward_hooks_always_called, True),
+        )
+        with self._lock:
+            self._users += change
+            for table, value in tables:
+                if self._users:
+                    table[self._KEY] = value
+                else:
+                    table.pop(self._KEY, None)
+
+
+_hooks = _Hooks()

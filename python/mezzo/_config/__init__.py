@@ -1,0 +1,1 @@
+"""What users choose: types, policies, loss scales and the settings of `initialize`."""

@@ -1,0 +1,1 @@
+"""Makes the modules of an initialized model enter its region."""

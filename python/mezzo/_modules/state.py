@@ -1,0 +1,291 @@
+"""Makes each module of a model enter the model's region when it is called."""
+
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from mezzo import _core
+from mezzo._casting.outputs import cast_outputs
+from mezzo._compat import marks
+from mezzo._config.dtypes import parse_dtype
+from mezzo._config.settings import Settings
+from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._masters import weights as _weights
+from mezzo._modules.plain_calls import allow_plain_calls
+from mezzo._regions import prepare_for
+
+if TYPE_CHECKING:
+    from mezzo._optim.state import OptimizerState
+
+_ATTRIBUTE = "_mezzo"
+
+
+class ModelState:
+    """What the modules of one model share. A copy is another model, without an optimizer."""
+
+    _ids = itertools.count(1)
+
+    def __init__(self, settings: Settings) -> None:
+        prepare_for(settings.policy)
+        allow_plain_calls()
+        self.settings = settings
+        self.id = next(self._ids)
+        is_plain = settings.opt_level == "O0"
+        self.dtype = _core.Dtype.fp32 if is_plain else parse_dtype(settings.dtype, "dtype")
+        self.policy = settings.policy._native
+        output = settings.output_dtype
+        self.output_dtype = None if output is None else TORCH_DTYPES[parse_dtype(output, "type")]
+        self.facts = (self.dtype.name, self.policy.toml, str(self.output_dtype))
+        self.casts_parts = True  # Whether a submodule that is called directly casts its outputs.
+        self.backup = native.BufferBackup()
+        self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelState, (self.settings,), None if self.casts_parts else {"casts_parts": False}
+
+
+class ModuleState:
+    """Stands in for a module's `forward`, and keeps the masters of the module's own weights.
+
+    Forward hooks would miss a direct call of `forward`, and leave the region on after Ctrl-C.
+    The reference to the module is weak, so that `del model` frees it at once.
+    """
+
+    def __init__(
+        self, module: nn.Module, model: ModelState, path: str, forward: Callable[..., Any] | None
+    ) -> None:
+        self._module = weakref.ref(module)
+        self._forward = forward  # What the instance had in place of its class's, if anything.
+        self.model = model
+        self.path = path
+        self.parameters: dict[str, native.Parameter] = {}
+
+    @property
+    @marks.starts_no_graph
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("this forward has outlived its module; keep the module itself")
+        return module
+
+    @property
+    @marks.starts_no_graph
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own `forward`, which is also where `inspect.signature` looks."""
+        module = self.module
+        return self._forward or type(module).forward.__get__(module)
+
+    @property
+    def __name__(self) -> str:
+        return "forward"
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads it before it calls the model, where it gets a proper error."""
+        return self.__wrapped__.__code__
+
+    @marks.passes_through
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module  # The Dynamo of torch 2.11 traces `partial`, but not `__get__`.
+        forward = self._forward or functools.partial(type(module).forward, module)
+        return self._run(forward, args, kwargs)
+
+    @marks.passes_through
+    def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
+        module = self.module
+        return self._run(functools.partial(type(module)._call_impl, module), args, kwargs)
+
+    @marks.passes_through
+    def call_compiled(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """After an earlier `module.compile()`, calls go past `_call_impl`."""
+        return self._run(compiled, args, kwargs)
+
+    @marks.passes_through
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            if marks.is_exporting():
+                return self._run_in_export(function, args, kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return self._run_in_graph(function, args, kwargs)
+        if native.current_model() != self.model.id:
+            return self._run_as_outermost(function, args, kwargs)
+        if self.needs_casts_that_are_off():
+            outer = native.enter_following()
+        elif native.has_scopes():
+            outer = native.enter_scope(self.path)
+        else:
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            outer.restore()
+
+    def _run_in_graph(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """See Note [Regions under torch.compile]."""
+        output_dtype = marks.enter_module(self, self.model)
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            marks.leave()
+        return output if output_dtype is None else cast_outputs(output, output_dtype)
+
+    def facts(self) -> tuple[Any, ...]:
+        """Modules of one class that agree in these can share a compiled graph."""
+        model = self.model
+        return (
+            model.facts,
+            native.scope_class(model.policy, self.path),
+            bool(self.path) and not model.casts_parts,
+            native.current_model() == model.id,
+        )
+
+    def _run_in_export(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if state_of(self.module) is self:
+            raise RuntimeError(
+                "torch.export cannot follow mezzo's casts; use mezzo.export(model, args, path)"
+            )
+        return function(*args, **kwargs)  # Detached, but someone's wrapper of `forward` has it.
+
+    @marks.starts_no_graph
+    def needs_casts_that_are_off(self) -> bool:
+        """`with torch.autocast(enabled=False): layer(x.float())` counts on fp32 weights."""
+        if torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda"):
+            return False
+        return any(
+            weight.dtype in NARROW
+            and not torch.is_autocast_enabled("cpu" if weight.is_cpu else "cuda")
+            for weight in _weights.own_weights(self.module).values()
+        )
+
+    @marks.passes_through
+    def _run_as_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output_dtype = self.output_dtype_here()
+        trains = self.leads_to_backward()
+        if trains:
+            self.before_training_pass()
+        outer = self.enter_model()
+        try:
+            output = function(*args, **kwargs)
+        finally:
+            outer.restore()
+        if trains:
+            self.after_training_pass()
+        return output if output_dtype is None else cast_outputs(output, output_dtype)
+
+    @marks.starts_no_graph
+    def output_dtype_here(self) -> torch.dtype | None:
+        """What an outermost call that is made now casts its outputs to."""
+        caller_casts = native.current_model() and torch.is_autocast_enabled("cpu")
+        if caller_casts or (self.path and not self.model.casts_parts):
+            return None
+        return self.model.output_dtype
+
+    @staticmethod
+    @marks.starts_no_graph
+    def leads_to_backward() -> bool:
+        # Inside an autograd function, such as a reentrant checkpoint, both kinds of AD are off.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        return torch.is_grad_enabled() or in_function
+
+    @marks.starts_no_graph
+    def enter_model(self) -> native.ThreadState:
+        model = self.model
+        return native.enter_model(model.dtype, model.policy, self.path, model.id)
+
+    @marks.starts_no_graph
+    def before_training_pass(self) -> None:
+        for optimizer in self.model.optimizers:
+            optimizer.take_parameters()
+        self._show_buffers()
+
+    @marks.starts_no_graph
+    def after_training_pass(self) -> None:
+        self._show_buffers()
+
+    def _show_buffers(self) -> None:
+        if self.model.optimizers:
+            self.model.backup.show(self.module)
+
+    def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for `_apply`, so that what belongs to a weight moves with it in `to`."""
+        module = self.module
+        buffers = dict(module._buffers)
+        try:
+            return type(module)._apply(module, *args, **kwargs)
+        finally:
+            for parameter in self.parameters.values():
+                parameter.follow_weight()
+            for name, buffer in module._buffers.items():
+                if buffer is not None and buffer is not buffers.get(name):
+                    self.model.backup.follow(module, name, buffer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        current = _weights.own_weights(self.module)
+        kept = {name: p for name, p in self.parameters.items() if p.weight is current.get(name)}
+        return ModuleState, (self.module, self.model, self.path, self._forward), kept
+
+    def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
+        self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
+        self.module.__dict__.setdefault("_apply", self.apply_to_tensors)  # Older pickles lack it.
+
+
+def state_of(module: nn.Module) -> ModuleState | None:
+    return module.__dict__.get(_ATTRIBUTE)
+
+
+def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
+    states = (state_of(module) for module in modules)
+    return list(dict.fromkeys(state.model for state in states if state is not None))
+
+
+def attach(module: nn.Module, model: ModelState, path: str) -> None:
+    state = state_of(module)
+    if state is None:
+        state = ModuleState(module, model, path, module.__dict__.get("forward"))
+        module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
+        module.__dict__["_call_impl"] = functools.partial(native.call_module, state)
+        module.__dict__["_apply"] = state.apply_to_tensors
+        if (compiled := module._compiled_call_impl) is not None:
+            module._compiled_call_impl = functools.partial(state.call_compiled, compiled)
+        module.register_load_state_dict_pre_hook(before_load)
+    state.model, state.path = model, path
+    state.parameters = {
+        name: _weights.parameter_of(weight, model.settings.exact)
+        for name, weight in _weights.own_weights(module).items()
+    }
+
+
+def detach(module: nn.Module) -> None:
+    """Takes the stand-ins away. Whoever calls this has to keep the module's state alive."""
+    state = state_of(module)
+    if state is None:
+        return
+    del module.__dict__[_ATTRIBUTE]
+    module.__dict__.pop("_call_impl", None)
+    module.__dict__.pop("_apply", None)
+    own_forward = state._forward
+    if module.__dict__.get("forward") is state:
+        del module.__dict__["forward"]
+        if own_forward is not None:
+            module.__dict__["forward"] = own_forward
+
+
+def before_load(
+    module: nn.Module, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: object
+) -> None:
+    state = state_of(module)
+    if state is None:
+        return
+    if not prefix:
+        _weights.require_fit(module, stored)
+    state.model.backup.clear()
+    assign = metadata.get("assign_to_params_buffers", False)
+    exact = state.model.settings.exact
+    state.parameters |= _weights.load_weights(module, stored, prefix, exact=exact, assign=assign)

@@ -1,0 +1,1 @@
+"""Takes over an optimizer's step and its checkpoint."""

@@ -1,0 +1,75 @@
+"""`ZeroRedundancyOptimizer`: each process updates some of the weights, and sends them around."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import distributed
+from torch.optim import Optimizer
+
+from mezzo._config.settings import Settings
+from mezzo._extension import NARROW
+
+if TYPE_CHECKING:
+    from mezzo._optim.state import OptimizerState
+
+
+def is_zero(optimizer: Optimizer) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return isinstance(optimizer, getattr(module, "ZeroRedundancyOptimizer", ()))
+
+
+def updater_of(optimizer: Any) -> Optimizer:
+    """The optimizer that has the rule and the state for this process's weights."""
+    updater: Optimizer = optimizer.optim if is_zero(optimizer) else optimizer
+    return updater
+
+
+def require_supported(zero: Any, settings: Settings) -> None:
+    if zero._overlap_with_ddp:
+        raise ValueError(
+            "mezzo cannot serve ZeroRedundancyOptimizer(overlap_with_ddp=True), which steps during "
+            "backward, before an overflow is known; leave that argument out"
+        )
+    if zero.parameters_as_bucket_view and settings.opt_level in {"O2", "O3"}:
+        raise ValueError(
+            f"mezzo cannot serve ZeroRedundancyOptimizer(parameters_as_bucket_view=True) at "
+            f"{settings.opt_level}, where the weights differ in type; leave that argument out"
+        )
+
+
+@contextlib.contextmanager
+def stepping(state: "OptimizerState") -> Iterator[None]:
+    """What its own `step` does around that of the inner optimizer. The masters are sent too."""
+    from torch.distributed.algorithms.join import Join
+
+    zero: Any = state.optimizer
+    Join.notify_join_context(zero)
+    if (trainable := zero._get_is_trainable_mask()) != zero._is_trainable_mask:
+        zero._build_param_buckets()
+        zero._is_trainable_mask = trainable
+    zero._sync_param_groups(zero.param_groups, zero.optim.param_groups)
+    yield
+    zero._sync_param_groups(zero.optim.param_groups, zero.param_groups)
+    if not state.control.stats()[1]:
+        zero._sync_params()
+        _send_masters(zero, state)
+
+
+def _send_masters(zero: Any, state: "OptimizerState") -> None:
+    transfers = []
+    for weight, parameter in zip(state.weights, state.parameters, strict=True):
+        has_master = state.settings.exact and weight.dtype in NARROW and weight.requires_grad
+        if has_master and parameter.hidden() is None:
+            parameter.load(parameter.value())  # A weight that was born in 16 bits gets a master.
+        if has_master and (hidden := parameter.hidden()) is not None:
+            # As bytes, because no back end knows int16.
+            raw = hidden.as_strided((hidden.numel(),), (1,)).view(torch.uint8)
+            owner, group = zero._param_to_rank[weight], zero.process_group
+            transfers.append(
+                distributed.broadcast(raw, group=group, group_src=owner, async_op=True)
+            )
+    for transfer in transfers:
+        transfer.wait()

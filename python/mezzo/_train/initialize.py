@@ -1,0 +1,211 @@
+"""`initialize`: checks everything, and only then changes anything."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mezzo._casting.scopes import join_path, module_paths
+from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
+from mezzo._config.loss_scale import LossScaleLike
+from mezzo._config.policy import PolicyLike
+from mezzo._config.settings import MODEL_FIELDS, OPTIMIZER_FIELDS, Settings
+from mezzo._extension import NARROW, native
+from mezzo._masters import weights as _weights
+from mezzo._masters.flat_weights import kept_flat
+from mezzo._modules import state as _model
+from mezzo._optim import state as _optimizer
+from mezzo._parallel import ddp as _replicas
+from mezzo._parallel import fsdp as _shards
+
+Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
+
+
+@overload
+def initialize(models: Models, optimizers: None = None, **settings: Any) -> Models: ...
+@overload
+def initialize(
+    models: Models, optimizers: Optimizers, **settings: Any
+) -> tuple[Models, Optimizers]: ...
+def initialize(  # type: ignore[misc]
+    models: Any,
+    optimizers: Any = None,
+    *,
+    opt_level: str = "O2",
+    dtype: DtypeLike = "bf16",
+    policy: PolicyLike = None,
+    loss_scale: LossScaleLike = None,
+    max_grad_norm: float | None = None,
+    grad_dtype: "DtypeLike | None" = None,
+    output_dtype: "DtypeLike | None" = "fp32",
+) -> Any:
+    """Prepares models and optimizers, one or a list of each, in place and returns them.
+
+    Without optimizers it returns the models alone, and a second call with the same settings may
+    bring them later. Optimizers passed together share one scale, one skip and one norm.
+
+    Args:
+        opt_level: "O0" is fp32. "O1" casts ops. "O2" also stores weights in 16 bits, with exact
+            masters. "O3" has no masters, and rounds weights and moments at random.
+        dtype: "bf16" or "fp16", or the `torch.dtype`.
+        policy: A `Policy`, or the path of a policy file.
+        loss_scale: A number, "dynamic" or a `LossScale`. By default dynamic for fp16, else none.
+        max_grad_norm: Clips the true gradients to this L2 norm in each step.
+        grad_dtype: "fp32" gives 16-bit weights fp32 gradients.
+        output_dtype: The type of the floating tensors that the outermost call returns. None
+            leaves them as they are.
+    """
+    settings = Settings.parse(
+        opt_level=opt_level,
+        dtype=dtype,
+        policy=policy,
+        output_dtype=output_dtype,
+        loss_scale=loss_scale,
+        max_grad_norm=max_grad_norm,
+        grad_dtype=grad_dtype,
+    )
+    roots = list(map(_unwrapped, _optimizer.listed(models, nn.Module, "models")))
+    given = [] if optimizers is None else _optimizer.listed(optimizers, Optimizer, "optimizers")
+    modules = _modules_of(roots)
+    fresh = [optimizer for optimizer in given if _optimizer.find_state(optimizer) is None]
+    settings = _reconciled(settings, modules, brings_optimizers=bool(given))
+    _check_modules(modules, settings)
+    _check_parallelism(modules, settings)
+    _check_optimizers(given, fresh, modules, settings)
+    for optimizer in fresh:
+        _optimizer.require_attachable(optimizer, settings)
+    _tell_of_widening(modules, settings)  # Warnings may be errors.
+
+    _prepare_modules(roots, modules, settings, for_optimizers=bool(fresh))
+    if fresh:
+        _optimizer.attach(fresh, list(modules), settings)
+    return models if optimizers is None else (models, optimizers)
+
+
+def _modules_of(roots: list[nn.Module]) -> dict[nn.Module, str]:
+    paths: dict[nn.Module, str] = {}
+    for root in roots:
+        for path, module in module_paths(root):
+            paths.setdefault(module, path)
+    return paths
+
+
+def _unwrapped(root: nn.Module) -> nn.Module:
+    """The wrapper is no part of the model, nor of the paths that scope rules match."""
+    return root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
+
+
+def _reconciled(
+    settings: Settings, modules: dict[nn.Module, str], *, brings_optimizers: bool
+) -> Settings:
+    """`settings`, and what an earlier call without optimizers asked for on their behalf."""
+    for model in _model.models_among(modules):
+        earlier = model.settings
+        settings.require_same(earlier, MODEL_FIELDS, "the model")
+        waiting = {f: getattr(earlier, f) for f in OPTIMIZER_FIELDS if getattr(earlier, f)}
+        settings = dataclasses.replace(
+            settings, **{f: value for f, value in waiting.items() if getattr(settings, f) is None}
+        )
+        fields = tuple(waiting) if brings_optimizers else OPTIMIZER_FIELDS
+        settings.require_same(earlier, fields, "the model")
+    return settings
+
+
+def _check_modules(modules: dict[nn.Module, str], settings: Settings) -> None:
+    for module, path in modules.items():
+        place = f'the module "{path}"' if path else "the model"
+        if isinstance(module, nn.DataParallel):
+            raise ValueError(
+                f"{place} is a DataParallel, whose replicas mezzo cannot follow; "
+                f"use DistributedDataParallel, after initialize"
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise ValueError(f"{place} is TorchScript; initialize the module that it was made from")
+        if any(nn.parameter.is_lazy(weight) for weight in _weights.own_weights(module).values()):
+            raise ValueError(f"{place} is lazy and has no weights yet; run one forward pass first")
+
+
+def _check_parallelism(modules: dict[nn.Module, str], settings: Settings) -> None:
+    new = [w for m in modules if _model.state_of(m) is None for w in m.parameters(recurse=False)]
+    narrows = settings.opt_level in {"O2", "O3"}
+    _replicas.require_unwrapped(
+        [w for w in new if w.requires_grad and (narrows or w.dtype in NARROW)]
+    )
+    for wrapper in _replicas.wrappers_of(new):
+        _replicas.require_supported(wrapper)
+    _shards.reshard(modules)
+    _shards.require_supported(modules, settings)
+
+
+def _check_optimizers(
+    given: list[Optimizer],
+    fresh: list[Optimizer],
+    modules: dict[nn.Module, str],
+    settings: Settings,
+) -> None:
+    weights = {id(weight) for module in modules for weight in module._parameters.values()}
+    for optimizer in given:
+        name = type(optimizer).__name__
+        if not any(id(weight) in weights for weight in _optimizer.weights_of(optimizer)):
+            raise ValueError(
+                f"the {name} optimizer holds none of the model's parameters, so it belongs to "
+                f"another model; make it from model.parameters(), or pass that model too"
+            )
+        state = _optimizer.find_state(optimizer)
+        if state is None:
+            continue
+        settings.require_same(state.settings, MODEL_FIELDS + OPTIMIZER_FIELDS, "the optimizer")
+        if fresh or state.control is not _optimizer.state_of(given[0]).control:
+            raise ValueError(
+                f"the {name} optimizer was already initialized, apart from the others here; to "
+                f"share a loss scale, pass them together in the first call"
+            )
+
+
+def _prepare_modules(
+    roots: list[nn.Module],
+    modules: dict[nn.Module, str],
+    settings: Settings,
+    *,
+    for_optimizers: bool,
+) -> None:
+    # A model that was initialized before keeps its paths, also if only a part of it is passed.
+    kept: dict[nn.Module, tuple[_model.ModelState, str]] = {}
+    for root in roots:
+        if (state := _model.state_of(root)) is not None:
+            for path, module in module_paths(root):
+                kept[module] = (state.model, join_path(state.path, path).rstrip("."))
+    # Optimizers that come later need not be like these.
+    remembered = settings
+    if for_optimizers:
+        remembered = dataclasses.replace(
+            settings, loss_scale=None, max_grad_norm=None, grad_dtype=None
+        )
+    model = _model.ModelState(remembered)
+    homes = {module: kept.get(module, (model, path)) for module, path in modules.items()}
+    parameters = []  # Their masters must outlive the conversion.
+    sites = []
+    for module, (_, path) in homes.items():
+        classes = [cls.__name__ for cls in type(module).__mro__]
+        sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for name, weight in _weights.own_weights(module).items():
+            parameters.append(_weights.parameter_of(weight, settings.exact))
+            if _weights.is_sharded(weight):
+                parameters[-1].name = parameters[-1].name or join_path(path, name)
+            else:
+                sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
+    with kept_flat(modules):
+        native.convert_weights(sites, settings.options())
+    _shards.prepare({module: path for module, (_, path) in homes.items()}, settings)
+    for module, (home, path) in homes.items():
+        _model.attach(module, home, path)
+
+
+def _tell_of_widening(modules: dict[nn.Module, str], settings: Settings) -> None:
+    weights = (weight for module in modules for weight in _weights.own_weights(module).values())
+    if settings.opt_level != "O0" and any(weight.is_cpu for weight in weights):
+        native.warn_once_of_widening(parse_16_bit_dtype(settings.dtype))

@@ -1,0 +1,82 @@
+"""Changes a model in place for a while, as export and diagnose do.
+
+A copy would not serve, because its hooks and closures would still reach the original.
+"""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch.utils._pytree import tree_map_only
+
+from mezzo._extension import NARROW
+from mezzo._modules import state as _model
+from mezzo._parallel import fsdp as _shards
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, collections.deque, list, set)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """`module` without the wrappers of `torch.compile` and of data parallelism."""
+    while isinstance(module, (OptimizedModule, *_WRAPPERS)):
+        module = module._orig_mod if isinstance(module, OptimizedModule) else module.module
+    return module
+
+
+def require_whole(model: nn.Module, job: str) -> None:
+    if _shards.groups_of(model.modules()):
+        raise ValueError(
+            f"{job} needs the whole model in one process, but this one is sharded by fully_shard; "
+            f"load its checkpoint into a plain model first"
+        )
+
+
+def widened(values: Any) -> Any:
+    """`values` with fp32 copies in place of its 16-bit tensors."""
+    return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype in NARROW else t, values)
+
+
+@contextlib.contextmanager
+def restoring(holders: Iterable[object]) -> Iterator[None]:
+    """Puts back the attributes of each holder, and the contents of the containers among them."""
+    with contextlib.ExitStack() as undo:
+        for container in _containers_in([vars(holder) for holder in holders]):
+            undo.callback(_refill, container, container.copy())
+        yield
+
+
+def _containers_in(values: list[Any]) -> Iterable[Any]:
+    """At any depth, since a cache that `forward` fills would keep the tracer's fake tensors."""
+    found: dict[int, Any] = {}
+    while values:
+        value = values.pop()
+        if id(value) not in found and (type(value) in _CONTAINERS or isinstance(value, tuple)):
+            found[id(value)] = value
+            values.extend(value.values() if isinstance(value, dict) else value)
+    return [value for value in found.values() if not isinstance(value, tuple)]
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def make_plain(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
+    """Takes away mezzo's stand-ins, and seats `copies` by the `id` of their originals."""
+    _model.detach(module)
+    vars(module).pop("_compiled_call_impl", None)
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = unwrapped(child)
+    # Beside `_parameters` and `_buffers`, this reaches an RNN's list of its weights.
+    for container in (vars(module), *vars(module).values()):
+        if type(container) not in _CONTAINERS or isinstance(container, set | collections.deque):
+            continue
+        for key, value in enumerate(container) if type(container) is list else container.items():
+            if isinstance(value, torch.Tensor):
+                container[key] = copies[id(value)] if id(value) in copies else widened(value)

@@ -1,0 +1,1 @@
+"""What `mezzo.hf` and `mezzo.lightning` have in common."""

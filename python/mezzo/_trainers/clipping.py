@@ -1,0 +1,68 @@
+"""Clipping as a trainer asks for it: at once, and of the true gradients."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch.optim import Optimizer
+
+from mezzo import _core
+from mezzo._config.policy import as_policy
+from mezzo._extension import native
+from mezzo._optim import state as _optimizer
+from mezzo._train.loop import master_params
+
+# Those that no optimizer holds are left out: nothing keeps track of their gradients' scale.
+_Weights: TypeAlias = torch.Tensor | Iterable[torch.Tensor]
+
+
+def clip_norm(
+    optimizers: Sequence[Optimizer], weights: _Weights, limit: float, norm_type: float = 2
+) -> torch.Tensor:
+    """Returns the norm before clipping. Gradients that have overflowed are left to the step."""
+    chosen = _as_weights(optimizers, weights)
+    if float(norm_type) == 2:
+        norm = torch.tensor(_l2_norm(optimizers, chosen))
+    else:
+        gradients = [w.grad for w in _unscaled(optimizers, chosen) if w.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, norm_type).float()
+    if limit < norm.item() < math.inf:
+        torch.nn.utils.clip_grads_with_norm_(_unscaled(optimizers, chosen), limit, norm)
+    return norm.to(next(iter(chosen), norm).device)
+
+
+def clip_value(optimizers: Sequence[Optimizer], weights: _Weights, limit: float) -> None:
+    torch.nn.utils.clip_grad_value_(_unscaled(optimizers, _as_weights(optimizers, weights)), limit)
+
+
+def _as_weights(optimizers: Sequence[Optimizer], given: _Weights) -> set[torch.Tensor]:
+    """The caller may name a weight by its entry in `master_params`."""
+    chosen = {given} if isinstance(given, torch.Tensor) else set(given)
+    if all(isinstance(tensor, torch.nn.Parameter) for tensor in chosen):
+        return chosen
+    for optimizer in optimizers:
+        pairs = zip(_optimizer.weights_of(optimizer), master_params(optimizer), strict=True)
+        chosen |= {weight for weight, master in pairs if master in chosen}
+    return chosen
+
+
+def _unscaled(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> list[torch.Tensor]:
+    masters: dict[torch.Tensor, torch.Tensor] = {}
+    for optimizer in optimizers:
+        if not chosen.isdisjoint(weights := _optimizer.weights_of(optimizer)):
+            masters.update(zip(weights, master_params(optimizer), strict=True))
+    return [master for weight, master in masters.items() if weight in chosen]
+
+
+def _l2_norm(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> float:
+    """By the step's own scan, which unscales as it reads. torch's norm would have 16 bits."""
+    parameters = {}
+    for state in map(_optimizer.state_of, optimizers):
+        state.synchronize()
+        parameters.update({p.weight: p for p in state.parameters if p.weight in chosen})
+    plain = native.Options(0, _core.Dtype.bf16, as_policy(None)._native, None, None, None)
+    gauge = native.StepControl(plain, 1)
+    gauge.set_parameters(0, list(parameters.values()))
+    gauge.judge(0)
+    return gauge.stats()[3]

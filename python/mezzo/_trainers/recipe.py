@@ -1,0 +1,165 @@
+"""What mezzo does for any trainer, which hands over models and optimizers one at a time."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
+
+from mezzo._config.policy import Policy
+from mezzo._config.settings import OPTIMIZER_FIELDS, Settings
+from mezzo._modules import state as _model
+from mezzo._optim import state as _optimizer
+from mezzo._parallel import fsdp as _shards
+from mezzo._regions import autocast
+from mezzo._train.initialize import initialize
+from mezzo._train.loop import scale_loss, stats
+from mezzo._trainers import pretrained as _pretrained
+
+USE_DDP = "under a trainer, several processes need DistributedDataParallel"
+USE_O1 = 'it needs fp32 weights, so pass opt_level="O1"'
+
+
+def refuse(what: str, reason: str) -> NoReturn:
+    raise ValueError(f"mezzo cannot serve {what}: {reason}")
+
+
+def check_device(device: torch.device) -> None:
+    if device.type not in {"cpu", "cuda"}:
+        refuse(f'the device "{device.type}"', "it casts ops on the CPU and on CUDA only")
+
+
+def is_scaled(optimizer: Optimizer) -> bool:
+    return _optimizer.state_of(optimizer).control.scales
+
+
+def step_metrics(optimizer: Optimizer) -> dict[str, float]:
+    latest = stats(optimizer)
+    scale = {"loss_scale": latest.loss_scale} if is_scaled(optimizer) else {}
+    return scale | {"skipped_steps": latest.skipped_steps}
+
+
+def has_fp16_weights(optimizer: Optimizer) -> bool:
+    """Their `.grad` cannot hold a true gradient, so it stays scaled."""
+    return any(
+        w.dtype == torch.float16 and w.requires_grad for w in _optimizer.weights_of(optimizer)
+    )
+
+
+def _moving_averages(model: nn.Module) -> Iterator[nn.Parameter]:
+    """The weights of what may be the average of a trained module, as in BYOL, MoCo or DINO.
+
+    In 16 bits its small updates would be lost. It is a frozen module with the shapes of a trained
+    one beside it. Layers that are stacked in a container do not count.
+    """
+
+    def shapes(module: nn.Module) -> tuple[torch.Size, ...]:
+        return tuple(weight.shape for weight in module.parameters())
+
+    for parent in model.modules():
+        if not isinstance(parent, nn.Sequential | nn.ModuleList):
+            children = set(parent.children())
+            trained = {c for c in children if any(w.requires_grad for w in c.parameters())}
+            known = set(map(shapes, trained))
+            for child in children - trained:
+                yield from child.parameters() if shapes(child) in known else ()
+
+
+class Recipe:
+    """The options of `initialize`, checked at once and applied later."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        defaults = initialize.__kwdefaults__ or {}
+        if unknown := sorted(options.keys() - defaults.keys()):
+            raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(defaults)}")
+        self.settings = Settings.parse(**defaults | options)
+
+    @property
+    def narrows_weights(self) -> bool:
+        return self.settings.opt_level in {"O2", "O3"}
+
+    def check_clipping(self, argument: str, limit: float | None) -> None:
+        own = self.settings.max_grad_norm
+        if own is not None and limit and limit != own:
+            refuse(f"max_grad_norm={own} beside {argument}={limit}", "set only one of them")
+
+    def check_optimizer_name(self, name: str) -> None:
+        """By the name of its class, or the one that transformers gives it."""
+        letters = name.lower().replace("_", "")
+        if "lomo" in letters or "layerwise" in letters:
+            refuse(
+                f"the optimizer {name}",
+                "it steps during backward, before an overflow is known; choose another",
+            )
+        if "schedulefree" in letters and self.narrows_weights:
+            refuse(f"the optimizer {name} at {self.settings.opt_level}", USE_O1)
+
+    def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self.check_optimizer_name(type(optimizer).__name__)
+            if (state := _optimizer.find_state(optimizer)) is not None:
+                fields = ("opt_level", "dtype", *OPTIMIZER_FIELDS)
+                self.settings.require_same(state.settings, fields, "the optimizer")
+            else:
+                _optimizer.require_attachable(optimizer, self.settings)
+
+    def prepare_model(self, model: nn.Module) -> None:
+        """May be called again, as after layers were added."""
+        if _pretrained.is_offloaded(model):
+            refuse("a model that device_map has offloaded", "load all of it onto one device")
+        if _shards.groups_of(model.modules()):
+            refuse("FSDP", USE_DDP)
+        settings = self.settings
+        if self.narrows_weights and any(isinstance(m, AveragedModel) for m in model.modules()):
+            refuse(f"an AveragedModel at {settings.opt_level}", USE_O1)
+        averages = {w: w.data for w in _moving_averages(model) if w.dtype == torch.float32}
+        initialize(
+            model,
+            opt_level=settings.opt_level,
+            dtype=settings.dtype,
+            policy=_pretrained.with_fp32_modules(settings.policy, model, settings.dtype),
+            output_dtype=settings.output_dtype,
+        )
+        for weight, values in averages.items():
+            weight.data = values
+        _pretrained.guard_masters(model)
+
+    def prepare_optimizers(
+        self, optimizers: Sequence[Optimizer], models: Iterable[nn.Module]
+    ) -> None:
+        """Each gets a loss scale of its own. May be called again, with more of either."""
+        self.check_optimizers(optimizers)
+        for optimizer in optimizers:
+            if _optimizer.find_state(optimizer) is None:
+                _optimizer.attach([optimizer], [], self.settings)
+        for model in models:
+            weights = set(model.parameters())
+            for optimizer in optimizers:
+                if not weights.isdisjoint(_optimizer.weights_of(optimizer)):
+                    _optimizer.follow([optimizer], _model.models_among(model.modules()))
+
+    def region(self, policy: Policy | None = None) -> contextlib.AbstractContextManager[Any]:
+        """For the user's code around the models."""
+        if self.settings.opt_level == "O0":
+            return contextlib.nullcontext()
+        return autocast(self.settings.dtype, policy or self.settings.policy)
+
+
+@contextlib.contextmanager
+def scaled_for(
+    loss: torch.Tensor, optimizers: Sequence[Optimizer], models: Iterable[nn.Module], call: str
+) -> Iterator[torch.Tensor]:
+    """`scale_loss` for all the optimizers that a loop has handed to `call`."""
+    if optimizers:
+        with scale_loss(loss, list(optimizers)) as scaled:
+            yield scaled
+    elif any(weight.requires_grad for model in models for weight in model.parameters()):
+        raise RuntimeError(
+            f"mezzo has seen no optimizer, so a step would miss the masters and the loss scale; "
+            f"pass the optimizer to {call}, or freeze the model with requires_grad_(False)"
+        )
+    else:
+        yield loss
