@@ -43,7 +43,10 @@ def waves(device: str) -> list[Wave]:
     untimed = (
         Stage("kernels", (LOADER, "./kernel_test")),
         Stage("training", _pytest(*in_parallel, f"--device={device}", "tests/python")),
-        Stage("distributed", _pytest("--verbose", "tests/python/test_distributed_one_rank.py")),
+        Stage(
+            "distributed",
+            _pytest("--verbose", "tests/python/parallel/test_distributed_one_rank.py"),
+        ),
         Stage("warm-up", warm_up),
     )
     timed = {

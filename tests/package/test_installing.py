@@ -11,7 +11,14 @@ from venvs import GIT_URL, MODEL, REPOSITORY
 
 ALL_JOBS = Path(__file__).with_name("all_jobs.py")
 TRAINING = "import mezzo; mezzo.initialize"
-LEANING = ["checkpointing", "compile", "distributed", "optimizers", "policy", "stored_formats"]
+LEANING = [
+    "casting/test_checkpointing.py",
+    "casting/test_policy.py",
+    "compile/test_compile.py",
+    "optim/test_optimizers.py",
+    "parallel/test_distributed.py",
+    "train/test_stored_formats.py",
+]
 TEST_TOOLS = ["accelerate", "hypothesis", "lightning", "pytest-xdist", "transformers"]
 
 
@@ -52,7 +59,7 @@ def test_a_wheel_does_every_job(venv_with, wheel_for, torch):
 def test_what_leans_on_torchs_private_parts_holds(venv_with, wheel_for, torch):
     venv = venv_with(torch).install_mezzo(wheel_for(torch))
     venv.pip("install", *TEST_TOOLS)
-    files = [REPOSITORY / f"tests/python/test_{name}.py" for name in LEANING]
+    files = [REPOSITORY / "tests/python" / name for name in LEANING]
     pytest_command = ["python", "-m", "pytest", "--numprocesses=2", "--dist=loadfile"]
     venv.run("env", "OMP_WAIT_POLICY=passive", *pytest_command, *files)
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import mezzo
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
-REPOSITORY = Path(__file__).parents[2]
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+REPOSITORY = Path(__file__).parents[3]
 
 
 def mlp(seed=0, width=16):

@@ -1,19 +1,19 @@
 """Pins the public Python names and their signatures. Each line of the fixture is a promise.
 
-A new name or argument goes into the fixture too: `python tests/python/test_public_surface.py`.
+A new name or argument goes into the fixture too: run this file with `python`.
 """
 
 import dataclasses
 import importlib
 import inspect
 import pkgutil
+from pathlib import Path
 
 import mezzo
 from mezzo._diagnose import Diagnosis, Finding
 from mezzo._train.loop import Stats
-from toys import FIXTURES
 
-PINNED = FIXTURES / "public_surface.txt"
+PINNED = Path(__file__).parents[2] / "fixtures/public_surface.txt"
 
 
 def public_modules(package):

@@ -25,7 +25,8 @@ def launch(script, count, folder, *arguments):
 
 def run(command, folder):
     """For each case that was finished, "ok" or a traceback from each rank; and the log."""
-    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | settings, timeout=300
     )

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 
 import mezzo
 
-CASES = Path(__file__).parents[1] / "onnx" / "cases"
+CASES = Path(__file__).parents[2] / "onnx" / "cases"
 PROGRAM = Path(sys.executable).with_name("mezzo")
 X = np.array([[0.6, 1.4], [1.1, 0.9]], np.float32)
 W = "float[2,2] w = {0.5, 0.25, -0.25, 1.0}"
