@@ -57,28 +57,28 @@ format: .env/.created
 bench: bench-training bench-onnx bench-deploy
 
 bench-training: .env/.peers
-	python benchmarks/optimizer_step.py
-	python benchmarks/training_step.py
-	python benchmarks/training_memory.py
-	python benchmarks/inference.py
-	python benchmarks/bytes_per_parameter.py
-	python benchmarks/convergence.py
-	python benchmarks/training_accuracy.py
-	python benchmarks/compiled_step.py
+	python -m benchmarks.train.optimizer_step
+	python -m benchmarks.train.training_step
+	python -m benchmarks.train.training_memory
+	python -m benchmarks.train.inference
+	python -m benchmarks.train.bytes_per_parameter
+	python -m benchmarks.train.convergence
+	python -m benchmarks.train.training_accuracy
+	python -m benchmarks.train.compiled_step
 	cmake --build --preset release --target simulated_cuda
-	python benchmarks/host_time.py
-	python benchmarks/distributed_step.py
-	python benchmarks/trainer_speed.py
-	python benchmarks/trainer_accuracy.py
-	python benchmarks/diagnose_t5.py
+	python -m benchmarks.gpu.host_time
+	python -m benchmarks.train.distributed_step
+	python -m benchmarks.train.trainer_speed
+	python -m benchmarks.train.trainer_accuracy
+	python -m benchmarks.train.diagnose_t5
 
 bench-onnx: .env/.peers
-	python benchmarks/onnx_speed.py
-	python benchmarks/onnx_accuracy.py
+	python -m benchmarks.convert.onnx_speed
+	python -m benchmarks.convert.onnx_accuracy
 
 bench-deploy: .env/.peers
-	python benchmarks/provider_speed.py
-	python benchmarks/provider_accuracy.py
+	python -m benchmarks.deploy.provider_speed
+	python -m benchmarks.deploy.provider_accuracy
 
 clean:
 	rm -rf build .env/.installed

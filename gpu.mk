@@ -21,7 +21,7 @@ test-gpu: $(GPU)/test
 
 bench-gpu: $(GPU)/bench $(GPU)/bench.so
 	@if $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
-		$(PYTHON) benchmarks/cuda_step.py $(GPU)/bench.so; \
+		$(PYTHON) -m benchmarks.gpu.cuda_step $(GPU)/bench.so; \
 	else \
 		echo "$(PYTHON) has no torch that sees a GPU, so torch's AdamW is left out."; $<; \
 	fi
@@ -41,8 +41,8 @@ $(GPU)/%.o: src/kernels/cuda/%.cu $(GPU_HEADERS) | require-nvcc
 $(GPU)/test: $(GPU_TEST_SOURCES) $(GPU_KERNELS)
 	$(NVCC) $^ -o $@
 
-$(GPU)/bench: benchmarks/cuda_step.cc $(GPU_KERNELS)
+$(GPU)/bench: benchmarks/gpu/cuda_step.cc $(GPU_KERNELS)
 	$(NVCC) $^ -o $@
 
-$(GPU)/bench.so: benchmarks/cuda_step.cc $(GPU_KERNELS)
+$(GPU)/bench.so: benchmarks/gpu/cuda_step.cc $(GPU_KERNELS)
 	$(NVCC) -shared $^ -o $@

@@ -29,7 +29,7 @@ def _pytest(*arguments: str) -> tuple[str, ...]:
 
 
 def _benchmark(name: str, device: str, *arguments: str) -> tuple[str, ...]:
-    return (sys.executable, f"benchmarks/{name}.py", *arguments, f"--device={device}")
+    return (sys.executable, "-m", f"benchmarks.gpu.{name}", *arguments, f"--device={device}")
 
 
 def waves(device: str) -> list[Wave]:

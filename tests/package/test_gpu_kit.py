@@ -76,7 +76,7 @@ def test_with_no_network_and_no_gpu_it_runs_every_stage_and_says_so(kit, target,
 
 def test_it_goes_on_after_a_stage_that_fails(kit, target, tmp_path):
     (kit / "kernel_test").unlink()
-    (kit / "benchmarks/host_time.py").write_text("print('measured')")
+    (kit / "benchmarks/gpu/host_time.py").write_text("print('measured')")
     stages = ["--stage=kernels", "--stage=host-time"]
     result = target.attempt(*NO_GPU, "python", kit / "run.py", tmp_path / "out", *stages)
     assert result.returncode == 1

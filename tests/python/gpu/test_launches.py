@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import mezzo
-import narrow_models
+from benchmarks.gpu import narrow_models
 from toys import backward, loss_of, mlp, prepared, train
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.only_on("cuda")]

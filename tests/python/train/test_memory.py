@@ -1,6 +1,6 @@
 import pytest
 
-from bytes_per_parameter import measure
+from benchmarks.train.bytes_per_parameter import measure
 
 
 @pytest.mark.parametrize(

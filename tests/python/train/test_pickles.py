@@ -6,9 +6,9 @@ from torch import nn
 
 import mezzo
 import picklables
+from benchmarks.train.trainer_loops import forget_accelerators
 from picklables import MASTER, POLICY, one_rank, unpickled
 from toys import FIXTURES, run_python, step
-from trainer_loops import forget_accelerators
 
 RELEASED = FIXTURES / "pickles_v1.pt"
 

@@ -13,9 +13,9 @@ from torch import nn
 import mezzo
 import mezzo.hf
 from apex_toys import fresh_amp  # noqa: F401
+from benchmarks.train.trainer_loops import arguments, forget_accelerators
 from mezzo.apex import amp
 from toys import assert_identical, mlp, relative_error, through_a_file
-from trainer_loops import arguments, forget_accelerators
 from tuning import (
     EXAMPLES,
     TOKENS,

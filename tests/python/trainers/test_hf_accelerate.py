@@ -7,8 +7,8 @@ from torch import nn
 
 import mezzo
 import mezzo.hf
+from benchmarks.train.trainer_loops import forget_accelerators
 from toys import loss_of, mlp, relative_error, true_gradients
-from trainer_loops import forget_accelerators
 
 
 @pytest.fixture(autouse=True)

@@ -12,9 +12,9 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 import mezzo
+from benchmarks.train.trainer_loops import lightning_trainer
 from mezzo.lightning import Precision
 from toys import assert_identical, loss_of, mlp, relative_error, true_gradients
-from trainer_loops import lightning_trainer
 from tuning import IGNORE_LIGHTNING, error_of_change, flat, overflow_in, t5
 
 pytestmark = [IGNORE_LIGHTNING]

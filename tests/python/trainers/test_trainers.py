@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 
 import mezzo
+from benchmarks.train.trainer_loops import LOOPS, Job
 from toys import assert_identical, run_python
-from trainer_loops import LOOPS, Job
 from tuning import (
     IGNORE_LIGHTNING,
     TOKENS,

@@ -9,10 +9,10 @@ import statistics
 
 import torch
 
-import machine
-from models import ALL_MODELS
-from trainee import RECIPES, Trainee, make_step
-from turns import Remote, speedup, started, take_turns
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote, speedup, started, take_turns
+from benchmarks.train.models import ALL_MODELS
+from benchmarks.train.trainee import RECIPES, Trainee, make_step
 
 MEZZO = [name for name, recipe in RECIPES.items() if recipe.opt_level]
 

@@ -10,7 +10,7 @@ import transformers as hf
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
-from onnx_inputs import crops, documentation, sentence_batches
+from benchmarks.convert.onnx_inputs import crops, documentation, sentence_batches
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -61,9 +61,12 @@ def main():
     arguments = parser.parse_args()
     simulator = None
     if arguments.device == "simulated":  # It has to be there before torch is.
-        sys.path.append(str(Path(__file__).parents[1] / "tests/simulator"))
+        sys.path.append(str(Path(__file__).parents[2] / "tests/simulator"))
         simulator = importlib.import_module("simulated_cuda")
-    torch, machine, models = map(importlib.import_module, ("torch", "machine", "narrow_models"))
+    torch, machine, models = map(
+        importlib.import_module,
+        ("torch", "benchmarks.common.machine", "benchmarks.gpu.narrow_models"),
+    )
     warnings.filterwarnings("ignore", "PyTorch has no fast")
     torch.set_num_threads(1)
     device = "cpu" if arguments.device == "cpu" else "cuda"

@@ -17,10 +17,10 @@ import torch
 from torch import distributed, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-import machine
 import mezzo
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote, speedup, take_turns
 from mezzo.demo._training import peak_memory, reset_peak_memory
-from turns import Remote, speedup, take_turns
 
 WIDTH, LAYERS, VOCABULARY, LENGTH = 768, 4, 8192, 128
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
 
-import cpu
-import onnx_models
-from onnx_validity import USABLE, verdict
+from benchmarks.common import cpu
+from benchmarks.convert import onnx_models
+from benchmarks.convert.onnx_validity import USABLE, verdict
 
 PEERS = ["onnxconverter-common", "onnxruntime"]
 PEER_SETTINGS = [[], ["--no-inference"]]
@@ -32,7 +32,7 @@ class Cost(NamedTuple):
 
 
 def script(name, *arguments):
-    return [sys.executable, Path(__file__).with_name(name), *arguments]
+    return [sys.executable, "-m", f"{__package__}.{name}", *arguments]
 
 
 def run(converter, setting, source, output, timeout):
@@ -40,7 +40,7 @@ def run(converter, setting, source, output, timeout):
     if converter == "mezzo":
         command = ["mezzo", "convert", source, "-o", output]
     else:
-        command = script("onnx_peers.py", converter, source, output, *setting)
+        command = script("onnx_peers", converter, source, output, *setting)
         command = ["timeout", str(timeout), *command]
     output.unlink(missing_ok=True)
     os.sync()  # Or this run pays for writing the last one's output.
@@ -115,7 +115,7 @@ def main():
         output = Path(scratch) / "fp16.onnx"
         for nodes in NODES:
             source = Path(scratch) / f"{nodes}.onnx"
-            subprocess.run(script("onnx_synthetic.py", str(nodes), source), check=True)
+            subprocess.run(script("onnx_synthetic", str(nodes), source), check=True)
             rivals = peers if nodes <= MOST_NODES_FOR_PEERS else []
             costs = measure(rivals, source, output, arguments)
             seconds[nodes] = costs["mezzo"].seconds

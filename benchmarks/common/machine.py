@@ -2,7 +2,7 @@
 
 import torch
 
-import cpu
+from benchmarks.common import cpu
 from mezzo import _core
 from mezzo._extension import native
 

@@ -7,11 +7,11 @@ import numpy as np
 import onnxruntime
 import transformers
 
-import cpu
 import mezzo
-import onnx_models
-from onnx_inputs import crops, sentences
-from onnx_recipes import MINILM, SST2
+from benchmarks.common import cpu
+from benchmarks.convert import onnx_models
+from benchmarks.convert.onnx_inputs import crops, sentences
+from benchmarks.convert.onnx_recipes import MINILM, SST2
 
 SAMPLES = 500
 LEAST_COSINE = 0.999

@@ -7,10 +7,10 @@ import time
 import torch
 import transformers as hf
 
-import machine
 import mezzo
-from models import ALL_MODELS, MODELS
-from turns import Remote, speedup, started, take_turns
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote, speedup, started, take_turns
+from benchmarks.train.models import ALL_MODELS, MODELS
 
 PREPARE = {"fp32": lambda model: model, "bfloat16()": torch.nn.Module.bfloat16}
 PREPARE["mezzo"] = mezzo.initialize

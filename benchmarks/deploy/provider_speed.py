@@ -15,10 +15,10 @@ from time import perf_counter
 
 import numpy as np
 
-import cpu
 import mezzo
-import onnx_models
-from turns import Remote, speedup, started, take_turns
+from benchmarks.common import cpu
+from benchmarks.common.turns import Remote, speedup, started, take_turns
+from benchmarks.convert import onnx_models
 
 CASES = [
     ("bert", 8),

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 
-import machine
 import mezzo
+from benchmarks.common import machine
 from mezzo.demo._gpt import read_text
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")

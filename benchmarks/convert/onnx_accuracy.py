@@ -8,10 +8,9 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import onnx_models
-import onnx_peers
-from onnx_arithmetic import low_share, multiply_adds
-from onnx_validity import SOUND, USABLE, verdict
+from benchmarks.convert import onnx_models, onnx_peers
+from benchmarks.convert.onnx_arithmetic import low_share, multiply_adds
+from benchmarks.convert.onnx_validity import SOUND, USABLE, verdict
 
 TOLERANCE = 0.01
 

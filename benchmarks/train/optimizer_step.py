@@ -7,8 +7,8 @@ import time
 import torch
 from torch import nn
 
-import machine
 import mezzo
+from benchmarks.common import machine
 
 # The scan reads the gradient (2). The update reads it again (2), and reads and writes the weight,
 # its remainder (2 x 4) and two moments (2 x 8).

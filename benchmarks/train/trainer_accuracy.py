@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-import machine
-from trainer_loops import LOOPS, Job, quiet
-from training_accuracy import DISTILGPT2, tokens
+from benchmarks.common import machine
+from benchmarks.train.trainer_loops import LOOPS, Job, quiet
+from benchmarks.train.training_accuracy import DISTILGPT2, tokens
 
 MODES = {"fp32": None, "bf16": {"dtype": "bf16"}, "fp16": {"dtype": "fp16"}}
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}

@@ -9,11 +9,11 @@ import argparse
 import dataclasses
 import statistics
 
-import chart
-import machine
-from models import ALL_MODELS, MODELS
-from trainee import RECIPES, Trainee
-from turns import Remote, speedup, started, take_turns
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote, speedup, started, take_turns
+from benchmarks.train import chart
+from benchmarks.train.models import ALL_MODELS, MODELS
+from benchmarks.train.trainee import RECIPES, Trainee
 
 MEZZO = ["O1 bf16", "O2 bf16", "O3 bf16", "O2 fp16"]
 NATIVE_PEERS = ["fp32", "autocast", "tuned autocast", "compiled autocast"]

@@ -15,9 +15,8 @@ import time
 import torch
 import transformers as hf
 
-import machine
 import mezzo
-import turns
+from benchmarks.common import machine, turns
 from mezzo.demo._training import peak_memory, reset_peak_memory
 
 PEER = "autocast"

@@ -10,9 +10,9 @@ from time import perf_counter
 import torch
 import transformers
 
-import machine
 import mezzo
-from onnx_inputs import sentences
+from benchmarks.common import machine
+from benchmarks.convert.onnx_inputs import sentences
 
 REPOSITORY = "google/flan-t5-small"
 BATCH = 8

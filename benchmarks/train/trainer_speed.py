@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-import machine
 import mezzo
-from trainer_loops import LOOPS, Job, quiet
-from training_accuracy import DISTILGPT2
-from turns import Remote, speedup, started, take_turns
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote, speedup, started, take_turns
+from benchmarks.train.trainer_loops import LOOPS, Job, quiet
+from benchmarks.train.training_accuracy import DISTILGPT2
 
 MODES = {
     "mezzo bf16": {"options": {}},

@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "../tests/kernels/cuda/device.h"
+#include "../../tests/kernels/cuda/device.h"
 #include "kernels/cuda/step.h"
 
 namespace mezzo::kernels::cuda {

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import torch
 
-from onnx_recipes import RECIPES
+from benchmarks.convert.onnx_recipes import RECIPES
 
 TOLERANCE = 1e-3
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-import machine
+from benchmarks.common import machine
 from mezzo.demo._gpt import read_text
 from mezzo.demo._training import Recipe, train
 

@@ -7,8 +7,8 @@ import warnings
 import torch
 from torch import nn
 
-import machine
 import mezzo
+from benchmarks.common import machine
 from mezzo._extension import native
 
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"

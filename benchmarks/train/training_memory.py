@@ -7,11 +7,11 @@ import warnings
 import torch
 import transformers as hf
 
-import machine
+from benchmarks.common import machine
+from benchmarks.common.turns import Remote
+from benchmarks.train.models import ALL_MODELS, MODELS
+from benchmarks.train.trainee import RECIPES, Trainee, make_step
 from mezzo.demo._training import peak_memory, reset_peak_memory
-from models import ALL_MODELS, MODELS
-from trainee import RECIPES, Trainee, make_step
-from turns import Remote
 
 
 def large_batch_peak(model, recipe, scale):

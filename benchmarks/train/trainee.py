@@ -6,8 +6,8 @@ import time
 import torch
 
 import mezzo
+from benchmarks.train.models import ALL_MODELS
 from mezzo.demo._training import peak_memory, reset_peak_memory
-from models import ALL_MODELS
 
 # What the profiler calls the kernels that multiply matrices, in PyTorch and in mezzo.
 PRODUCTS = ("mm", "convolution", "attention", "rnn")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1] / "build" / "onnx-models"
+ROOT = Path(__file__).resolve().parents[2] / "build" / "onnx-models"
 NAMES = ["minilm", "bert", "resnet50", "detr", "gpt2", "flan-t5", "lstm"]
 
 
@@ -12,8 +12,8 @@ def folder(name):
     """Holds model.onnx, and data/NN.npz with one sample each."""
     if not (ROOT / name).exists():
         # In a process of its own, so that the caller never holds torch or the weights.
-        script = Path(__file__).with_name("onnx_export.py")
-        subprocess.run([sys.executable, script, name, ROOT / name], stdout=sys.stderr, check=True)
+        export = [sys.executable, "-m", f"{__package__}.onnx_export"]
+        subprocess.run([*export, name, ROOT / name], stdout=sys.stderr, check=True)
     return ROOT / name
 
 
