@@ -25,11 +25,11 @@ void bind_options(py::module_& module) {
         validate(options);
         return options;
       }));
-  py::class_<Site>(module, "Site")
+  py::class_<ParameterUse>(module, "Site")
       .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
   module.def("require_fp16_range", &require_fp16_range);
-  module.def("convert_weights", [](const std::vector<Site>& sites, const Options& options) {
-    convert_weights(sites, options);
+  module.def("convert_weights", [](const std::vector<ParameterUse>& uses, const Options& options) {
+    convert_weights(uses, options);
   });
 }
 

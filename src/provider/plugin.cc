@@ -78,8 +78,8 @@ void run_on_session_threads(Api api, const OrtKernelContext* context, std::size_
   if (job.error) std::rethrow_exception(job.error);
 }
 
-struct Region : OrtNodeComputeInfo {
-  Region(Api api, Program program)
+struct FusedKernel : OrtNodeComputeInfo {
+  FusedKernel(Api api, Program program)
       : OrtNodeComputeInfo{.ort_version_supported = kProviderApiVersion},
         api(api),
         program(std::move(program)) {
@@ -89,7 +89,7 @@ struct Region : OrtNodeComputeInfo {
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
     Compute = [](OrtNodeComputeInfo* info, void*, OrtKernelContext* context) {
-      const Region& self = *static_cast<Region*>(info);
+      const FusedKernel& self = *static_cast<FusedKernel*>(info);
       return guarded(self.api, [&] { self.compute(context); });
     };
   }
@@ -160,7 +160,8 @@ struct Provider : OrtEp {
       return guarded(self.api, [&] { self.compile({graphs, count}, nodes, infos); });
     };
     ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** infos, std::size_t count) noexcept {
-      for (OrtNodeComputeInfo* info : std::span(infos, count)) delete static_cast<Region*>(info);
+      for (OrtNodeComputeInfo* info : std::span(infos, count))
+        delete static_cast<FusedKernel*>(info);
     };
   }
 
@@ -205,10 +206,10 @@ struct Provider : OrtEp {
   void compile(std::span<const OrtGraph*> graphs, const OrtNode** nodes,
                OrtNodeComputeInfo** infos) {
     Weights weights;
-    std::vector<std::unique_ptr<Region>> regions;
+    std::vector<std::unique_ptr<FusedKernel>> regions;
     regions.reserve(graphs.size());
     for (std::size_t i = 0; i < graphs.size(); ++i) {
-      regions.push_back(std::make_unique<Region>(
+      regions.push_back(std::make_unique<FusedKernel>(
           api, translate(read(*graphs[i]), names_of(api, inputs_of(api, *nodes[i])),
                          names_of(api, outputs_of(api, *nodes[i])), weights)));
     }

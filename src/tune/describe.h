@@ -3,7 +3,7 @@
 // Fills in a report's nodes and tensors.
 
 #include "mezzo/onnx_report.h"
-#include "onnx/plan/fp32_pins.h"
+#include "onnx/plan/fp32_constraints.h"
 #include "onnx/plan/plan.h"
 #include "tune/run/judge.h"
 

@@ -58,14 +58,14 @@ void require_writable_model(const fs::path& output, const Model& model) {
     const Draft trial(output);
 }
 
-std::pair<Graph, Claims> survey(Model& model, const ConvertOptions& options) {
+std::pair<Graph, Constraints> survey(Model& model, const ConvertOptions& options) {
   Graph graph = simplify_casts(model);
-  Claims claims = make_claims(model, graph, options);
-  if (claims.wanted_opset > opset_of(model) && raise_opset(model, claims.wanted_opset)) {
+  Constraints constraints = find_constraints(model, graph, options);
+  if (constraints.wanted_opset > opset_of(model) && raise_opset(model, constraints.wanted_opset)) {
     graph = simplify_casts(model);
-    claims = make_claims(model, graph, options);
+    constraints = find_constraints(model, graph, options);
   }
-  return {std::move(graph), std::move(claims)};
+  return {std::move(graph), std::move(constraints)};
 }
 
 void use_observed_shapes(Graph& graph, const Observations& observations) {
@@ -95,11 +95,11 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
     throw InputError("a tolerance needs data to measure the error on; give both");
   normalize(model);
   std::optional<Model> original = samples ? std::optional(Model(model)) : std::nullopt;
-  auto [graph, claims] = survey(model, options);
+  auto [graph, constraints] = survey(model, options);
   Report report = {.model = model.name, .warnings = model.warnings};
-  std::ranges::copy(claims.warnings, std::back_inserter(report.warnings));
+  std::ranges::copy(constraints.warnings, std::back_inserter(report.warnings));
   Tuned tuned;
-  Evidence evidence = {.plan = &tuned.plan, .extents = &claims.extents};
+  Evidence evidence = {.plan = &tuned.plan, .extents = &constraints.extents};
   std::optional<Judge> judge;
   if (original) {
     judge.emplace(std::move(*original),
@@ -109,12 +109,12 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
                                .most_runs = options.tolerance ? kMostRuns : 2});
     caution_about_samples(*judge, report);
     use_observed_shapes(graph, judge->reference());
-    tuned = tune(model, graph, claims, *judge, options.tolerance);
+    tuned = tune(model, graph, constraints, *judge, options.tolerance);
     report.verification = tuned.verdict.verification;
     evidence.reference = &judge->reference();
     evidence.converted = &tuned.verdict.observations;
   } else {
-    tuned.plan = make_plan(graph, claims);
+    tuned.plan = make_plan(graph, constraints);
   }
   describe(graph, evidence, report);
   caution_about_plan(graph, tuned.plan, options.target, report);

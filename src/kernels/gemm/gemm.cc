@@ -309,8 +309,7 @@ void multiply(const Gemm& gemm, const Threads& threads) {
   constexpr size_t kWorthThreads = size_t{1} << 16;
   const Threads alone;
   const Threads& used = results * gemm.depth < kWorthThreads ? alone : threads;
-  has_few_rows(gemm) ? multiply_few_rows(gemm, used)
-                     : HWY_DYNAMIC_DISPATCH(multiply_blocks)(gemm, used);
+  suits_gemv(gemm) ? gemv(gemm, used) : HWY_DYNAMIC_DISPATCH(multiply_blocks)(gemm, used);
 }
 
 }  // namespace mezzo::kernels

@@ -151,7 +151,7 @@ namespace mezzo::kernels {
 
 HWY_EXPORT(multiply_strip);
 
-bool has_few_rows(const Gemm& gemm) {
+bool suits_gemv(const Gemm& gemm) {
   // Longer sums are added slice by slice, which is more exact and needs no copy of a whole row.
   if (gemm.depth > size_t{1} << 15) return false;
   // A dot product ends with a sum across lanes, which only a long one repays.
@@ -159,7 +159,7 @@ bool has_few_rows(const Gemm& gemm) {
   return gemm.right.column_stride == 1 && gemm.rows <= 3;
 }
 
-void multiply_few_rows(const Gemm& gemm, const Threads& threads) {
+void gemv(const Gemm& gemm, const Threads& threads) {
   constexpr size_t kWidest = 1536;
   constexpr size_t kStep = 48;  // Whole tiles and whole vectors.
   const size_t sharers = divide_up(threads.count, gemm.batch);

@@ -5,9 +5,9 @@
 namespace mezzo::kernels {
 
 // Whether packing `right` would cost more than multiplying by it, as in decoding token by token.
-bool has_few_rows(const Gemm& gemm);
+bool suits_gemv(const Gemm& gemm);
 
 // `multiply` for such a product. It reads `right` once, where it lies.
-void multiply_few_rows(const Gemm& gemm, const Threads& threads);
+void gemv(const Gemm& gemm, const Threads& threads);
 
 }  // namespace mezzo::kernels

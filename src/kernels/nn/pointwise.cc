@@ -153,13 +153,13 @@ void compute(Operation operation, const Operands& from, const Block& block, floa
     case Operation::divide:
       MEZZO_MAP(hn::Div(a, b));
       break;
-    case Operation::at_least:
+    case Operation::max:
       MEZZO_MAP(hn::IfThenElse(hn::Lt(a, b), b, a));
       break;
-    case Operation::at_most:
+    case Operation::min:
       MEZZO_MAP(hn::IfThenElse(hn::Gt(a, b), b, a));
       break;
-    case Operation::leak:
+    case Operation::leaky_relu:
       MEZZO_MAP(hn::IfThenElse(hn::Lt(a, splat(0)), hn::Mul(a, b), a));
       break;
     case Operation::select:

@@ -23,10 +23,10 @@ enum class Operation : std::uint8_t {
   multiply,
   divide,
   power,
-  at_least,  // a, or b if that is larger.
-  at_most,
-  leak,    // a, or a * b if a is negative.
-  select,  // a ? b : c
+  max,  // a, or b if that is larger.
+  min,
+  leaky_relu,  // a, or a * b if a is negative.
+  select,      // a ? b : c
   is_nan,
   square_root,
   erf,

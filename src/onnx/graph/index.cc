@@ -283,7 +283,7 @@ void for_each_tie(const Node& node, const auto& visit) {
 
 // Inference stops at an op that it does not know. The ops around one may still tell its types.
 void spread_types(const Model& model, Graph& graph) {
-  Partition same(graph.values.size());
+  UnionFind same(graph.values.size());
   for (const Node& node : graph.nodes) {
     for_each_tie(node, [&](ValueId a, ValueId b) {
       const std::int32_t first = graph.values[same.find(a)].type;

@@ -7,9 +7,9 @@
 namespace mezzo::onnx {
 
 // Union-find over the numbers below a size.
-class Partition {
+class UnionFind {
  public:
-  explicit Partition(std::size_t size) : parents_(size) {
+  explicit UnionFind(std::size_t size) : parents_(size) {
     std::iota(parents_.begin(), parents_.end(), 0);
   }
 

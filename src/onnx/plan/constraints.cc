@@ -23,41 +23,42 @@ bool any_matches(const std::vector<std::string>& globs, std::string_view name) {
   return std::ranges::any_of(globs, [&](const auto& glob) { return glob_matches(glob, name); });
 }
 
-void keep(Claim& claim, std::string_view reason) {
-  claim.demand = Demand::fp32;
-  claim.reason = reason;
+void keep(NodeConstraint& constraint, std::string_view reason) {
+  constraint.required = RequiredType::fp32;
+  constraint.reason = reason;
 }
 
-bool goes_with_node(const Claim& claim) {
-  return std::ranges::count(claim.inputs, Tie::node) +
-             std::ranges::count(claim.outputs, Tie::node) >
+bool goes_with_node(const NodeConstraint& constraint) {
+  return std::ranges::count(constraint.inputs, OperandType::node) +
+             std::ranges::count(constraint.outputs, OperandType::node) >
          0;
 }
 
-class Claimer {
+class ConstraintFinder {
  public:
-  Claimer(const Model& model, const Graph& graph, const ConvertOptions& options)
+  ConstraintFinder(const Model& model, const Graph& graph, const ConvertOptions& options)
       : model_(model),
         graph_(graph),
         options_(options),
-        holds_(graph),
+        fp32_constraints_(graph),
         opset_(opset_of(model)),
         castable_(opset_ == 0 || opset_ >= first_opset_with_casts(options.dtype)),
         settled_(was_converted(model)),
         scoped_(has_scopes(options.policy)),
-        claims_{.dtype = options.dtype} {}
+        constraints_{.dtype = options.dtype} {}
 
-  Claims run() && {
-    claims_.extents = extents_of(model_, graph_);
-    hold_by_magnitude(graph_, claims_.extents, options_.dtype, holds_);
-    hold_by_idiom(graph_, holds_);
-    claims_.bonds = find_bonds(graph_);
-    claims_.bonds_hold = options_.target == Target::cpu;
-    claims_.nodes.reserve(graph_.nodes.size());
-    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) claims_.nodes.push_back(claim(id));
+  Constraints run() && {
+    constraints_.extents = extents_of(model_, graph_);
+    constrain_by_magnitude(graph_, constraints_.extents, options_.dtype, fp32_constraints_);
+    constrain_by_idiom(graph_, fp32_constraints_);
+    constraints_.groups = find_same_type_groups(graph_);
+    constraints_.groups_are_binding = options_.target == Target::cpu;
+    constraints_.nodes.reserve(graph_.nodes.size());
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id)
+      constraints_.nodes.push_back(constraint_of(id));
     require_matches();
     warn();
-    return std::move(claims_);
+    return std::move(constraints_);
   }
 
  private:
@@ -68,40 +69,40 @@ class Claimer {
     return std::ranges::any_of(node.inputs, is) || std::ranges::any_of(node.outputs, is);
   }
 
-  Claim claim(NodeId id) {
+  NodeConstraint constraint_of(NodeId id) {
     const Node& node = graph_.nodes[id];
-    Claim claim;
-    const bool allowed = tie_operands(graph_, node, node.schema, options_.dtype, claim);
+    NodeConstraint constraint;
+    const bool allowed = type_operands(graph_, node, node.schema, options_.dtype, constraint);
     if (node.role == Role::input || node.role == Role::output) {
-      claim_port(id, allowed, claim);
-      return claim;
+      constrain_port(id, allowed, constraint);
+      return constraint;
     }
     const Decision decision = decide(node);
     const bool runs =
         node.proto == nullptr || target_runs(options_.target, graph_, node, options_.dtype);
-    if (!runs) std::ranges::replace(claim.inputs, Tie::any, Tie::fp32);
-    const Hold& hold = holds_[id];
+    if (!runs) std::ranges::replace(constraint.inputs, OperandType::any, OperandType::fp32);
+    const Fp32Constraint& fp32 = fp32_constraints_[id];
     const bool low = decision.op_class == OpClass::low;
-    const bool overruled =
-        low && (hold.grip == Grip::soft || (hold.grip == Grip::firm && decision.scoped));
-    if (const auto reason = obstacle(node, decision, claim)) {
-      keep(claim, *reason);
+    const bool overruled = low && (fp32.strength == Strength::soft ||
+                                   (fp32.strength == Strength::firm && decision.scoped));
+    if (const auto reason = obstacle(node, decision, constraint)) {
+      keep(constraint, *reason);
     } else if (decision.op_class == OpClass::fp32) {
-      keep(claim, decision.reason);
-      round_outputs(node, decision, hold, claim);
-    } else if (hold.grip != Grip::none && !overruled) {
-      keep(claim, hold.reason);
+      keep(constraint, decision.reason);
+      round_outputs(node, decision, fp32, constraint);
+    } else if (fp32.strength != Strength::none && !overruled) {
+      keep(constraint, fp32.reason);
     } else if (low && decision.output == Width::fp32 && castable_ && only_tensors(node)) {
-      claim = widened(std::move(claim), decision);
+      constraint = widened(std::move(constraint), decision);
     } else if (!runs) {
-      keep(claim, "the target has no 16-bit kernel for it");
+      keep(constraint, "the target has no 16-bit kernel for it");
     } else if (!allowed || !castable_) {
-      claim_opset(node, low && !claim.creates, claim);
+      constrain_opset(node, low && !constraint.creates, constraint);
     } else {
-      claim_by_class(node, decision, claim);
-      round_outputs(node, decision, hold, claim);
+      constrain_by_class(node, decision, constraint);
+      round_outputs(node, decision, fp32, constraint);
     }
-    return claim;
+    return constraint;
   }
 
   Decision decide(const Node& node) {
@@ -129,11 +130,11 @@ class Claimer {
 
   // What no policy can change.
   [[nodiscard]] std::optional<std::string_view> obstacle(const Node& node, const Decision& decision,
-                                                         const Claim& claim) const {
+                                                         const NodeConstraint& constraint) const {
     if (decision.unknown) return "mezzo does not know its op";
-    if (settled_ && !claim.creates) return "an earlier conversion left it so";
+    if (settled_ && !constraint.creates) return "an earlier conversion left it so";
     if (in_families(node, "quantize")) return "quantization scales must stay as they are";
-    if (claim.creates) {
+    if (constraint.creates) {
       if (node.proto == nullptr || node.schema != nullptr) return std::nullopt;
       return "nothing would tell its op to create another type";
     }
@@ -152,46 +153,49 @@ class Claimer {
            });
   }
 
-  static Claim widened(Claim claim, const Decision& decision) {
+  static NodeConstraint widened(NodeConstraint constraint, const Decision& decision) {
     // Only its casts see 16 bits, so the op's schema has no say about its data.
-    if (!goes_with_node(claim)) std::ranges::replace(claim.inputs, Tie::fp32, Tie::node);
-    std::ranges::replace(claim.outputs, Tie::node, Tie::fp32);
-    claim.demand = Demand::low;
-    claim.reason = decision.reason;
-    claim.widens = true;
-    claim.creates = false;
-    return claim;
+    if (!goes_with_node(constraint))
+      std::ranges::replace(constraint.inputs, OperandType::fp32, OperandType::node);
+    std::ranges::replace(constraint.outputs, OperandType::node, OperandType::fp32);
+    constraint.required = RequiredType::low;
+    constraint.reason = decision.reason;
+    constraint.widens = true;
+    constraint.creates = false;
+    return constraint;
   }
 
-  void round_outputs(const Node& node, const Decision& decision, const Hold& hold,
-                     Claim& claim) const {
-    if (decision.output != Width::low || decision.op_class == OpClass::low || claim.creates ||
-        !castable_ || !only_tensors(node) || hold.grip > Grip::soft || claim.outputs.empty() ||
-        claim.outputs[0] == Tie::none) {
+  void round_outputs(const Node& node, const Decision& decision, const Fp32Constraint& fp32,
+                     NodeConstraint& constraint) const {
+    if (decision.output != Width::low || decision.op_class == OpClass::low || constraint.creates ||
+        !castable_ || !only_tensors(node) || fp32.strength > Strength::soft ||
+        constraint.outputs.empty() || constraint.outputs[0] == OperandType::none) {
       return;
     }
-    claim.outputs[0] = Tie::low;
+    constraint.outputs[0] = OperandType::low;
   }
 
-  void claim_opset(const Node& node, bool wanted, Claim& claim) {
+  void constrain_opset(const Node& node, bool wanted, NodeConstraint& constraint) {
     const auto later = node.proto == nullptr
                            ? std::nullopt
                            : opset_that_allows(graph_, node, opset_, options_.dtype);
-    keep(claim, later || !castable_ ? "its op takes this type only in a later opset"
-                                    : "its op does not take this type");
+    keep(constraint, later || !castable_ ? "its op takes this type only in a later opset"
+                                         : "its op does not take this type");
     if (!wanted || !later) return;
-    claims_.wanted_opset =
-        std::max({claims_.wanted_opset, *later, first_opset_with_casts(options_.dtype)});
+    constraints_.wanted_opset =
+        std::max({constraints_.wanted_opset, *later, first_opset_with_casts(options_.dtype)});
   }
 
-  void claim_by_class(const Node& node, const Decision& decision, Claim& claim) const {
-    if (claim.creates) return;
+  void constrain_by_class(const Node& node, const Decision& decision,
+                          NodeConstraint& constraint) const {
+    if (constraint.creates) return;
     if (decision.op_class == OpClass::low || decision.output == Width::fp32) {
-      claim.demand = decision.op_class == OpClass::low ? Demand::low : Demand::fp32;
-      claim.reason = decision.reason;
+      constraint.required =
+          decision.op_class == OpClass::low ? RequiredType::low : RequiredType::fp32;
+      constraint.reason = decision.reason;
     } else if (is_any_of(node, "Gather") && is_embedding(*input_of(graph_, node, 0))) {
-      claim.demand = Demand::low;
-      claim.reason = "it reads an embedding table, which 16 bits halve";
+      constraint.required = RequiredType::low;
+      constraint.reason = "it reads an embedding table, which 16 bits halve";
     }
   }
 
@@ -200,25 +204,27 @@ class Claimer {
            table.shape->size() == 2 && count_of(*table.shape) >= kEmbeddingElements;
   }
 
-  void claim_port(NodeId id, bool allowed, Claim& claim) {
+  void constrain_port(NodeId id, bool allowed, NodeConstraint& constraint) {
     const Node& node = graph_.nodes[id];
     const std::string name = name_of(graph_, node);
     ports_.push_back(name);
-    keep(claim, "inputs and outputs keep their types");
+    keep(constraint, "inputs and outputs keep their types");
     if (!any_matches(options_.low_io, name) || any_matches(options_.keep_io, name)) {
-      if (node.tensor != nullptr && goes_with_node(claim)) ++default_inputs_;
+      if (node.tensor != nullptr && goes_with_node(constraint)) ++default_inputs_;
       return;
     }
     if (!castable_)
-      claims_.wanted_opset = std::max(claims_.wanted_opset, first_opset_with_casts(options_.dtype));
+      constraints_.wanted_opset =
+          std::max(constraints_.wanted_opset, first_opset_with_casts(options_.dtype));
     // The caller's word counts against guesses, but a default is never clamped.
-    if (!allowed || !castable_ || (node.tensor != nullptr && holds_[id].grip == Grip::hard)) {
-      claims_.warnings.push_back(
+    if (!allowed || !castable_ ||
+        (node.tensor != nullptr && fp32_constraints_[id].strength == Strength::hard)) {
+      constraints_.warnings.push_back(
           std::format(R"("{}" cannot have 16 bits, and keeps its type)", name));
       return;
     }
-    claim.demand = Demand::low;
-    claim.reason = "it was asked for in 16 bits";
+    constraint.required = RequiredType::low;
+    constraint.reason = "it was asked for in 16 bits";
   }
 
   void require_matches() const {
@@ -233,7 +239,7 @@ class Claimer {
   }
 
   void warn() {
-    auto& warnings = claims_.warnings;
+    auto& warnings = constraints_.warnings;
     for (const std::string& op : unknown_) {
       const std::string advice =
           std::format(R"(unknown op "{}"; give it a class in the policy)", op);
@@ -267,12 +273,12 @@ class Claimer {
   const Model& model_;
   const Graph& graph_;
   const ConvertOptions& options_;
-  Holds holds_;
+  Fp32Constraints fp32_constraints_;
   int opset_;
   bool castable_;
   bool settled_;
   bool scoped_;
-  Claims claims_;
+  Constraints constraints_;
   std::map<std::string, OpPolicy, std::less<>> policies_;
   std::set<std::string_view> deciding_;
   std::set<std::string> unknown_;
@@ -283,9 +289,10 @@ class Claimer {
 
 }  // namespace
 
-Claims make_claims(const Model& model, const Graph& graph, const ConvertOptions& options) {
+Constraints find_constraints(const Model& model, const Graph& graph,
+                             const ConvertOptions& options) {
   require_16_bits(options.dtype);
-  return Claimer(model, graph, options).run();
+  return ConstraintFinder(model, graph, options).run();
 }
 
 }  // namespace mezzo::onnx

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "onnx/io/elements.h"
-#include "onnx/plan/fp32_pins.h"
+#include "onnx/plan/fp32_constraints.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -34,20 +34,21 @@ bool sums_nothing(std::string_view equation) {
 
 class Idioms {
  public:
-  Idioms(const Graph& graph, Holds& holds)
+  Idioms(const Graph& graph, Fp32Constraints& constraints)
       : graph_(graph),
-        holds_(holds),
+        constraints_(constraints),
         origins_(graph.values.size(), Origin::data),
         deep_(graph.values.size()),
         squares_(graph.values.size()),
-        squares_held_(graph.nodes.size()) {
+        squares_constrained_(graph.nodes.size()) {
     for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) trace(id);
   }
 
-  void hold_quantized() {
-    const Hold hold = {.grip = Grip::firm, .reason = "it lies between quantization ops"};
+  void constrain_quantized() {
+    const Fp32Constraint constraint = {.strength = Strength::firm,
+                                       .reason = "it lies between quantization ops"};
     const auto step = [&](NodeId id) {
-      holds_.add(id, hold);
+      constraints_.add(id, constraint);
       return is_light(graph_.nodes[id]);
     };
     const auto quantizes = [](const Node& node) { return in_families(node, "quantize"); };
@@ -55,7 +56,7 @@ class Idioms {
     walk(Way::forth, operands_of(&Node::outputs, quantizes), step);
   }
 
-  void hold_indices() {
+  void constrain_indices() {
     const auto casts_to = [&](const Node& node, std::size_t least_bits) {
       if (!is_any_of(node, "Cast CastLike") || node.outputs[0].value == kNone) return false;
       const std::int32_t type = graph_.values[node.outputs[0].value].type;
@@ -73,7 +74,8 @@ class Idioms {
       }
     }
     walk(Way::back, indices, [&](NodeId id) {
-      holds_.add(id, {.grip = Grip::firm, .reason = "its result becomes a shape or an index"});
+      constraints_.add(
+          id, {.strength = Strength::firm, .reason = "its result becomes a shape or an index"});
       return is_light(graph_.nodes[id]) || !is_deep(graph_.nodes[id]);
     });
     const auto rounded = operands_of(&Node::inputs, [&](const Node& node) {
@@ -81,30 +83,32 @@ class Idioms {
     });
     walk(Way::back, rounded, [&](NodeId id) {
       if (!is_light(graph_.nodes[id])) return false;
-      holds_.add(id, {.grip = Grip::soft, .reason = "its result is rounded to whole numbers"});
+      constraints_.add(
+          id, {.strength = Strength::soft, .reason = "its result is rounded to whole numbers"});
       return true;
     });
   }
 
   // An angle's absolute error is its sine's, however large the angle is.
-  void hold_angles() {
+  void constrain_angles() {
     const auto sines = operands_of(&Node::outputs,
                                    [](const Node& node) { return is_any_of(node, "Sin Cos Tan"); });
     walk(Way::back, sines, [&](NodeId id) {
       const Node& node = graph_.nodes[id];
       if (is_deep(node)) return false;
-      holds_.add(id, {.grip = is_product(node) ? Grip::firm : Grip::soft,
-                      .reason = "it computes an angle from positions"});
+      constraints_.add(id, {.strength = is_product(node) ? Strength::firm : Strength::soft,
+                            .reason = "it computes an angle from positions"});
       return true;
     });
   }
 
   // What is added to a 16-bit sum is lost once the sum is large.
-  void hold_running_sums() {
+  void constrain_running_sums() {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       const Node& state = graph_.nodes[id];
       if (scatters_with_reduction(state)) {
-        holds_.add(id, {.grip = Grip::soft, .reason = "it sums into its result, one at a time"});
+        constraints_.add(
+            id, {.strength = Strength::soft, .reason = "it sums into its result, one at a time"});
       }
       if (state.role != Role::channel || state.outputs.size() != 2) continue;
       std::vector<NodeId> path;
@@ -122,7 +126,8 @@ class Idioms {
       if (!closed || !adds) continue;
       path.push_back(id);
       for (const NodeId node : path) {
-        holds_.add(node, {.grip = Grip::soft, .reason = "it keeps a sum over the trips of a loop"});
+        constraints_.add(node, {.strength = Strength::soft,
+                                .reason = "it keeps a sum over the trips of a loop"});
       }
     }
   }
@@ -246,42 +251,45 @@ class Idioms {
   }
 
   // Squares leave the range at both ends long before their root does.
-  void hold_squares(NodeId id, ValueId squares) {
-    const auto hold = [&](NodeId held) {
-      holds_.add(held, {.grip = is_product(graph_.nodes[held]) ? Grip::firm : Grip::soft,
-                        .reason = kNormalisation});
+  void constrain_squares(NodeId id, ValueId squares) {
+    const auto constraint = [&](NodeId constrained) {
+      constraints_.add(
+          constrained,
+          {.strength = is_product(graph_.nodes[constrained]) ? Strength::firm : Strength::soft,
+           .reason = kNormalisation});
     };
-    hold(id);
+    constraint(id);
     walk(Way::back, {squares}, [&](NodeId earlier) {
       const Node& node = graph_.nodes[earlier];
       if (node.outputs[0].value == kNone || !squares_[node.outputs[0].value] ||
-          std::exchange(squares_held_[earlier], 1) != 0)
+          std::exchange(squares_constrained_[earlier], 1) != 0)
         return false;
-      hold(earlier);
+      constraint(earlier);
       return !squares_itself(node);
     });
   }
 
-  void hold_statistic(NodeId id, Origin inputs, bool reads_statistic) {
+  void constrain_statistic(NodeId id, Origin inputs, bool reads_statistic) {
     const Node& node = graph_.nodes[id];
-    const Hold hold = {.grip = Grip::soft, .reason = kNormalisation};
+    const Fp32Constraint constraint = {.strength = Strength::soft, .reason = kNormalisation};
     if (const bool divides = is_any_of(node, "Div");
         divides || reduces(node) || roots_squares(node)) {
       const ValueId operand = node.inputs[divides ? 1 : 0].value;
-      if (squares_[operand]) hold_squares(id, operand);
+      if (squares_[operand]) constrain_squares(id, operand);
     }
     // The op that brings the statistic back to the data is the last.
     const bool alone = inputs == Origin::statistic && in_families(node, "arithmetic pow log exp");
     if (!reads_statistic || !(alone || is_any_of(node, "Add Sub Mul Div"))) return;
-    holds_.add(id, hold);
+    constraints_.add(id, constraint);
     std::vector<ValueId> statistics;
     for (const Operand& input : node.inputs) {
       if (is_float(input.value) && origins_[input.value] == Origin::statistic)
         statistics.push_back(input.value);
     }
     walk(Way::back, statistics, [&](NodeId earlier) {
-      const bool fresh = holds_[earlier].grip == Grip::none && moves_values(graph_.nodes[earlier]);
-      if (fresh) holds_.add(earlier, hold);
+      const bool fresh =
+          constraints_[earlier].strength == Strength::none && moves_values(graph_.nodes[earlier]);
+      if (fresh) constraints_.add(earlier, constraint);
       return fresh;
     });
   }
@@ -297,11 +305,11 @@ class Idioms {
       reads_statistic |= origins_[input.value] == Origin::statistic;
       deep |= deep_[input.value];
     }
-    hold_statistic(id, inputs, reads_statistic);
+    constrain_statistic(id, inputs, reads_statistic);
     const Origin origin = origin_of(node, inputs);
     if (inputs == Origin::count && (origin == Origin::count || is_light(node))) {
-      holds_.add(id, {.grip = is_product(node) ? Grip::firm : Grip::soft,
-                      .reason = "it computes with positions or sizes"});
+      constraints_.add(id, {.strength = is_product(node) ? Strength::firm : Strength::soft,
+                            .reason = "it computes with positions or sizes"});
     }
     const bool square = gives_squares(node);
     for (const Operand& output : node.outputs) {
@@ -313,11 +321,11 @@ class Idioms {
   }
 
   const Graph& graph_;
-  Holds& holds_;
+  Fp32Constraints& constraints_;
   std::vector<Origin> origins_;
   std::vector<bool> deep_;  // A sum of products went into it.
   std::vector<bool> squares_;
-  std::vector<char> squares_held_;
+  std::vector<char> squares_constrained_;
   std::vector<int> walked_;  // For each node, the last walk that came by.
   int walks_ = 0;
 };
@@ -338,12 +346,12 @@ bool is_light(const Node& node) {
              node, "arithmetic activation sigmoid erf round exp log pow steep dropout conversion");
 }
 
-void hold_by_idiom(const Graph& graph, Holds& holds) {
-  Idioms idioms(graph, holds);
-  idioms.hold_quantized();
-  idioms.hold_indices();
-  idioms.hold_angles();
-  idioms.hold_running_sums();
+void constrain_by_idiom(const Graph& graph, Fp32Constraints& constraints) {
+  Idioms idioms(graph, constraints);
+  idioms.constrain_quantized();
+  idioms.constrain_indices();
+  idioms.constrain_angles();
+  idioms.constrain_running_sums();
 }
 
 }  // namespace mezzo::onnx

@@ -8,7 +8,7 @@
 
 #include "core/formats.h"
 #include "onnx/io/elements.h"
-#include "onnx/plan/fp32_pins.h"
+#include "onnx/plan/fp32_constraints.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -203,8 +203,10 @@ bool is_bias(const Graph& graph, const Node& node, ValueId value, const Interval
 }
 
 // Follows a sum that an epsilon keeps from zero to the division or logarithm that needs it so.
-void hold_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen, Holds& holds) {
-  const Hold hold = {.grip = Grip::firm, .reason = "it relies on an epsilon that 16 bits lose"};
+void constrain_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen,
+                       Fp32Constraints& constraints) {
+  const Fp32Constraint constraint = {.strength = Strength::firm,
+                                     .reason = "it relies on an epsilon that 16 bits lose"};
   std::vector<std::pair<NodeId, bool>> pending = {{guard, false}};
   while (!pending.empty()) {
     const auto [id, inverted] = pending.back();
@@ -217,7 +219,7 @@ void hold_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen, Hol
                           is_any_of(node, "ReduceMax ReduceMin Sqrt Abs Neg");
       if (seen[next] || !(passes || is_light(node))) continue;
       seen[next] = true;
-      holds.add(next, hold);
+      constraints.add(next, constraint);
       // 1 / x is large until it is multiplied, whether Reciprocal or Div spells it.
       const bool reciprocal = is_any_of(node, "Div") &&
                               graph.nodes[input_of(graph, node, 0)->producer].role == Role::weight;
@@ -230,39 +232,42 @@ void hold_guarded(const Graph& graph, NodeId guard, std::vector<bool>& seen, Hol
   }
 }
 
-Hold hold_for(bool large, bool constant) {
+Fp32Constraint constraint_for(bool large, bool constant) {
   if (large && constant)
-    return {.grip = Grip::hard, .reason = "it has a constant that is too large for 16 bits"};
+    return {.strength = Strength::hard,
+            .reason = "it has a constant that is too large for 16 bits"};
   if (large)
-    return {.grip = Grip::firm,
+    return {.strength = Strength::firm,
             .reason = "a mask or factor makes its values too large for 16 bits"};
-  return {.grip = Grip::firm,
+  return {.strength = Strength::firm,
           .reason = constant ? "it has a constant that is too small for 16 bits"
                              : "a factor makes its values too small for 16 bits"};
 }
 
 // Only the differences between scores count, and an offset such as -10,000 rounds those away.
-void hold_offset_scores(const Graph& graph, const Magnitudes& magnitudes, Dtype dtype,
-                        Holds& holds) {
+void constrain_offset_scores(const Graph& graph, const Magnitudes& magnitudes, Dtype dtype,
+                             Fp32Constraints& constraints) {
   std::vector<bool> needs_digits(graph.values.size());
   for (auto id = static_cast<NodeId>(graph.nodes.size()) - 1; id >= 0; --id) {
     const Node& node = graph.nodes[id];
     const bool passes = is_light(node) && !node.outputs.empty() && node.outputs[0].value != kNone &&
                         needs_digits[node.outputs[0].value];
-    bool held = passes;
+    bool constrained = passes;
     for (const Operand& input : node.inputs) {
       if (input.value == kNone || !(passes || in_families(node, "softmax log_softmax"))) continue;
       if (magnitude(magnitudes[input.value]) * unit_roundoff(dtype) <= 0.125) continue;
-      needs_digits[input.value] = held = true;
+      needs_digits[input.value] = constrained = true;
     }
-    if (held)
-      holds.add(id, {.grip = Grip::soft, .reason = "a mask or offset would round its scores away"});
+    if (constrained)
+      constraints.add(id, {.strength = Strength::soft,
+                           .reason = "a mask or offset would round its scores away"});
   }
 }
 
 }  // namespace
 
-void hold_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype, Holds& holds) {
+void constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
+                            Fp32Constraints& constraints) {
   const Magnitudes magnitudes(graph, extents, dtype);
   std::vector<bool> guarded(graph.nodes.size());
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
@@ -270,18 +275,19 @@ void hold_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype, 
     const Interval& interval = magnitudes[id];
     const bool large = magnitudes.too_large(interval);
     if (value.type != element::kFloat || (!large && !magnitudes.too_small(interval))) continue;
-    const Hold hold = hold_for(large, extents[value.producer].has_value());
-    if (large || graph.nodes[value.producer].role != Role::weight) holds.add(value.producer, hold);
+    const Fp32Constraint constraint = constraint_for(large, extents[value.producer].has_value());
+    if (large || graph.nodes[value.producer].role != Role::weight)
+      constraints.add(value.producer, constraint);
     for (const NodeId consumer : value.consumers) {
       const Node& node = graph.nodes[consumer];
       if (!large && is_bias(graph, node, id, interval)) continue;
-      holds.add(consumer, hold);
+      constraints.add(consumer, constraint);
       if (!large && is_any_of(node, "Add Sub Sum Max Clip Where")) {
-        hold_guarded(graph, consumer, guarded, holds);
+        constrain_guarded(graph, consumer, guarded, constraints);
       }
     }
   }
-  hold_offset_scores(graph, magnitudes, dtype, holds);
+  constrain_offset_scores(graph, magnitudes, dtype, constraints);
 }
 
 }  // namespace mezzo::onnx

@@ -14,16 +14,16 @@ constexpr int kHighestRaise = 22;
 struct Exception {
   std::string_view ops;
   std::size_t input;
-  Tie tie;
+  OperandType type;
 };
 
 // NOLINTBEGIN(modernize-use-designated-initializers)
 constexpr auto kExceptions = std::to_array<Exception>({
     // Only the shape or the value counts, not the type.
-    {"Cast CastLike Shape Size EyeLike RandomNormalLike RandomUniformLike", 0, Tie::any},
+    {"Cast CastLike Shape Size EyeLike RandomNormalLike RandomUniformLike", 0, OperandType::any},
     // Coordinates and rates, which have types of their own.
-    {"Resize GridSample Dropout OneHot", 1, Tie::fp32},
-    {"OneHot BitCast", 0, Tie::fp32},
+    {"Resize GridSample Dropout OneHot", 1, OperandType::fp32},
+    {"OneHot BitCast", 0, OperandType::fp32},
 });
 // NOLINTEND(modernize-use-designated-initializers)
 
@@ -38,15 +38,16 @@ std::string_view spelling(Container container, Dtype dtype) {
   return (dtype == Dtype::fp16 ? kFp16 : kBf16).at(static_cast<std::size_t>(container));
 }
 
-Tie usual_tie(const Node& node, Side side, std::size_t index) {
+OperandType usual_type(const Node& node, Side side, std::size_t index) {
   // A layer norm's statistics have the type that its `stash_type` says.
   if (side == Side::output) {
-    return is_any_of(node, index == 0 ? "BitCast" : "LayerNormalization") ? Tie::fp32 : Tie::node;
+    return is_any_of(node, index == 0 ? "BitCast" : "LayerNormalization") ? OperandType::fp32
+                                                                          : OperandType::node;
   }
   for (const Exception& exception : kExceptions) {
-    if (exception.input == index && is_any_of(node, exception.ops)) return exception.tie;
+    if (exception.input == index && is_any_of(node, exception.ops)) return exception.type;
   }
-  return Tie::node;
+  return OperandType::node;
 }
 
 bool allows(const Node& node, const proto::OpSchema* schema, Side side, std::size_t index,
@@ -62,26 +63,26 @@ bool allows(const Node& node, const proto::OpSchema* schema, Side side, std::siz
 
 }  // namespace
 
-bool tie_operands(const Graph& graph, const Node& node, const proto::OpSchema* schema, Dtype dtype,
-                  Claim& claim) {
+bool type_operands(const Graph& graph, const Node& node, const proto::OpSchema* schema, Dtype dtype,
+                   NodeConstraint& constraint) {
   // The first operand that goes with the node is its data. Others may be left in fp32, unless they
   // are sequences or channels: those take their types from each other without the schema saying so.
   std::optional<bool> possible;
   for (const Side side : {Side::input, Side::output}) {
     const auto& operands = side == Side::input ? node.inputs : node.outputs;
-    auto& ties = side == Side::input ? claim.inputs : claim.outputs;
-    ties.assign(operands.size(), Tie::none);
-    if (side == Side::output) claim.creates = !possible && node.role != Role::input;
+    auto& types = side == Side::input ? constraint.inputs : constraint.outputs;
+    types.assign(operands.size(), OperandType::none);
+    if (side == Side::output) constraint.creates = !possible && node.role != Role::input;
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (operands[i].value == kNone) continue;
       const Value& value = graph.values[operands[i].value];
       if (value.type != element::kFloat) continue;
       const bool allowed = allows(node, schema, side, i, spelling(value.container, dtype));
-      const Tie tie = usual_tie(node, side, i);
-      if (tie == Tie::node && (!possible || in_families(node, "control"))) {
+      const OperandType type = usual_type(node, side, i);
+      if (type == OperandType::node && (!possible || in_families(node, "control"))) {
         possible = allowed && possible.value_or(true);
       }
-      ties[i] = allowed ? tie : Tie::fp32;
+      types[i] = allowed ? type : OperandType::fp32;
     }
   }
   return possible.value_or(true);
@@ -91,8 +92,8 @@ std::optional<int> opset_that_allows(const Graph& graph, const Node& node, int o
   if (!node.op.starts_with("onnx::")) return std::nullopt;
   const std::string op(short_op(node));
   for (int later = opset + 1; later <= kHighestRaise; ++later) {
-    Claim claim;
-    if (tie_operands(graph, node, find_schema(op, "", later), dtype, claim)) return later;
+    NodeConstraint constraint;
+    if (type_operands(graph, node, find_schema(op, "", later), dtype, constraint)) return later;
   }
   return std::nullopt;
 }

@@ -10,10 +10,10 @@
 
 namespace mezzo::onnx {
 
-// Ties each fp32 operand of the node, to fp32 where it can have no other type. Returns whether the
+// Sets the type of each fp32 operand, to fp32 where it can have no other. Returns whether the
 // node's data can have `dtype` under `schema`, which may be null.
-bool tie_operands(const Graph& graph, const Node& node, const proto::OpSchema* schema, Dtype dtype,
-                  Claim& claim);
+bool type_operands(const Graph& graph, const Node& node, const proto::OpSchema* schema, Dtype dtype,
+                   NodeConstraint& constraint);
 
 // The first opset after the model's in which the node's data can have `dtype`.
 std::optional<int> opset_that_allows(const Graph& graph, const Node& node, int opset, Dtype dtype);

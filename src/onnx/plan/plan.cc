@@ -20,51 +20,55 @@ constexpr std::int32_t choice_of(NodeId node) { return node + 2; }
 constexpr double kCostOfAnElement = 1024;
 constexpr double kMostElements = 0x1p31;
 
-std::int32_t choice_of(NodeId node, Tie tie) {
-  if (tie == Tie::none || tie == Tie::any) return kNone;
-  if (tie == Tie::node) return choice_of(node);
-  return tie == Tie::low ? kLow : kFp32;
+std::int32_t choice_of(NodeId node, OperandType type) {
+  if (type == OperandType::none || type == OperandType::any) return kNone;
+  if (type == OperandType::node) return choice_of(node);
+  return type == OperandType::low ? kLow : kFp32;
 }
 
 class Planner {
  public:
-  Planner(const Graph& graph, const Claims& claims)
+  Planner(const Graph& graph, const Constraints& constraints)
       : graph_(graph),
-        claims_(claims),
+        constraints_(constraints),
         ends_(graph.values.size()),
         same_(choice_of(static_cast<NodeId>(graph.nodes.size()))) {
-    for_each_end(&Node::outputs, &Claim::outputs);
-    for_each_end(&Node::inputs, &Claim::inputs);
+    for_each_end(&Node::outputs, &NodeConstraint::outputs);
+    for_each_end(&Node::inputs, &NodeConstraint::inputs);
   }
 
   Plan run(std::span<const Pin> pins) && {
-    Plan plan = {.dtype = claims_.dtype};
-    std::vector<Demand> demands;
+    Plan plan = {.dtype = constraints_.dtype};
+    std::vector<RequiredType> required_types;
     plan.nodes.reserve(graph_.nodes.size());
-    for (const Claim& claim : claims_.nodes) {
-      demands.push_back(claim.demand);
-      plan.nodes.push_back({.reason = claim.reason});
+    for (const NodeConstraint& constraint : constraints_.nodes) {
+      required_types.push_back(constraint.required);
+      plan.nodes.push_back({.reason = constraint.reason});
     }
     for (const Pin& pin : pins) {
-      if (demands[pin.node] == Demand::fp32 || graph_.nodes[pin.node].proto == nullptr) continue;
-      demands[pin.node] = pin.low ? Demand::low : Demand::fp32;
+      if (required_types[pin.node] == RequiredType::fp32 || graph_.nodes[pin.node].proto == nullptr)
+        continue;
+      required_types[pin.node] = pin.low ? RequiredType::low : RequiredType::fp32;
       plan.nodes[pin.node].reason = pin.reason;
     }
-    join_sides(demands);
-    low_ = min_cut(choice_of(static_cast<NodeId>(demands.size())), nets(), kLow, kFp32);
-    for (NodeId id = 0; id < std::ssize(demands); ++id) {
-      if (claims_.nodes[id].creates && demands[id] == Demand::either) settle_creator(id);
+    join_sides(required_types);
+    low_ = min_cut(choice_of(static_cast<NodeId>(required_types.size())), nets(), kLow, kFp32);
+    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
+      if (constraints_.nodes[id].creates && required_types[id] == RequiredType::either)
+        settle_creator(id);
     }
-    for (NodeId id = 0; id < std::ssize(demands); ++id) fill(id, demands[id], plan.nodes[id]);
+    for (NodeId id = 0; id < std::ssize(required_types); ++id)
+      fill(id, required_types[id], plan.nodes[id]);
     for (const auto& ends : ends_) plan.low_values.push_back(!ends.empty() && is_low(ends.front()));
     return plan;
   }
 
  private:
-  void for_each_end(std::vector<Operand> Node::* operands, std::vector<Tie> Claim::* ties) {
+  void for_each_end(std::vector<Operand> Node::* operands,
+                    std::vector<OperandType> NodeConstraint::* types) {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      for (std::size_t i = 0; i < (claims_.nodes[id].*ties).size(); ++i) {
-        const std::int32_t choice = choice_of(id, (claims_.nodes[id].*ties)[i]);
+      for (std::size_t i = 0; i < (constraints_.nodes[id].*types).size(); ++i) {
+        const std::int32_t choice = choice_of(id, (constraints_.nodes[id].*types)[i]);
         if (choice != kNone) ends_[(graph_.nodes[id].*operands)[i].value].push_back(choice);
       }
     }
@@ -73,27 +77,29 @@ class Planner {
   bool is_low(std::int32_t choice) { return low_[same_.find(choice)]; }
 
   // A weight is placed by its readers, and the caller's word on an input or a result stands.
-  [[nodiscard]] bool can_yield(ValueId value, const std::vector<Demand>& demands) const {
+  [[nodiscard]] bool can_yield(ValueId value,
+                               const std::vector<RequiredType>& required_types) const {
     const NodeId writer = graph_.values[value].producer;
     return !ends_[value].empty() && ends_[value].front() != kLow &&
-           !claims_.nodes[writer].creates &&
-           (graph_.nodes[writer].role != Role::input || demands[writer] != Demand::low);
+           !constraints_.nodes[writer].creates &&
+           (graph_.nodes[writer].role != Role::input ||
+            required_types[writer] != RequiredType::low);
   }
 
-  void join_sides(const std::vector<Demand>& demands) {
+  void join_sides(const std::vector<RequiredType>& required_types) {
     for (ValueId id = 0; id < std::ssize(ends_); ++id) {
       if (graph_.values[id].container == Container::tensor) continue;
       for (const std::int32_t end : ends_[id]) same_.join(ends_[id].front(), end);
     }
-    for (const Bond& bond : claims_.bonds) {
-      if (!claims_.bonds_hold || !can_yield(bond.value, demands)) continue;
-      for (const NodeId node : bond.nodes) same_.join(ends_[bond.value].front(), choice_of(node));
+    for (const SameTypeGroup& group : constraints_.groups) {
+      if (!constraints_.groups_are_binding || !can_yield(group.value, required_types)) continue;
+      for (const NodeId node : group.nodes) same_.join(ends_[group.value].front(), choice_of(node));
     }
-    for (NodeId id = 0; id < std::ssize(demands); ++id) {
-      if (demands[id] == Demand::fp32) same_.join(choice_of(id), kFp32);
+    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
+      if (required_types[id] == RequiredType::fp32) same_.join(choice_of(id), kFp32);
     }
-    for (NodeId id = 0; id < std::ssize(demands); ++id) {
-      if (demands[id] == Demand::low && same_.find(choice_of(id)) != kFp32)
+    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
+      if (required_types[id] == RequiredType::low && same_.find(choice_of(id)) != kFp32)
         same_.join(choice_of(id), kLow);
     }
   }
@@ -128,10 +134,10 @@ class Planner {
       add_net(nets, ends_[id], elements[id] * estimate_trips(graph_.graphs[value.graph]),
               is_biased(value));
     }
-    for (const Bond& bond : claims_.bonds) {
-      if (ends_[bond.value].empty()) continue;
-      for (const NodeId node : bond.nodes)
-        add_net(nets, {ends_[bond.value].front(), choice_of(node)}, kMostElements, false);
+    for (const SameTypeGroup& group : constraints_.groups) {
+      if (ends_[group.value].empty()) continue;
+      for (const NodeId node : group.nodes)
+        add_net(nets, {ends_[group.value].front(), choice_of(node)}, kMostElements, false);
     }
     return nets;
   }
@@ -147,19 +153,19 @@ class Planner {
         std::ranges::all_of(std::span(ends).subspan(1), [&](auto end) { return is_low(end); });
   }
 
-  void fill(NodeId id, Demand demand, NodePlan& node) {
-    const Claim& claim = claims_.nodes[id];
+  void fill(NodeId id, RequiredType required, NodePlan& node) {
+    const NodeConstraint& constraint = constraints_.nodes[id];
     const bool low = is_low(choice_of(id));
-    node.low = low && !claim.widens;
-    node.reads.reserve(claim.inputs.size());
-    for (const Tie tie : claim.inputs) {
-      const std::int32_t choice = choice_of(id, tie);
+    node.low = low && !constraint.widens;
+    node.reads.reserve(constraint.inputs.size());
+    for (const OperandType type : constraint.inputs) {
+      const std::int32_t choice = choice_of(id, type);
       node.reads.push_back(choice == kNone ? std::nullopt : std::optional(is_low(choice)));
     }
-    if (demand == Demand::low && !low)
+    if (required == RequiredType::low && !low)
       node.reason = "it shares a sequence, or a norm that runtimes fuse, with a node in fp32";
-    if (demand != Demand::either) return;
-    if (claim.creates) {
+    if (required != RequiredType::either) return;
+    if (constraint.creates) {
       node.reason = low ? "all that read it have 16 bits" : "not all that read it have 16 bits";
     } else {
       node.reason =
@@ -168,17 +174,17 @@ class Planner {
   }
 
   const Graph& graph_;
-  const Claims& claims_;
+  const Constraints& constraints_;
   // For each fp32 value, the choice that writes it and then those that read it.
   std::vector<std::vector<std::int32_t>> ends_;
-  Partition same_;
+  UnionFind same_;
   std::vector<bool> low_;
 };
 
 }  // namespace
 
-Plan make_plan(const Graph& graph, const Claims& claims, std::span<const Pin> pins) {
-  return Planner(graph, claims).run(pins);
+Plan make_plan(const Graph& graph, const Constraints& constraints, std::span<const Pin> pins) {
+  return Planner(graph, constraints).run(pins);
 }
 
 }  // namespace mezzo::onnx

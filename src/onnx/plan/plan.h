@@ -2,8 +2,8 @@
 
 // Decides each node's type. Nothing is changed until the plan is whole.
 //   1. Nodes that share a sequence or an optional become one, since no Cast takes those.
-//      So do those of a Bond, or else parting them costs more than any cast.
-//   2. Each node with a demand joins its side. Where the two meet in one sequence, fp32 wins.
+//      So do those of a SameTypeGroup, or else parting them costs more than any cast.
+//   2. Each node that requires a type joins its side. Where both meet in a sequence, fp32 wins.
 //   3. A minimum cut places the rest, so that the fewest bytes pass through casts. Ties go to fp32.
 //   4. A weight, or an op that creates values, is born in 16 bits if all that read it want that.
 
@@ -31,13 +31,13 @@ struct Plan {
   std::vector<bool> low_values;  // Which fp32 values become 16-bit.
 };
 
-// Overrides the claim on a node. Inputs and outputs cannot be pinned.
+// Overrides the constraint on a node. Inputs and outputs cannot be pinned.
 struct Pin {
   NodeId node = kNone;
   bool low = false;
   std::string_view reason;
 };
 
-Plan make_plan(const Graph& graph, const Claims& claims, std::span<const Pin> pins = {});
+Plan make_plan(const Graph& graph, const Constraints& constraints, std::span<const Pin> pins = {});
 
 }  // namespace mezzo::onnx

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "onnx/plan/fp32_pins.h"
+#include "onnx/plan/fp32_constraints.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -58,20 +58,20 @@ bool target_runs(Target target, const Graph& graph, const Node& node, Dtype dtyp
          !moves_batch_for_product(graph, node) && !squares_for_norm(graph, node);
 }
 
-std::vector<Bond> find_bonds(const Graph& graph) {
+std::vector<SameTypeGroup> find_same_type_groups(const Graph& graph) {
   const auto writer = [&](const Node& node, std::size_t input) -> const Node& {
     return graph.nodes[input_of(graph, node, input)->producer];
   };
-  std::vector<Bond> bonds;
+  std::vector<SameTypeGroup> groups;
   for (const Node& quotient : graph.nodes) {
     if (!is_any_of(quotient, "Div") || !is_any_of(writer(quotient, 1), "Sqrt")) continue;
     const Node& centred = writer(quotient, 0);
     if (!is_any_of(centred, "Sub") || !is_any_of(writer(centred, 1), "ReduceMean")) continue;
     const NodeId scale = reader_of(graph, quotient, "Mul");
     const NodeId bias = scale == kNone ? kNone : reader_of(graph, graph.nodes[scale], "Add");
-    if (bias != kNone) bonds.push_back({.value = centred.inputs[0].value, .nodes = {scale, bias}});
+    if (bias != kNone) groups.push_back({.value = centred.inputs[0].value, .nodes = {scale, bias}});
   }
-  return bonds;
+  return groups;
 }
 
 }  // namespace mezzo::onnx

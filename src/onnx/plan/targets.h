@@ -13,13 +13,13 @@ namespace mezzo::onnx {
 bool target_runs(Target target, const Graph& graph, const Node& node, Dtype dtype);
 
 // Nodes that should have the type of a value, because runtimes fuse them as if they had.
-struct Bond {
+struct SameTypeGroup {
   ValueId value = kNone;
   std::vector<NodeId> nodes;
 };
 
 // ONNX Runtime turns a layer norm that is spelled out into one op, casts and all, and then refuses
 // that op if its input, scale and bias differ in type.
-std::vector<Bond> find_bonds(const Graph& graph);
+std::vector<SameTypeGroup> find_same_type_groups(const Graph& graph);
 
 }  // namespace mezzo::onnx

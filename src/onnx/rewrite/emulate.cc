@@ -27,14 +27,14 @@ void seed_random_ops(const Graph& graph) {
 }
 
 void add_probe(proto::GraphProto& graph, const std::string& from, const std::string& to,
-               std::size_t site) {
+               std::size_t point) {
   proto::NodeProto& probe = *graph.add_node();
   probe.set_domain(kProbeDomain);
   probe.set_op_type(kProbeOp);
   probe.add_input(from);
   probe.add_output(to);
   reset_attribute(probe, kProbeAttribute, AttributeProto::INT)
-      .set_i(static_cast<std::int64_t>(site));
+      .set_i(static_cast<std::int64_t>(point));
 }
 
 // The runtime cannot infer through a probe, and expands some ops by their inputs' shapes.
@@ -51,21 +51,21 @@ void declare(proto::GraphProto& graph, const std::string& name, const Value& val
   }
 }
 
-void add_visit_probe(proto::GraphProto& graph, Names& names, std::size_t site) {
+void add_visit_probe(proto::GraphProto& graph, Names& names, std::size_t point) {
   proto::TensorProto& nothing = *graph.add_initializer();
   nothing.set_name(names.fresh("visit"));
   nothing.set_data_type(proto::TensorProto::FLOAT);
   nothing.add_float_data(0);
-  add_probe(graph, nothing.name(), names.fresh("visit"), site);
+  add_probe(graph, nothing.name(), names.fresh("visit"), point);
 }
 
 }  // namespace
 
-std::vector<Site> emulate(Model& model, const Graph& graph) {
+std::vector<ProbePoint> emulate(Model& model, const Graph& graph) {
   widen(model);
   seed_random_ops(graph);
   Names names(model);
-  std::vector<Site> sites;
+  std::vector<ProbePoint> points;
   std::vector<std::string> probed(graph.values.size());
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
     const Value& value = graph.values[id];
@@ -74,9 +74,9 @@ std::vector<Site> emulate(Model& model, const Graph& graph) {
         graph.nodes[value.producer].role == Role::weight)
       continue;
     probed[id] = names.fresh(value.name + "_probed");
-    add_probe(*graph.graphs[value.graph].proto, value.name, probed[id], sites.size());
+    add_probe(*graph.graphs[value.graph].proto, value.name, probed[id], points.size());
     declare(*graph.graphs[value.graph].proto, probed[id], value);
-    sites.push_back({.value = id, .graph = value.graph, .dtype = *dtype});
+    points.push_back({.value = id, .graph = value.graph, .dtype = *dtype});
   }
   for (const Node& node : graph.nodes) {
     for (const Operand& input : node.inputs) {
@@ -85,8 +85,8 @@ std::vector<Site> emulate(Model& model, const Graph& graph) {
     }
   }
   for (GraphId id = 1; id < std::ssize(graph.graphs); ++id) {
-    add_visit_probe(*graph.graphs[id].proto, names, sites.size());
-    sites.push_back({.graph = id});
+    add_visit_probe(*graph.graphs[id].proto, names, points.size());
+    points.push_back({.graph = id});
   }
   set_opset(model.proto(), kProbeDomain, 1);
   // ONNX Runtime lacks some ops in opset 22, which added only bf16 and a rule for `ceil_mode`.
@@ -94,7 +94,7 @@ std::vector<Site> emulate(Model& model, const Graph& graph) {
   if (opset_of(model) == 22 && std::ranges::none_of(graph.nodes, ceils))
     set_opset(model.proto(), "", 21);
   sort_nodes(model);
-  return sites;
+  return points;
 }
 
 Model empty_sequence_model(std::int32_t element) {

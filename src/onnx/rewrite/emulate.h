@@ -19,7 +19,7 @@ inline constexpr const char* kProbeDomain = "mezzo";
 inline constexpr const char* kProbeOp = "Probe";
 inline constexpr const char* kProbeAttribute = "site";
 
-struct Site {
+struct ProbePoint {
   ValueId value = kNone;  // Without one, the probe only tells that its graph ran.
   GraphId graph = 0;
   Dtype dtype = Dtype::fp32;
@@ -27,7 +27,7 @@ struct Site {
 
 // Returns the probes in running order. Random ops get seeds, so that two models draw the same
 // numbers. The outputs keep their order, but not their names.
-std::vector<Site> emulate(Model& model, const Graph& graph);
+std::vector<ProbePoint> emulate(Model& model, const Graph& graph);
 
 // A model whose one output is an empty sequence, which ONNX Runtime has no other way to make.
 Model empty_sequence_model(std::int32_t element);

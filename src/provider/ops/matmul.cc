@@ -72,8 +72,8 @@ Product product_of(const Stack& left, std::size_t columns) {
 }
 
 // Packing would cost as much as the product, so this reads the right operand where it lies.
-void multiply_few_rows(const Host& host, const Product& product, const Stack& left,
-                       const Stack& right, const Sink& sink) {
+void gemv(const Host& host, const Product& product, const Stack& left, const Stack& right,
+          const Sink& sink) {
   constexpr std::size_t kWidth = 1024;
   constexpr std::size_t kWorthThreads = std::size_t{1} << 15;
   const std::size_t across = kernels::divide_up(product.columns, kWidth);
@@ -109,8 +109,8 @@ void multiply_stacks(const Host& host, const Stack& left, const Stack& right, co
     kernels::pack(right.at(range.matrix, 0, range.first), product.depth, range.count, to);
     return to;
   };
-  product.rows <= kFewRows ? multiply_few_rows(host, product, left, right, sink)
-                           : multiply(host, product, sink);
+  product.rows <= kMostGemvRows ? gemv(host, product, left, right, sink)
+                                : multiply(host, product, sink);
 }
 
 // All the rows that meet one matrix are one product.

@@ -74,7 +74,7 @@ const std::uint16_t* Packed::panels(std::size_t matrix, std::size_t column) cons
 }
 
 void multiply(const Host& host, const Product& product, const Sink& sink) {
-  OneDnn* library = product.rows > kFewRows ? native_multiply().library : nullptr;
+  OneDnn* library = product.rows > kMostGemvRows ? native_multiply().library : nullptr;
   const auto [down, across] = tile_counts(product, host.threads.count);
   // AMX takes 16 rows at a time, and the other kernels 6 or 12. Among few tiles, evenness counts
   // more.

@@ -49,7 +49,7 @@ struct Product {
 };
 
 // Up to this many rows, the time goes into reading the right operand.
-inline constexpr std::size_t kFewRows = 4;
+inline constexpr std::size_t kMostGemvRows = 4;
 
 void multiply(const Host& host, const Product& product, const Sink& sink);
 

@@ -54,13 +54,13 @@ void plain(Builder& b) {
 
 void clip(Builder& b) {
   std::size_t x = b.add(Conversion(), {b.input(0)});
-  if (b.node().input(1)) x = b.add(Do::at_least, {x, b.input(1)});
-  if (b.node().input(2)) b.add(Do::at_most, {x, b.input(2)});
+  if (b.node().input(1)) x = b.add(Do::max, {x, b.input(1)});
+  if (b.node().input(2)) b.add(Do::min, {x, b.input(2)});
 }
 
 std::size_t hard_sigmoid(Builder& b, float slope, float offset) {
   const std::size_t line = b.add(Do::add, {scaled(b, b.input(0), slope), b.number(offset)});
-  return b.add(Do::at_most, {b.add(Do::at_least, {line, b.number(0)}), b.number(1)});
+  return b.add(Do::min, {b.add(Do::max, {line, b.number(0)}), b.number(1)});
 }
 
 void gelu(Builder& b) {
@@ -245,13 +245,13 @@ const std::map<std::string_view, Op>& ops() {
       b.add(Do::multiply, {hard_sigmoid(b, 1.0F / 6, 0.5F), b.input(0)}); }}},
     {"IsNaN", {elementwise, plain<Do::is_nan, 1>}},
     {"LeakyRelu", {elementwise, [](Builder& b) {
-      b.add(Do::leak, {b.input(0), b.number(b.node().attribute("alpha", 0.01F))}); }}},
+      b.add(Do::leaky_relu, {b.input(0), b.number(b.node().attribute("alpha", 0.01F))}); }}},
     {"Mul", {elementwise, plain<Do::multiply, 2>}},
     {"Neg", {elementwise, [](Builder& b) { scaled(b, b.input(0), -1); }}},
     {"Pow", {elementwise, plain<Do::power, 2>}},
-    {"PRelu", {elementwise, plain<Do::leak, 2>}},
+    {"PRelu", {elementwise, plain<Do::leaky_relu, 2>}},
     {"Reciprocal", {elementwise, [](Builder& b) { b.add(Do::divide, {b.number(1), b.input(0)}); }}},
-    {"Relu", {elementwise, [](Builder& b) { b.add(Do::at_least, {b.input(0), b.number(0)}); }}},
+    {"Relu", {elementwise, [](Builder& b) { b.add(Do::max, {b.input(0), b.number(0)}); }}},
     {"Sigmoid", {elementwise, plain<Do::sigmoid, 1>}},
     {"Sqrt", {elementwise, plain<Do::square_root, 1>}},
     {"Sub", {elementwise, plain<Do::subtract, 2>}},

@@ -87,12 +87,12 @@ at::Tensor masked(const Network& net, const at::Tensor& rows, const at::Tensor& 
 }
 
 // What backward needs beside the inputs.
-struct Trace {
+struct SavedState {
   variable_list sums;   // For each sweep.
   variable_list masks;  // For each layer but the last, if there is dropout.
 };
 
-variable_list run_layers(const Network& net, const variable_list& inputs, Trace* trace) {
+variable_list run_layers(const Network& net, const variable_list& inputs, SavedState* saved_state) {
   RECORD_FUNCTION("mezzo::rnn", {});
   const variable_list states = copy_states(net, inputs);
   const int64_t width = states[0].size(2);
@@ -106,9 +106,10 @@ variable_list run_layers(const Network& net, const variable_list& inputs, Trace*
                           net.has_biases ? std::optional(inputs[first + 2]) : std::nullopt);
       outputs.push_back(at::empty({rows.size(0), width}, at::kFloat));
       void* sums = nullptr;
-      if (trace != nullptr) {
-        trace->sums.push_back(at::empty({rows.size(0), kernels::kSavedSums, width}, at::kHalf));
-        sums = trace->sums.back().mutable_data_ptr();
+      if (saved_state != nullptr) {
+        saved_state->sums.push_back(
+            at::empty({rows.size(0), kernels::kSavedSums, width}, at::kHalf));
+        sums = saved_state->sums.back().mutable_data_ptr();
       }
       kernels::sweep_forward(sweep_of(net, inputs, s), floats(gates), state_at(states, s),
                              floats(outputs.back()), static_cast<std::uint16_t*>(sums),
@@ -119,7 +120,7 @@ variable_list run_layers(const Network& net, const variable_list& inputs, Trace*
     // PyTorch's own draw, which backward by formula repeats.
     const at::Tensor kept = at::empty_like(rows).bernoulli_(1 - net.dropout).to(at::kBool);
     rows = masked(net, rows, kept);
-    if (trace != nullptr) trace->masks.push_back(kept);
+    if (saved_state != nullptr) saved_state->masks.push_back(kept);
   }
   variable_list results = {net.from_rows(rows, inputs[0].scalar_type())};
   for (const at::Tensor& state : states) results.push_back(state.to(inputs[0].scalar_type()));
@@ -129,8 +130,12 @@ variable_list run_layers(const Network& net, const variable_list& inputs, Trace*
 class Backward {
  public:
   Backward(AutogradContext* context, const Network& net, const variable_list& inputs,
-           const Trace& trace)
-      : context_(context), net_(&net), inputs_(&inputs), trace_(&trace), results_(inputs.size()) {}
+           const SavedState& saved_state)
+      : context_(context),
+        net_(&net),
+        inputs_(&inputs),
+        saved_state_(&saved_state),
+        results_(inputs.size()) {}
 
   variable_list run(const variable_list& gradients) {
     RECORD_FUNCTION("mezzo::rnn_backward", {});
@@ -144,7 +149,8 @@ class Backward {
       for (int64_t d = 0; d < net.directions; ++d) {
         differentiate_sweep((layer * net.directions) + d, parts[d].contiguous(), below);
       }
-      above = layer > 0 && net.dropout > 0 ? masked(net, below, trace_->masks[layer - 1]) : below;
+      above =
+          layer > 0 && net.dropout > 0 ? masked(net, below, saved_state_->masks[layer - 1]) : below;
     }
     if (above.defined()) results_[0] = net.from_rows(above, (*inputs_)[0].scalar_type());
     for (size_t i = 0; i < net.states(); ++i) {
@@ -157,7 +163,7 @@ class Backward {
 
  private:
   [[nodiscard]] const std::uint16_t* sums(int64_t sweep) const {
-    return static_cast<const std::uint16_t*>(trace_->sums[sweep].const_data_ptr());
+    return static_cast<const std::uint16_t*>(saved_state_->sums[sweep].const_data_ptr());
   }
 
   void replay() {
@@ -177,7 +183,8 @@ class Backward {
       }
       if (layer + 1 == net.layers) break;
       const at::Tensor next = side_by_side(outputs);
-      layer_inputs_.push_back(net.dropout > 0 ? masked(net, next, trace_->masks[layer]) : next);
+      layer_inputs_.push_back(net.dropout > 0 ? masked(net, next, saved_state_->masks[layer])
+                                              : next);
     }
   }
 
@@ -212,7 +219,7 @@ class Backward {
   AutogradContext* context_;
   const Network* net_;
   const variable_list* inputs_;
-  const Trace* trace_;
+  const SavedState* saved_state_;
   variable_list layer_inputs_;
   variable_list before_;  // The states before each step of each sweep.
   variable_list slopes_;  // The gradients of the states.
@@ -222,33 +229,33 @@ class Backward {
 struct Recurrence : Function<Recurrence> {
   struct Notes {
     Network net;
-    Recipe recipe;
+    SavedCall saved_call;
   };
 
   static variable_list forward(AutogradContext* context, at::TensorList inputs, const Network* net,
                                const Call* call) {
-    save_notes(context, Notes{.net = *net, .recipe = Recipe(*call)});
+    save_notes(context, Notes{.net = *net, .saved_call = SavedCall(*call)});
     variable_list saved = inputs.vec();
-    Trace trace;
-    variable_list results = run_layers(*net, saved, &trace);
-    saved.insert(saved.end(), trace.sums.begin(), trace.sums.end());
-    saved.insert(saved.end(), trace.masks.begin(), trace.masks.end());
+    SavedState saved_state;
+    variable_list results = run_layers(*net, saved, &saved_state);
+    saved.insert(saved.end(), saved_state.sums.begin(), saved_state.sums.end());
+    saved.insert(saved.end(), saved_state.masks.begin(), saved_state.masks.end());
     save_typed(context, saved);
     return results;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const NoAutocast no_autocast;
-    auto& [net, recipe] = saved_notes<Notes>(context);
+    auto& [net, saved_call] = saved_notes<Notes>(context);
     variable_list saved = saved_typed(context);
     const auto sums = saved.begin() + static_cast<std::ptrdiff_t>(net.first_weight(net.sweeps()));
     const variable_list inputs(saved.begin(), sums);
-    Trace trace = {.sums = {sums, sums + net.sweeps()},
-                   .masks = {sums + net.sweeps(), saved.end()}};
-    for (at::Tensor& tensor : trace.sums) tensor = tensor.contiguous();
+    SavedState saved_state = {.sums = {sums, sums + net.sweeps()},
+                              .masks = {sums + net.sweeps(), saved.end()}};
+    for (at::Tensor& tensor : saved_state.sums) tensor = tensor.contiguous();
     variable_list results = needs_formula(gradients)
-                                ? differentiate(recipe.again(), context, inputs, gradients)
-                                : Backward(context, net, inputs, trace).run(gradients);
+                                ? differentiate(saved_call.again(), context, inputs, gradients)
+                                : Backward(context, net, inputs, saved_state).run(gradients);
     results.resize(inputs.size() + 2);
     return results;
   }

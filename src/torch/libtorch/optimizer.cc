@@ -42,19 +42,19 @@ class Optimizer::Impl {
   Impl(torch::nn::Module& model, torch::optim::Optimizer& optimizer, const Options& options)
       : model(&model), optimizer(&optimizer), options(options) {
     validate(options);
-    std::vector<Site> sites;
+    std::vector<ParameterUse> uses;
     for_each_module(model, "", [&](const torch::nn::Module& module, const std::string& prefix) {
       for (const auto& item : module.named_parameters(/*recurse=*/false)) {
         if (!item.value().defined()) continue;
-        sites.push_back({.parameter = parameter_of(item.value()),
-                         .classes = {class_name(module)},
-                         .path = prefix + item.key(),
-                         .sparse = has_sparse_gradients(module)});
+        uses.push_back({.parameter = parameter_of(item.value()),
+                        .classes = {class_name(module)},
+                        .path = prefix + item.key(),
+                        .sparse = has_sparse_gradients(module)});
       }
     });
     require_overlap();
     control = std::make_shared<StepControl>(options, 1);
-    convert_weights(sites, options);
+    convert_weights(uses, options);
     control->add_backup(backup);
     synchronize();
   }

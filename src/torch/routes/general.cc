@@ -31,10 +31,10 @@ void round_results(std::span<c10::IValue> results, at::ScalarType type, const Op
 
 struct Recomputed : Function<Recomputed> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs, const Call* call) {
-    save_notes(context, Recipe(*call));
+    save_notes(context, SavedCall(*call));
     context->save_for_backward(inputs.vec());
     context->set_materialize_grads(false);
-    const variable_list wide = saved_notes<Recipe>(context).run(c10::fmap(inputs, widen));
+    const variable_list wide = saved_notes<SavedCall>(context).run(c10::fmap(inputs, widen));
     c10::Stack results(wide.begin(), wide.end());
     round_results(results, data_type(*call), call->facts());
     return c10::fmap(results, [](const c10::IValue& result) { return result.toTensor(); });
@@ -42,7 +42,7 @@ struct Recomputed : Function<Recomputed> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const NoAutocast no_autocast;
-    variable_list results = differentiate(saved_notes<Recipe>(context).again(), context,
+    variable_list results = differentiate(saved_notes<SavedCall>(context).again(), context,
                                           context->get_saved_variables(), gradients);
     results.emplace_back();
     return results;

@@ -58,7 +58,7 @@ bool has_tensor(const Call& call, const char* name) {
 }
 
 struct Notes {
-  Recipe recipe;
+  SavedCall saved_call;
   Backward backward;
   bool has_weight;
   bool has_bias;
@@ -68,11 +68,11 @@ struct Notes {
 struct WidenedNorm : Function<WidenedNorm> {
   static variable_list forward(AutogradContext* context, at::TensorList inputs, const Call* call,
                                Backward backward) {
-    save_notes(context, Notes{.recipe = Recipe(*call),
+    save_notes(context, Notes{.saved_call = SavedCall(*call),
                               .backward = backward,
                               .has_weight = has_tensor(*call, "weight"),
                               .has_bias = has_tensor(*call, "bias")});
-    variable_list results = saved_notes<Notes>(context).recipe.run(c10::fmap(inputs, widen));
+    variable_list results = saved_notes<Notes>(context).saved_call.run(c10::fmap(inputs, widen));
     results[0] = results[0].to(inputs[0].scalar_type());
     const variable_list statistics(results.begin() + 1, results.end());
     variable_list saved = inputs.vec();
@@ -90,7 +90,7 @@ struct WidenedNorm : Function<WidenedNorm> {
     variable_list results(count);
     if (gradients[0].defined()) {
       results = needs_formula({gradients[0]})
-                    ? differentiate(saved_notes<Notes>(context).recipe.again(), context,
+                    ? differentiate(saved_notes<Notes>(context).saved_call.again(), context,
                                     at::TensorList(saved).slice(0, count).vec(), gradients)
                     : by_kernel(context, gradients[0], saved, count);
     }
@@ -100,7 +100,7 @@ struct WidenedNorm : Function<WidenedNorm> {
 
   static variable_list by_kernel(AutogradContext* context, const at::Tensor& gradient,
                                  at::TensorList saved, size_t count) {
-    const auto& [recipe, backward, has_weight, has_bias] = saved_notes<Notes>(context);
+    const auto& [saved_call, backward, has_weight, has_bias] = saved_notes<Notes>(context);
     const variable_list statistics = c10::fmap(saved.slice(count), widen);
     const auto [input, weight, bias] = backward(
         {.gradient = widen(gradient),
@@ -108,7 +108,7 @@ struct WidenedNorm : Function<WidenedNorm> {
          .weight = has_weight ? widen(saved[1]) : at::Tensor(),
          .bias = has_bias ? widen(saved[count - 1]) : at::Tensor(),
          .statistics = statistics,
-         .arguments = &recipe.arguments(),
+         .arguments = &saved_call.arguments(),
          .wanted = {context->needs_input_grad(0), has_weight && context->needs_input_grad(1),
                     has_bias && context->needs_input_grad(count - 1)}});
     variable_list results = {input};

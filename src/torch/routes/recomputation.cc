@@ -48,7 +48,7 @@ variable_list tensors_of(const Call& call) {
   return tensors;
 }
 
-Recipe::Recipe(const Call& call)
+SavedCall::SavedCall(const Call& call)
     : op_(call.op()), arguments_(call.arguments().begin(), call.arguments().end()) {
   for (c10::IValue& argument : arguments_) {
     map_tensors(argument, [&](const at::Tensor& tensor) {
@@ -62,7 +62,7 @@ Recipe::Recipe(const Call& call)
   random_state_ = generator_.get_state();
 }
 
-variable_list Recipe::run(const variable_list& tensors) const {
+variable_list SavedCall::run(const variable_list& tensors) const {
   c10::Stack stack = arguments_;
   auto defined = was_defined_.begin();
   auto next = tensors.begin();
@@ -73,7 +73,7 @@ variable_list Recipe::run(const variable_list& tensors) const {
   return c10::fmap(stack, [](const c10::IValue& result) { return result.toTensor(); });
 }
 
-Formula Recipe::again() {
+Formula SavedCall::again() {
   return [this](const variable_list& tensors) {
     if (!random_state_.defined()) return run(tensors);
     const at::Tensor present = exchange_random_state(random_state_);
@@ -82,7 +82,7 @@ Formula Recipe::again() {
   };
 }
 
-at::Tensor Recipe::exchange_random_state(const at::Tensor& state) {
+at::Tensor SavedCall::exchange_random_state(const at::Tensor& state) {
   const std::scoped_lock lock(generator_.mutex());
   at::Tensor previous = generator_.get_state();
   generator_.set_state(state);

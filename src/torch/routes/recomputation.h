@@ -21,9 +21,9 @@ variable_list differentiate(const Formula& formula, AutogradContext* context, va
 variable_list tensors_of(const Call& call);
 
 // A call without its tensors, which autograd keeps, so that saved-tensor hooks see them.
-class Recipe {
+class SavedCall {
  public:
-  explicit Recipe(const Call& call);
+  explicit SavedCall(const Call& call);
 
   [[nodiscard]] variable_list run(const variable_list& tensors) const;
 

@@ -15,8 +15,8 @@
 namespace mezzo {
 namespace {
 
-at::ScalarType wanted_type(const Site& site, const Options& options) {
-  const at::Tensor& weight = site.parameter->weight();
+at::ScalarType wanted_type(const ParameterUse& use, const Options& options) {
+  const at::Tensor& weight = use.parameter->weight();
   // A tensor subclass, such as a quantized weight, has a storage format of its own.
   if (!find_dtype(weight.scalar_type()) || weight.layout() != at::kStrided ||
       weight.key_set().has(c10::DispatchKey::Python)) {
@@ -25,7 +25,7 @@ at::ScalarType wanted_type(const Site& site, const Options& options) {
   if (options.level == Level::O0) return at::kFloat;
   if (options.level == Level::O1) return weight.requires_grad() ? at::kFloat : weight.scalar_type();
   return scalar_type(
-      weight_type(options.policy, options.dtype, site.classes, site.path, weight.dim()));
+      weight_type(options.policy, options.dtype, use.classes, use.path, weight.dim()));
 }
 
 }  // namespace
@@ -60,25 +60,25 @@ void validate(const Options& options) {
   }
 }
 
-void convert_weights(std::span<const Site> sites, const Options& options) {
+void convert_weights(std::span<const ParameterUse> uses, const Options& options) {
   const NoAutocast no_autocast;
   // A tied weight is fp32 if any of its uses is.
   std::unordered_map<const Parameter*, at::ScalarType> types;
-  for (const Site& site : sites) {
-    const at::ScalarType type = wanted_type(site, options);
-    const auto [entry, added] = types.emplace(site.parameter.get(), type);
+  for (const ParameterUse& use : uses) {
+    const at::ScalarType type = wanted_type(use, options);
+    const auto [entry, added] = types.emplace(use.parameter.get(), type);
     if (type == at::kFloat) entry->second = type;
   }
-  for (const Site& site : sites) {
-    if (types[site.parameter.get()] == at::kHalf)
-      require_fp16_range(site.parameter->weight(), site.path);
+  for (const ParameterUse& use : uses) {
+    if (types[use.parameter.get()] == at::kHalf)
+      require_fp16_range(use.parameter->weight(), use.path);
   }
   allocator::install();
-  for (const Site& site : sites) {
-    if (site.parameter->name().empty()) site.parameter->set_name(site.path);
-    site.parameter->master().convert(types[site.parameter.get()]);
+  for (const ParameterUse& use : uses) {
+    if (use.parameter->name().empty()) use.parameter->set_name(use.path);
+    use.parameter->master().convert(types[use.parameter.get()]);
     // They are small, and PyTorch cannot add two of them in fp16.
-    if (site.sparse) use_fp32_gradients(site.parameter->weight());
+    if (use.sparse) use_fp32_gradients(use.parameter->weight());
   }
   allocator::trim_heap();
 }

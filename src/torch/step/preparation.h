@@ -12,7 +12,7 @@
 namespace mezzo {
 
 // One place where a model holds a parameter. A tied parameter has several.
-struct Site {
+struct ParameterUse {
   std::shared_ptr<Parameter> parameter;
   std::vector<std::string> classes;  // The owning module's class, then its bases.
   std::string path;
@@ -26,6 +26,6 @@ void validate(const Options& options);
 void require_fp16_range(const at::Tensor& values, const std::string& path);
 
 // Converts all the weights, one at a time, or throws InputError and converts none.
-void convert_weights(std::span<const Site> sites, const Options& options);
+void convert_weights(std::span<const ParameterUse> uses, const Options& options);
 
 }  // namespace mezzo

@@ -32,8 +32,8 @@ const Observation* counterpart(const Observations& reference, const Graph& graph
 }
 
 // A division by a number that has underflowed counts too.
-bool breaks(const Site& site, const Observation& seen, const Observation* reference) {
-  return overflows(seen.extent, site.dtype) ||
+bool breaks(const ProbePoint& point, const Observation& seen, const Observation* reference) {
+  return overflows(seen.extent, point.dtype) ||
          (reference != nullptr && seen.extent.not_finite > reference->extent.not_finite);
 }
 
@@ -93,9 +93,10 @@ bool Judge::has_nothing_to_compare() const {
 Verdict Judge::run(Model& model, const Graph& graph, const Listener& listener) {
   const std::vector<Input> inputs = inputs_of(graph);
   const std::vector<std::string> names = outputs_of(graph);
-  const std::vector<Site> sites = emulate(model, graph);
-  const auto session = in_runtime(
-      "load", model, [&] { return std::make_unique<Session>(model, sites, options_.onnxruntime); });
+  const std::vector<ProbePoint> points = emulate(model, graph);
+  const auto session = in_runtime("load", model, [&] {
+    return std::make_unique<Session>(model, points, options_.onnxruntime);
+  });
   ++runs_;
   for (std::size_t i = 0; i < samples_.size(); ++i) {
     auto results = in_runtime(std::format("run sample {} through", i + 1), model, [&] {
@@ -111,15 +112,15 @@ Verdict Judge::run(Model& model, const Graph& graph, const Listener& listener) {
                        .samples = std::ssize(samples_)});
   }
   Verdict verdict = {.verification = {.samples = std::ssize(samples_)}};
-  for (std::size_t i = 0; i < sites.size(); ++i) {
+  for (std::size_t i = 0; i < points.size(); ++i) {
     Observation& seen = session->observations()[i];
-    if (sites[i].value == kNone && seen.visits == 0) {
-      verdict.verification.branches_not_run.push_back(graph.graphs[sites[i].graph].path);
+    if (points[i].value == kNone && seen.visits == 0) {
+      verdict.verification.branches_not_run.push_back(graph.graphs[points[i].graph].path);
     }
-    if (sites[i].value == kNone || seen.visits == 0) continue;
-    const Value& value = graph.values[sites[i].value];
+    if (points[i].value == kNone || seen.visits == 0) continue;
+    const Value& value = graph.values[points[i].value];
     if (!verdict.verification.first_overflow &&
-        breaks(sites[i], seen, counterpart(reference_, graph, value))) {
+        breaks(points[i], seen, counterpart(reference_, graph, value))) {
       verdict.verification.first_overflow = name_of(graph, graph.nodes[value.producer]);
     }
     verdict.observations.add(value, std::move(seen));

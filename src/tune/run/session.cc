@@ -12,14 +12,14 @@ namespace fs = std::filesystem;
 // The probe as a custom op. Its nodes run one at a time, in the thread that runs the session.
 struct Probes : OrtCustomOp {
   const Runtime* runtime = nullptr;
-  std::span<const Site> sites;
+  std::span<const ProbePoint> points;
   std::vector<Observation> observations;
   bool sketched = false;
 };
 
 struct Kernel {
   Probes* probes;
-  std::size_t site;
+  std::size_t point;
 };
 
 void compute(const Kernel& kernel, OrtKernelContext* context) {
@@ -36,9 +36,9 @@ void compute(const Kernel& kernel, OrtKernelContext* context) {
     runtime.check(runtime.api->GetTensorMutableData(const_cast<OrtValue*>(value), &data));
     return std::span(static_cast<float*>(data), count_of(shape));
   };
-  Observation& observation = probes.observations.at(kernel.site);
+  Observation& observation = probes.observations.at(kernel.point);
   if (observation.visits == 0) observation.shape = shape;
-  observe(floats(input), probes.sites[kernel.site].dtype, probes.sketched, floats(output),
+  observe(floats(input), probes.points[kernel.point].dtype, probes.sketched, floats(output),
           observation);
 }
 
@@ -55,11 +55,11 @@ OrtCustomOp probe_op() {
   op.GetInputMemoryType = [](const OrtCustomOp*, size_t) { return OrtMemTypeDefault; };
   op.CreateKernelV2 = [](const OrtCustomOp* self, const OrtApi* api, const OrtKernelInfo* info,
                          void** kernel) {
-    std::int64_t site = 0;
-    OrtStatus* status = api->KernelInfoGetAttribute_int64(info, kProbeAttribute, &site);
+    std::int64_t point = 0;
+    OrtStatus* status = api->KernelInfoGetAttribute_int64(info, kProbeAttribute, &point);
     auto* probes = static_cast<Probes*>(const_cast<OrtCustomOp*>(self));
     if (status == nullptr)
-      *kernel = new Kernel{.probes = probes, .site = static_cast<size_t>(site)};
+      *kernel = new Kernel{.probes = probes, .point = static_cast<size_t>(point)};
     return status;
   };
   op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
@@ -83,10 +83,10 @@ struct Session::State {
   Owned<OrtSession> session = {nullptr, nullptr};
 };
 
-Session::Session(const Model& model, std::span<const Site> sites, const fs::path& library) {
+Session::Session(const Model& model, std::span<const ProbePoint> points, const fs::path& library) {
   const Runtime& runtime = load_runtime(library);
   state_ = std::make_unique<State>(
-      Probes{probe_op(), &runtime, sites, std::vector<Observation>(sites.size())});
+      Probes{probe_op(), &runtime, points, std::vector<Observation>(points.size())});
   OrtCustomOpDomain* domain = nullptr;
   runtime.check(runtime.api->CreateCustomOpDomain(kProbeDomain, &domain));
   state_->domain = {domain, runtime.api->ReleaseCustomOpDomain};

@@ -16,7 +16,8 @@ namespace mezzo::onnx {
 // Throws InputError with the runtime's message.
 class Session {
  public:
-  Session(const Model& model, std::span<const Site> sites, const std::filesystem::path& library);
+  Session(const Model& model, std::span<const ProbePoint> points,
+          const std::filesystem::path& library);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();

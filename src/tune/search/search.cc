@@ -15,7 +15,7 @@ constexpr double kNegligible = 0.002;
 
 double squared(double error) { return error < 1e6 ? error * error : 1e12; }
 
-struct Region {
+struct Block {
   std::vector<std::size_t> units;
   double share = 0;
   double work = 0;
@@ -43,19 +43,19 @@ class Search {
     choose();
     std::vector<std::size_t> order;
     std::size_t moved = 0;
-    for (const Region& region : regions_) {
-      order.insert(order.end(), region.units.begin(), region.units.end());
-      if (region.moved) moved = order.size();
+    for (const Block& block : blocks_) {
+      order.insert(order.end(), block.units.begin(), block.units.end());
+      if (block.moved) moved = order.size();
     }
     order.resize(least_to_move(order, moved));
     take_back(order);
   }
 
  private:
-  [[nodiscard]] Region region_of(std::vector<std::size_t> units, double share) const {
-    Region region = {.units = std::move(units), .share = share};
-    for (const std::size_t unit : region.units) region.work += work_[unit];
-    return region;
+  [[nodiscard]] Block block_of(std::vector<std::size_t> units, double share) const {
+    Block block = {.units = std::move(units), .share = share};
+    for (const std::size_t unit : block.units) block.work += work_[unit];
+    return block;
   }
 
   [[nodiscard]] std::vector<bool> marks(std::span<const std::size_t> units, bool value) const {
@@ -92,44 +92,44 @@ class Search {
       share = squared(propose(others));
       whole = std::max(whole - share, std::min(share, squared(tolerance_)) / 16);
     }
-    if (!others.empty()) regions_.push_back(region_of(others, whole));
+    if (!others.empty()) blocks_.push_back(block_of(others, whole));
     for (int round = 0; round < kRoundsOfSuspects && share > squared(tolerance_); ++round) {
       const auto rest = std::ranges::stable_partition(products, trials_.suspects);
       if (rest.empty() || rest.size() == products.size()) break;
       const std::vector<std::size_t> suspects(products.begin(), rest.begin());
       products.erase(products.begin(), rest.begin());
       const double before = std::exchange(share, measure(products));
-      regions_.push_back(region_of(suspects, std::max(before - share, before / 16)));
+      blocks_.push_back(block_of(suspects, std::max(before - share, before / 16)));
     }
-    if (!products.empty()) regions_.push_back(region_of(products, share));
+    if (!products.empty()) blocks_.push_back(block_of(products, share));
   }
 
-  // Leaves the moved regions first, and either kind in the order of its error for its work.
+  // Leaves the moved blocks first, and either kind in the order of its error for its work.
   void choose() {
-    std::ranges::stable_sort(regions_, std::greater(),
-                             [](const Region& region) { return region.share / region.work; });
+    std::ranges::stable_sort(blocks_, std::greater(),
+                             [](const Block& block) { return block.share / block.work; });
     double left = squared(tolerance_);
-    for (Region& region : std::views::reverse(regions_)) {
-      region.moved = region.share > left;
-      if (!region.moved) left -= region.share;
+    for (Block& block : std::views::reverse(blocks_)) {
+      block.moved = block.share > left;
+      if (!block.moved) left -= block.share;
     }
-    std::ranges::stable_partition(regions_, &Region::moved);
+    std::ranges::stable_partition(blocks_, &Block::moved);
   }
 
   bool halve() {
     choose();
-    const auto gain = [](const Region& region) {
-      return region.moved && region.units.size() > 1 ? region.work : 0;
+    const auto gain = [](const Block& block) {
+      return block.moved && block.units.size() > 1 ? block.work : 0;
     };
-    Region& whole = *std::ranges::max_element(regions_, {}, gain);
+    Block& whole = *std::ranges::max_element(blocks_, {}, gain);
     if (gain(whole) <= negligible_) return false;
     const auto middle = whole.units.begin() + (std::ssize(whole.units) / 2);
-    Region first = region_of({whole.units.begin(), middle}, 0);
-    Region second = region_of({middle, whole.units.end()}, 0);
+    Block first = block_of({whole.units.begin(), middle}, 0);
+    Block second = block_of({middle, whole.units.end()}, 0);
     first.share = measure(first.units);
     second.share = share_of_rest(second.units, whole.share, first.share);
     whole = std::move(first);
-    regions_.push_back(std::move(second));
+    blocks_.push_back(std::move(second));
     return true;
   }
 
@@ -174,7 +174,7 @@ class Search {
   const Trials& trials_;
   std::vector<double> work_;
   double negligible_ = 0;
-  std::vector<Region> regions_;
+  std::vector<Block> blocks_;
 };
 
 }  // namespace

@@ -3,11 +3,11 @@
 // Finds what to move to fp32 so that an error is within a tolerance and the most work keeps 16
 // bits.
 //
-// Independent rounding errors add as squares, so each region of the model has a share of the error.
-//   1. The nodes that are no products form one region. The products are parted into those after
+// Independent rounding errors add as squares, so each block of the model has a share of the error.
+//   1. The nodes that are no products form one block. The products are parted into those after
 //      which a run shows the error growing, and the rest; that is repeated on the rest.
-//   2. Choose the regions to move: those with the most error for their work, until the rest fit.
-//   3. Halve the chosen region with the most work, run one half alone in 16 bits to learn its
+//   2. Choose the blocks to move: those with the most error for their work, until the rest fit.
+//   3. Halve the chosen block with the most work, run one half alone in 16 bits to learn its
 //      share, and go back to 2. Culprits are cornered in a number of runs that is logarithmic.
 //   4. Shares are only estimates. So put all nodes in the order of step 2, and find by running
 //      whole plans how many of them have to move.

@@ -29,25 +29,29 @@ Errors errors_of(const Verdict& verdict) {
 
 class Tuner {
  public:
-  Tuner(const Model& model, const Graph& graph, const Claims& claims, Judge& judge,
+  Tuner(const Model& model, const Graph& graph, const Constraints& constraints, Judge& judge,
         double tolerance)
-      : model_(model), graph_(graph), claims_(claims), judge_(judge), tolerance_(tolerance) {
+      : model_(model),
+        graph_(graph),
+        constraints_(constraints),
+        judge_(judge),
+        tolerance_(tolerance) {
     const std::vector<double> elements = estimate_elements(graph);
     for (const Node& node : graph.nodes) work_.push_back(estimate_work(graph, node, elements));
   }
 
   Tuned run() && {
-    const double largest = largest_finite(claims_.dtype) / kHeadroom;
+    const double largest = largest_finite(constraints_.dtype) / kHeadroom;
     pin_where([&](double seen) { return seen > largest; },
               "the data takes its values too high for 16 bits");
-    Tuned first = evaluate(make_plan(graph_, claims_, pins_));
+    Tuned first = evaluate(make_plan(graph_, constraints_, pins_));
     if (first.verdict.verification.error <= tolerance_) return first;
 
     best_ = std::move(first);
-    const double least = smallest_normal(claims_.dtype);
+    const double least = smallest_normal(constraints_.dtype);
     pin_where([&](double seen) { return seen > 0 && seen < least; },
               "the data takes its values too low for 16 bits");
-    const Plan base = make_plan(graph_, claims_, pins_);
+    const Plan base = make_plan(graph_, constraints_, pins_);
     const Errors errors = propose(base, true);
     if (errors.worst > tolerance_) search_from(base, errors);
     return std::move(best_);
@@ -68,7 +72,7 @@ class Tuner {
 
   // Whether the node computes on 16-bit numbers, and a pin can change that.
   [[nodiscard]] bool is_unit(const Plan& plan, NodeId id) const {
-    return graph_.nodes[id].proto != nullptr && !claims_.nodes[id].creates &&
+    return graph_.nodes[id].proto != nullptr && !constraints_.nodes[id].creates &&
            std::ranges::count(plan.nodes[id].reads, std::optional(true)) > 0;
   }
 
@@ -151,7 +155,7 @@ class Tuner {
                         .reason = low[i] ? "the search found it harmless"
                                          : "the search moved it to meet the tolerance"});
       }
-      return make_plan(graph_, claims_, pins);
+      return make_plan(graph_, constraints_, pins);
     };
     // The worst sample is too much a matter of chance to tell a region's share by.
     const double spread = std::isfinite(errors.worst) ? errors.worst / errors.typical : 1;
@@ -164,7 +168,7 @@ class Tuner {
 
   const Model& model_;
   const Graph& graph_;
-  const Claims& claims_;
+  const Constraints& constraints_;
   Judge& judge_;
   double tolerance_;
   std::vector<double> work_;
@@ -176,9 +180,9 @@ class Tuner {
 
 }  // namespace
 
-Tuned tune(const Model& model, const Graph& graph, const Claims& claims, Judge& judge,
+Tuned tune(const Model& model, const Graph& graph, const Constraints& constraints, Judge& judge,
            std::optional<double> tolerance) {
-  Tuned tuned = Tuner(model, graph, claims, judge,
+  Tuned tuned = Tuner(model, graph, constraints, judge,
                       tolerance.value_or(std::numeric_limits<double>::infinity()))
                     .run();
   tuned.verdict.verification.tolerance = tolerance;

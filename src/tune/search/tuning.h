@@ -20,7 +20,7 @@ struct Tuned {
 
 // Keeps in fp32 what the judge's reference saw leave the format's range. With a tolerance, searches
 // until it is met; if it never is, returns the plan that came closest.
-Tuned tune(const Model& model, const Graph& graph, const Claims& claims, Judge& judge,
+Tuned tune(const Model& model, const Graph& graph, const Constraints& constraints, Judge& judge,
            std::optional<double> tolerance);
 
 }  // namespace mezzo::onnx

@@ -12,37 +12,38 @@
 
 namespace mezzo::onnx {
 
-enum class Grip : std::uint8_t {
+enum class Strength : std::uint8_t {
   none,
   soft,  // Gives way if the policy's class for the node is `low`.
   firm,  // Gives way only to a rule whose scope names the node.
   hard,
 };
 
-struct Hold {
-  Grip grip = Grip::none;
+struct Fp32Constraint {
+  Strength strength = Strength::none;
   std::string_view reason;
 };
 
-// One for each node. Of two holds on a node the stronger counts, or else the first.
-class Holds {
+// One for each node. Of two constraints on a node the stronger counts, or else the first.
+class Fp32Constraints {
  public:
-  explicit Holds(const Graph& graph) : holds_(graph.nodes.size()) {}
+  explicit Fp32Constraints(const Graph& graph) : constraints_(graph.nodes.size()) {}
 
-  void add(NodeId node, const Hold& hold) {
-    if (hold.grip > holds_[node].grip) holds_[node] = hold;
+  void add(NodeId node, const Fp32Constraint& constraint) {
+    if (constraint.strength > constraints_[node].strength) constraints_[node] = constraint;
   }
-  const Hold& operator[](NodeId node) const { return holds_[node]; }
+  const Fp32Constraint& operator[](NodeId node) const { return constraints_[node]; }
 
  private:
-  std::vector<Hold> holds_;
+  std::vector<Fp32Constraint> constraints_;
 };
 
 // Constants that do not fit the format, what is computed from them, and what an epsilon guards.
-void hold_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype, Holds& holds);
+void constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
+                            Fp32Constraints& constraints);
 
 // Normalisations, positions, angles, indices, quantization and running sums.
-void hold_by_idiom(const Graph& graph, Holds& holds);
+void constrain_by_idiom(const Graph& graph, Fp32Constraints& constraints);
 
 // Passes its numbers on without arithmetic.
 bool moves_values(const Node& node);
