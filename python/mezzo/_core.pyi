@@ -5,6 +5,12 @@ class Dtype(enum.Enum):
     fp32 = 0
     fp16 = 1
     bf16 = 2
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def has_narrow_range(self) -> bool: ...
+    @property
+    def onnx_type(self) -> int: ...
 
 class Ruling:
     op_class: str

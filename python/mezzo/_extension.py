@@ -16,10 +16,7 @@ from mezzo import _torch as native  # noqa: E402
 
 __all__ = ["NARROW", "TORCH_DTYPES", "native"]
 
-NARROW = (torch.float16, torch.bfloat16)
+TORCH_DTYPES = {dtype: native.torch_dtype(dtype) for dtype in _core.Dtype.__members__.values()}
 
-TORCH_DTYPES = {
-    _core.Dtype.fp32: torch.float32,
-    _core.Dtype.fp16: torch.float16,
-    _core.Dtype.bf16: torch.bfloat16,
-}
+# The 16-bit types.
+NARROW = tuple(TORCH_DTYPES[dtype] for dtype in TORCH_DTYPES if dtype.bytes == 2)

@@ -5,6 +5,8 @@ import torch
 
 from mezzo._core import Dtype, LossScale, Policy
 
+def torch_dtype(dtype: Dtype) -> torch.dtype: ...
+
 class ThreadState:
     @staticmethod
     def capture() -> ThreadState: ...

@@ -147,10 +147,11 @@ void bind_diagnosis_page(py::module_& module) {
 PYBIND11_MODULE(_core, module) {
   using mezzo::Dtype;
   py::register_local_exception_translator(&mezzo::translate_file_errors);
-  py::enum_<Dtype>(module, "Dtype")
-      .value("fp32", Dtype::fp32)
-      .value("fp16", Dtype::fp16)
-      .value("bf16", Dtype::bf16);
+  py::enum_<Dtype> dtypes(module, "Dtype");
+  for (const Dtype dtype : mezzo::kDtypes) dtypes.value(mezzo::traits_of(dtype).name, dtype);
+  dtypes.def_property_readonly("bytes", &mezzo::size_of)
+      .def_property_readonly("has_narrow_range", &mezzo::has_narrow_range)
+      .def_property_readonly("onnx_type", [](Dtype d) { return mezzo::traits_of(d).onnx_type; });
   module.def("parse_dtype", &mezzo::parse_dtype);
   module.def("require_16_bits", &mezzo::require_16_bits);
   mezzo::bind_policy(module);

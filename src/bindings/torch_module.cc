@@ -121,6 +121,7 @@ void bind_allocator(py::module_& module) {
 PYBIND11_MODULE(_torch, module) {
   pybind11::module_::import("mezzo._core");
   mezzo::set_warning_sink(&mezzo::warn_in_python);
+  module.def("torch_dtype", &mezzo::scalar_type);
   mezzo::bind_regions(module);
   mezzo::bind_module_calls(module);
   mezzo::bind_region_facts(module);

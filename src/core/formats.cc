@@ -10,11 +10,8 @@
 namespace mezzo {
 namespace {
 
-// The first spelling of each type is its own name.
+// Beside their own names.
 constexpr auto kSpellings = std::to_array<std::pair<std::string_view, Dtype>>({
-    {"fp32", Dtype::fp32},
-    {"fp16", Dtype::fp16},
-    {"bf16", Dtype::bf16},
     {"float32", Dtype::fp32},
     {"f32", Dtype::fp32},
     {"float", Dtype::fp32},
@@ -26,12 +23,13 @@ constexpr auto kSpellings = std::to_array<std::pair<std::string_view, Dtype>>({
 
 }  // namespace
 
-std::string_view name_of(Dtype dtype) { return kSpellings.at(static_cast<size_t>(dtype)).first; }
-
 std::optional<Dtype> find_dtype(std::string_view name) {
   std::string plain = lowercase(trim(name));
   constexpr std::string_view kPrefix = "torch.";
   if (plain.starts_with(kPrefix)) plain.erase(0, kPrefix.size());
+  for (const Dtype dtype : kDtypes) {
+    if (plain == name_of(dtype)) return dtype;
+  }
   for (const auto& [spelling, dtype] : kSpellings) {
     if (plain == spelling) return dtype;
   }
@@ -45,7 +43,7 @@ Dtype parse_dtype(std::string_view name, std::string_view argument) {
 }
 
 void require_16_bits(Dtype dtype) {
-  if (dtype != Dtype::fp32) return;
+  if (size_of(dtype) == 2) return;
   throw InputError(
       R"(dtype is the 16-bit type, "bf16" or "fp16", but got fp32; for full precision use )"
       "level O0 or an fp32 region");

@@ -155,8 +155,14 @@ struct Fp16 {
 // Calls `body` with the traits of `dtype`.
 template <class Body>
 HWY_INLINE auto with_format(Dtype dtype, const Body& body) {
-  if (dtype == Dtype::bf16) return body(Bf16{});
-  if (dtype == Dtype::fp16) return body(Fp16{});
+  switch (dtype) {
+    case Dtype::bf16:
+      return body(Bf16{});
+    case Dtype::fp16:
+      return body(Fp16{});
+    case Dtype::fp32:
+      break;
+  }
   return body(Fp32{});
 }
 

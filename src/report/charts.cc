@@ -16,14 +16,10 @@ namespace {
 constexpr size_t kMostColumns = 500;
 constexpr int kMostDecades = 8;
 
-constexpr double smallest_subnormal(Dtype format) {
-  return smallest_normal(format) * 2 * unit_roundoff(format);
-}
-
 // With a margin on both sides, for what the format cannot hold.
 LogAxis axis_of(Dtype format) {
-  return format == Dtype::fp16 ? LogAxis{.lowest = -10, .highest = 8}
-                               : LogAxis{.lowest = -52, .highest = 50};
+  return has_narrow_range(format) ? LogAxis{.lowest = -10, .highest = 8}
+                                  : LogAxis{.lowest = -52, .highest = 50};
 }
 
 // Whole decades around the finite values above 0.
@@ -94,7 +90,7 @@ Html RangeAxis::heading() const {
   for (const double limit :
        {smallest_subnormal(format_), smallest_normal(format_), 1.0, largest_finite(format_)}) {
     // In a format with fp32's range the two small limits are too close for two labels.
-    if (format_ != Dtype::fp16 && limit == smallest_subnormal(format_)) continue;
+    if (!has_narrow_range(format_) && limit == smallest_subnormal(format_)) continue;
     ticks += html(R"(<span style="left:{:.1f}%">{}</span>)", axis_.position(limit),
                   limit == 1 ? "1" : scientific(limit, 2));
   }

@@ -4,17 +4,26 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty_like.h>
 
+#include "core/formats.h"
+
 namespace mezzo {
 
 at::ScalarType scalar_type(Dtype dtype) {
-  if (dtype == Dtype::fp32) return at::kFloat;
-  return dtype == Dtype::fp16 ? at::kHalf : at::kBFloat16;
+  switch (dtype) {
+    case Dtype::fp16:
+      return at::kHalf;
+    case Dtype::bf16:
+      return at::kBFloat16;
+    case Dtype::fp32:
+      break;
+  }
+  return at::kFloat;
 }
 
 std::optional<Dtype> find_dtype(at::ScalarType type) {
-  if (type == at::kFloat) return Dtype::fp32;
-  if (type == at::kHalf) return Dtype::fp16;
-  if (type == at::kBFloat16) return Dtype::bf16;
+  for (const Dtype dtype : kDtypes) {
+    if (scalar_type(dtype) == type) return dtype;
+  }
   return std::nullopt;
 }
 

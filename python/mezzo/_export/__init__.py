@@ -29,7 +29,7 @@ from mezzo._train.temporary import unwrapped, widened
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-_NARROW_IN_ONNX = (10, 16)  # FLOAT16 and BFLOAT16.
+_NARROW_IN_ONNX = [dtype.onnx_type for dtype in Dtype.__members__.values() if dtype.bytes == 2]
 # Below it the exporter's result goes through a version converter that drops the nodes' metadata.
 _FIRST_NATIVE_OPSET = 18
 # About steps that the caller never asked for, or about nothing.

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "core/formats.h"
 #include "kernels/spans.h"
 
 namespace mezzo::kernels {
@@ -20,7 +21,7 @@ struct Matrices {
   }
   [[nodiscard]] Matrices advanced(std::size_t elements) const {
     Matrices moved = *this;
-    moved.data = static_cast<const std::byte*>(data) + (elements * (dtype == Dtype::fp32 ? 4 : 2));
+    moved.data = static_cast<const std::byte*>(data) + (elements * size_of(dtype));
     return moved;
   }
   [[nodiscard]] Matrices transposed() const {

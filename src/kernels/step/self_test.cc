@@ -57,8 +57,17 @@ void fill(void* array, std::size_t size, Dtype dtype, std::mt19937& random) {
   for (std::size_t i = 0; i < size; ++i) {
     const auto bits = static_cast<std::uint32_t>(random());
     const std::uint32_t wide = (bits & 0x87FF'FFFFU) | 0x3800'0000U;
-    const std::uint32_t half = dtype == Dtype::fp16 ? bits & 0xBFFFU : wide >> 16;
-    const std::uint32_t value = dtype == Dtype::fp32 ? wide : half;
+    std::uint32_t value = wide;
+    switch (dtype) {
+      case Dtype::fp32:
+        break;
+      case Dtype::fp16:
+        value = bits & 0xBFFFU;
+        break;
+      case Dtype::bf16:
+        value = wide >> 16;
+        break;
+    }
     static_assert(std::endian::native == std::endian::little);
     std::memcpy(static_cast<std::byte*>(array) + (i * size_of(dtype)), &value, size_of(dtype));
   }

@@ -7,6 +7,7 @@
 #define MEZZO_KERNELS_WEIGHTS_INL_H
 #endif
 
+#include "core/formats.h"
 #include "kernels/formats-inl.h"
 #include "kernels/step/weights.h"
 
@@ -88,13 +89,14 @@ struct Fp16WithMaster {
 // Calls `body` with the type that describes `weights`.
 template <class Body>
 HWY_INLINE void with_storage(const Weights& weights, const Body& body) {
-  if (weights.master == nullptr || weights.visible.dtype == Dtype::fp32) {
-    with_format(weights.visible.dtype,
-                [&]<class Format>(Format) HWY_ATTR { body(Masterless<Format>{}); });
-  } else if (weights.visible.dtype == Dtype::bf16) {
-    body(Bf16WithRemainder{});
-  } else {
-    body(Fp16WithMaster{});
+  const Dtype dtype = weights.visible.dtype;
+  switch (weights.master == nullptr ? MasterKind::none : traits_of(dtype).master) {
+    case MasterKind::none:
+      return with_format(dtype, [&]<class Format>(Format) HWY_ATTR { body(Masterless<Format>{}); });
+    case MasterKind::remainder:
+      return body(Bf16WithRemainder{});
+    case MasterKind::fp32_copy:
+      return body(Fp16WithMaster{});
   }
 }
 

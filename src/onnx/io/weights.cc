@@ -72,20 +72,12 @@ kernels::Extent extent_of_piece(std::string_view bytes, std::int32_t type) {
 
 }  // namespace
 
-std::int32_t element_type(Dtype dtype) {
-  if (dtype == Dtype::fp32) return TensorProto::FLOAT;
-  return dtype == Dtype::fp16 ? TensorProto::FLOAT16 : TensorProto::BFLOAT16;
-}
+std::int32_t element_type(Dtype dtype) { return traits_of(dtype).onnx_type; }
 
-std::optional<Dtype> dtype_of(std::int32_t element) {
-  for (const Dtype dtype : {Dtype::fp32, Dtype::fp16, Dtype::bf16}) {
-    if (element == element_type(dtype)) return dtype;
-  }
-  return std::nullopt;
-}
+std::optional<Dtype> dtype_of(std::int32_t element) { return dtype_with_onnx_type(element); }
 
 bool has_16_bits(std::int32_t element) {
-  return element == TensorProto::FLOAT16 || element == TensorProto::BFLOAT16;
+  return size_of(dtype_of(element).value_or(Dtype::fp32)) == 2;
 }
 
 std::int64_t count_of(const TensorProto& tensor) {

@@ -1,7 +1,9 @@
 #include "onnx/plan/operand_types.h"
 
 #include <array>
+#include <format>
 
+#include "core/formats.h"
 #include "onnx/graph/schemas.h"
 #include "onnx/io/elements.h"
 
@@ -27,15 +29,13 @@ constexpr auto kExceptions = std::to_array<Exception>({
 });
 // NOLINTEND(modernize-use-designated-initializers)
 
-std::string_view spelling(Container container, Dtype dtype) {
+std::string spelling(Container container, Dtype dtype) {
   // In the order of Container.
-  constexpr std::array<std::string_view, 5> kFp16 = {"tensor(float16)", "seq(tensor(float16))",
-                                                     "optional(tensor(float16))",
-                                                     "optional(seq(tensor(float16)))", ""};
-  constexpr std::array<std::string_view, 5> kBf16 = {"tensor(bfloat16)", "seq(tensor(bfloat16))",
-                                                     "optional(tensor(bfloat16))",
-                                                     "optional(seq(tensor(bfloat16)))", ""};
-  return (dtype == Dtype::fp16 ? kFp16 : kBf16).at(static_cast<std::size_t>(container));
+  constexpr std::array<std::string_view, 5> kPatterns = {
+      "tensor({})", "seq(tensor({}))", "optional(tensor({}))", "optional(seq(tensor({})))", ""};
+  const FormatTraits traits = traits_of(dtype);
+  return std::vformat(kPatterns.at(static_cast<std::size_t>(container)),
+                      std::make_format_args(traits.onnx_name));
 }
 
 OperandType usual_type(const Node& node, Side side, std::size_t index) {
@@ -98,6 +98,6 @@ std::optional<int> opset_that_allows(const Graph& graph, const Node& node, int o
   return std::nullopt;
 }
 
-int first_opset_with_casts(Dtype dtype) { return dtype == Dtype::bf16 ? 13 : 7; }
+int first_opset_with_casts(Dtype dtype) { return traits_of(dtype).first_cast_opset; }
 
 }  // namespace mezzo::onnx

@@ -53,9 +53,16 @@ bool squares_for_norm(const Graph& graph, const Node& node) {
 
 bool target_runs(Target target, const Graph& graph, const Node& node, Dtype dtype) {
   if (target == Target::generic) return true;
-  if (dtype == Dtype::bf16) return is_any_of(node, kBf16OnCpu);
-  return !is_any_of(node, kNoFp16OnCpu) && !is_broken_on_cpu(node) &&
-         !moves_batch_for_product(graph, node) && !squares_for_norm(graph, node);
+  switch (dtype) {
+    case Dtype::bf16:
+      return is_any_of(node, kBf16OnCpu);
+    case Dtype::fp16:
+      return !is_any_of(node, kNoFp16OnCpu) && !is_broken_on_cpu(node) &&
+             !moves_batch_for_product(graph, node) && !squares_for_norm(graph, node);
+    case Dtype::fp32:
+      break;
+  }
+  return true;
 }
 
 std::vector<SameTypeGroup> find_same_type_groups(const Graph& graph) {

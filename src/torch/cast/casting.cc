@@ -104,8 +104,8 @@ Decision decide(const Call& call, const Region& region, Dtype low) {
   // A backward formula must run in the types of its forward pass.
   if (in_backward()) return {};
   if (low == Dtype::fp32) return {.op_class = OpClass::fp32};
-  thread_local std::array<std::vector<std::optional<OpPolicy>>, 2> caches;
-  auto& cache = caches[low == Dtype::fp16 ? 0 : 1];
+  thread_local std::array<std::vector<std::optional<OpPolicy>>, kDtypes.size()> caches;
+  auto& cache = caches[static_cast<size_t>(low)];
   const OpFacts& facts = call.facts();
   if (cache.size() <= facts.index) cache.resize(facts.index + 1);
   std::optional<OpPolicy>& known = cache[facts.index];

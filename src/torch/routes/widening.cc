@@ -7,6 +7,8 @@
 #include <atomic>
 #include <format>
 
+#include "core/formats.h"
+#include "torch/tensors.h"
 #include "torch/warnings.h"
 
 namespace mezzo {
@@ -51,7 +53,7 @@ void warn_once_of_widening(c10::ScalarType type) {
   warn(std::format(
       "PyTorch has no fast {0} arithmetic on this CPU, so mezzo stores {0} and multiplies in "
       "fp32: it will save memory, but its products are no faster than fp32's",
-      type == at::kBFloat16 ? "bf16" : "fp16"));
+      name_of(find_dtype(type).value_or(Dtype::fp32))));
 }
 
 }  // namespace mezzo

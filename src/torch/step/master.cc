@@ -22,12 +22,17 @@ void queue_write(const at::Tensor& values, const kernels::Weights& weights, std:
              {values});
 }
 
-// What follows repeats kernels/weights-inl.h in ATen's ops, for tensors that no kernel can read.
+bool has_fp32_copy(const at::Tensor& weight) {
+  const Dtype dtype = find_dtype(weight.scalar_type()).value_or(Dtype::fp32);
+  return traits_of(dtype).master == MasterKind::fp32_copy;
+}
+
+// What follows repeats kernels/step/weights-inl.h in ATen's ops, for tensors that no kernel reads.
 
 at::Tensor join(const at::Tensor& weight, const at::Tensor& hidden) {
   const at::Tensor visible = weight.to(at::kFloat);
-  if (weight.scalar_type() == at::kHalf) {
-    return at::where(hidden.to(at::kHalf).eq(weight), hidden, visible);
+  if (has_fp32_copy(weight)) {
+    return at::where(hidden.to(weight.scalar_type()).eq(weight), hidden, visible);
   }
   const at::Tensor remainder = hidden.to(at::kInt);
   const at::Tensor magnitude = visible.abs().view(at::kInt).add(remainder);
@@ -36,7 +41,7 @@ at::Tensor join(const at::Tensor& weight, const at::Tensor& hidden) {
 }
 
 void split(const at::Tensor& values, const at::Tensor& weight, const at::Tensor& hidden) {
-  if (weight.scalar_type() == at::kHalf) {
+  if (has_fp32_copy(weight)) {
     weight.copy_(values);
     hidden.copy_(values);
     return;
@@ -52,11 +57,10 @@ at::Tensor dithered(const at::Tensor& values, Dtype dtype, std::uint32_t noise_k
   generator.set_current_seed(noise_key);
   // 13 bits of noise keep the sum below exact.
   const at::Tensor noise = at::empty_like(values).random_(0, 1 << 13, generator).mul_(0x1p-13);
-  const double smallest_normal = dtype == Dtype::fp16 ? 0x1p-14 : 0x1p-126;
   const at::Tensor spacing = values.view(at::kInt)
                                  .bitwise_and(0x7F80'0000)
                                  .view(at::kFloat)
-                                 .clamp(smallest_normal, 0x1p127)
+                                 .clamp(smallest_normal(dtype), 0x1p127)
                                  .mul(2 * unit_roundoff(dtype));
   return values.abs().div(spacing).add(noise).floor().mul(spacing).copysign(values);
 }
@@ -79,7 +83,7 @@ bool Master::wants_hidden() const {
 }
 
 at::ScalarType Master::hidden_type() const {
-  return weight_.scalar_type() == at::kHalf ? at::kFloat : at::kShort;
+  return has_fp32_copy(weight_) ? at::kFloat : at::kShort;
 }
 
 at::Tensor Master::hidden() const {
@@ -141,7 +145,7 @@ at::Tensor Master::value() const {
 }
 
 at::Tensor Master::shared_value(MasterCopies& copies) {
-  if (!wants_hidden() || weight_.scalar_type() != at::kHalf) return read({}, copies);
+  if (!wants_hidden() || !has_fp32_copy(weight_)) return read({}, copies);
   const Bookkeeping guard(weight_.is_inference());
   make_hidden();
   return read(hidden_, copies);

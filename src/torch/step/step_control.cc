@@ -13,6 +13,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "core/formats.h"
 #include "mezzo/error.h"
 #include "torch/devices.h"
 #include "torch/tensors.h"
@@ -22,7 +23,7 @@ namespace mezzo {
 namespace {
 
 LossScale scaler_settings(const Options& options) {
-  const bool needs_scale = options.dtype == Dtype::fp16 && options.level != Level::O0;
+  const bool needs_scale = has_narrow_range(options.dtype) && options.level != Level::O0;
   return options.loss_scale.value_or(needs_scale ? LossScale{} : LossScale::fixed(1));
 }
 

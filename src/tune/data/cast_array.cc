@@ -10,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/formats.h"
 #include "kernels/convert.h"
 #include "mezzo/error.h"
 #include "onnx/io/elements.h"
@@ -35,7 +36,7 @@ std::string to_bytes(const std::vector<T>& values) {
   return bytes;
 }
 
-Dtype dtype_of(std::int32_t type) { return type == element::kFloat16 ? Dtype::fp16 : Dtype::bf16; }
+Dtype dtype_of(std::int32_t type) { return dtype_with_onnx_type(type).value_or(Dtype::fp32); }
 
 std::vector<float> widen(const std::vector<std::uint16_t>& halves, std::int32_t type) {
   std::vector<float> floats(halves.size());
