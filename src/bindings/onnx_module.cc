@@ -12,6 +12,7 @@
 #include "deploy/loading.h"
 #include "onnx/rewrite/provider_fallback.h"
 #include "onnx/rewrite/restore.h"
+#include "provider/contract.h"
 #include "report/document.h"
 #include "tune/data/feeds.h"
 #include "tune/jobs.h"

@@ -8,6 +8,7 @@
 #define ORT_API_MANUAL_INIT  // This library does not link the runtime.
 #include "mezzo/session.h"
 #include "onnx/rewrite/provider_fallback.h"
+#include "provider/contract.h"
 #include "tune/run/running.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): the provider's entry, which the runtime names.
@@ -76,7 +77,8 @@ fs::path provider_library() {
 }
 
 fs::path stage(Model& model, const fs::path& folder, const std::string& runtime_version) {
-  fit_to_provider(model, provider_support(runtime_version));
+  fit_to_provider(model, {.computes = provider_computes,
+                          .several_graphs = provider_support(runtime_version).several_graphs});
   for (Blob& blob : model.blobs) blob.external = true;
   fs::path path = folder / "model.onnx";
   ModelDraft(model, path).commit();

@@ -5,7 +5,7 @@
 #include <limits>
 #include <span>
 
-#include "core/provider_contract.h"
+#include "provider/contract.h"
 #include "provider/idioms.h"
 #include "provider/program/translate.h"
 

@@ -8,7 +8,7 @@
 #include <span>
 #include <string>
 
-#include "core/provider_contract.h"
+#include "provider/contract.h"
 #include "provider/idioms.h"
 #include "provider/ops/onednn.h"
 #include "provider/partition.h"

@@ -48,14 +48,14 @@ bool needs_help(const Graph& graph, const Node& node) {
          !is_any_of(node, "BitCast") && !target_runs(Target::cpu, graph, node, Dtype::bf16);
 }
 
-bool provider_takes(const Graph& graph, const Node& node) {
+bool takes(const ProviderAbilities& provider, const Graph& graph, const Node& node) {
   std::vector<std::int32_t> types;
   for (const Operand& input : node.inputs) {
     if (input.value != kNone) types.push_back(graph.values[input.value].type);
   }
   const auto outputs =
       std::ranges::count_if(node.outputs, [](const Operand& each) { return each.value != kNone; });
-  return provider_computes(short_op(node), types, outputs) && node.outputs[0].value != kNone;
+  return provider.computes(short_op(node), types, outputs) && node.outputs[0].value != kNone;
 }
 
 // The runtime rewrites that op as a Loop after it has given out the nodes, and then fails.
@@ -66,7 +66,8 @@ bool lies_in_sequence_map(const Graph& graph, GraphId id) {
 }
 
 // What follows from constants alone is left to the runtime, which folds it in fp32.
-std::vector<Runner> choose_runners(const Graph& graph, bool lowered) {
+std::vector<Runner> choose_runners(const Graph& graph, const ProviderAbilities& provider,
+                                   bool lowered) {
   std::vector<Runner> runners(graph.nodes.size());
   std::vector<bool> constant(graph.nodes.size());
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
@@ -78,7 +79,7 @@ std::vector<Runner> choose_runners(const Graph& graph, bool lowered) {
                    (node.role == Role::op && !in_families(node, "random sampling") &&
                     std::ranges::all_of(node.inputs, is_constant));
     if (!needs_help(graph, node)) continue;
-    if (constant[id] || !provider_takes(graph, node) || lies_in_sequence_map(graph, node.graph)) {
+    if (constant[id] || !takes(provider, graph, node) || lies_in_sequence_map(graph, node.graph)) {
       runners[id] = Runner::fp32;
     } else {
       const bool too_new = lowered && is_any_of(node, kBf16FromOpset22);
@@ -243,14 +244,14 @@ bool has_bf16(const Model& model) {
                              [](const auto& function) { return any_makes_bf16(function.node()); });
 }
 
-void fit_to_provider(Model& model, ProviderSupport support) {
+void fit_to_provider(Model& model, const ProviderAbilities& provider) {
   normalize(model);
   const Graph graph = simplify_casts(model);
   const bool lowered = opset_of(model) == 22 && std::ranges::any_of(graph.nodes, [](auto& node) {
                          return is_any_of(node, kMissingInOpset22);
                        });
-  std::vector<Runner> runners = choose_runners(graph, lowered);
-  if (!support.several_graphs && limit_to_one_graph(graph, runners)) {
+  std::vector<Runner> runners = choose_runners(graph, provider, lowered);
+  if (!provider.several_graphs && limit_to_one_graph(graph, runners)) {
     model.warnings.push_back(std::format(
         "{} has bf16 products in several branches or loops, and all but one run in fp32; with ONNX "
         "Runtime 1.24.4 or later all run in bf16",

@@ -4,7 +4,9 @@
 #include <numbers>
 #include <queue>
 
+#include "core/formats.h"
 #include "mezzo/error.h"
+#include "provider/contract.h"
 #include "provider/idioms.h"
 #include "provider/ops/convolution.h"
 #include "provider/ops/rows.h"
@@ -220,21 +222,27 @@ void split_op(Builder& b) {
         b.node().input(1) ? std::vector{b.input(0), b.input(1)} : std::vector{b.input(0)});
 }
 
+// Whether the provider takes every node of an op, or only those that suit their neighbours.
+enum class Taken : std::uint8_t { always, sometimes };
+
 struct Op {
-  Op(Kind kind, void (*add_steps)(Builder&)) : kind(kind), add_steps(add_steps) {}
+  Op(Kind kind, void (*add_steps)(Builder&), Taken taken = Taken::always)
+      : kind(kind), add_steps(add_steps), taken(taken) {}
 
   Kind kind;
   void (*add_steps)(Builder&);
+  Taken taken;
 };
 
-// As they are from opset 13 on, before which a model has no bf16.
+// The provider's ops, as they are from opset 13 on, before which a model has no bf16.
 const std::map<std::string_view, Op>& ops() {
   using enum Kind;
+  using enum Taken;
   // clang-format off
   static const std::map<std::string_view, Op> table = {
     {"Add", {elementwise, plain<Do::add, 2>}},
     {"BatchNormalization", {elementwise, batch_norm}},
-    {"Cast", {elementwise, [](Builder& b) { b.add(Conversion(), {b.input(0)}); }}},
+    {"Cast", {elementwise, [](Builder& b) { b.add(Conversion(), {b.input(0)}); }, sometimes}},
     {"Clip", {elementwise, clip}},
     {"Div", {elementwise, plain<Do::divide, 2>}},
     {"Erf", {elementwise, plain<Do::erf, 1>}},
@@ -266,17 +274,17 @@ const std::map<std::string_view, Op>& ops() {
     {"LayerNormalization", {source, trailing_axes<RowReduction::standardize>}},
     {"MatMul", {source, [](Builder& b) { product(b); }}},
     {"MaxPool", {source, pooling<Pooling::largest>}},
-    {"ReduceMean", {source, mean_op}},
+    {"ReduceMean", {source, mean_op, sometimes}},
     {"RMSNormalization", {source, trailing_axes<RowReduction::rescale>}},
     {"Softmax", {source, softmax_op}},
-    {kFlatSoftmax, {source, trailing_axes<RowReduction::softmax>}},
-    {kRescale, {source, trailing_axes<RowReduction::rescale>}},
-    {kStandardize, {source, trailing_axes<RowReduction::standardize>}},
+    {kFlatSoftmax, {source, trailing_axes<RowReduction::softmax>, sometimes}},
+    {kRescale, {source, trailing_axes<RowReduction::rescale>, sometimes}},
+    {kStandardize, {source, trailing_axes<RowReduction::standardize>, sometimes}},
 
-    {"Flatten", {view, flatten_op}},
-    {"Reshape", {view, reshape_op}},
-    {"Split", {view, split_op}},
-    {"Transpose", {view, transpose_op}},
+    {"Flatten", {view, flatten_op, sometimes}},
+    {"Reshape", {view, reshape_op, sometimes}},
+    {"Split", {view, split_op, sometimes}},
+    {"Transpose", {view, transpose_op, sometimes}},
   };
   // clang-format on
   return table;
@@ -337,3 +345,14 @@ Program translate(const Graph& region, const std::vector<std::string>& inputs,
 }
 
 }  // namespace mezzo::provider
+
+bool mezzo::provider_computes(std::string_view op, std::span<const std::int32_t> types,
+                              std::size_t outputs) {
+  const auto found = provider::ops().find(op);
+  const auto is_taken = [](std::int32_t type) {
+    return type == traits_of(Dtype::fp32).onnx_type || type == traits_of(Dtype::bf16).onnx_type;
+  };
+  return found != provider::ops().end() && found->second.taken == provider::Taken::always &&
+         outputs == 1 && !types.empty() &&
+         std::ranges::all_of(types.subspan(op == "Where" ? 1 : 0), is_taken);
+}

@@ -3,7 +3,6 @@
 // What the bf16 provider promises to the code that prepares a model for it. A bf16 node that no
 // provider takes fails the load, so the two must agree.
 
-#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cstdint>
@@ -19,23 +18,9 @@ inline constexpr const char* kProviderName = "MezzoExecutionProvider";
 
 // Whether it runs a node of the standard domain, whatever its attributes and shapes. `types` are
 // the TensorProto.DataTypes of the inputs that it has, and `outputs` counts those that it names.
-constexpr bool provider_computes(std::string_view op, std::span<const std::int32_t> types,
-                                 std::size_t outputs) {
-  constexpr auto kOps = std::to_array<std::string_view>({
-      // clang-format off
-      "Conv", "Gemm", "MatMul",
-      "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool",
-      "BatchNormalization", "LayerNormalization", "RMSNormalization", "Softmax",
-      "Add", "Div", "IsNaN", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub", "Where",
-      "Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Sigmoid", "Tanh",
-      // clang-format on
-  });
-  constexpr std::int32_t kFloat = 1;
-  constexpr std::int32_t kBfloat16 = 16;
-  return outputs == 1 && !types.empty() && std::ranges::count(kOps, op) > 0 &&
-         std::ranges::all_of(types.subspan(op == "Where" ? 1 : 0),
-                             [](std::int32_t type) { return type == kFloat || type == kBfloat16; });
-}
+[[gnu::visibility("default")]] bool provider_computes(std::string_view op,
+                                                      std::span<const std::int32_t> types,
+                                                      std::size_t outputs);
 
 // The version of ONNX Runtime's C API that it needs, which is that of release 1.24.
 inline constexpr int kProviderApiVersion = 24;
