@@ -1,10 +1,10 @@
 // Computations that are spelled as several harmless ops, and that 16 bits break as a whole.
 
 #include <algorithm>
-#include <cctype>
 #include <functional>
 #include <utility>
 
+#include "core/einsum.h"
 #include "onnx/io/elements.h"
 #include "onnx/plan/fp32_constraints.h"
 
@@ -20,17 +20,6 @@ enum class Origin : std::uint8_t {
   statistic,  // A reduction.
   data,
 };
-
-// Whether every index of an Einsum's inputs is in its output too.
-bool sums_nothing(std::string_view equation) {
-  const std::size_t arrow = equation.find("->");
-  const std::string_view inputs = equation.substr(0, arrow);
-  return std::ranges::all_of(inputs, [&](char label) {
-    if (std::isalpha(static_cast<unsigned char>(label)) == 0) return true;
-    if (arrow == std::string_view::npos) return std::ranges::count(inputs, label) == 1;
-    return equation.find(label, arrow) != std::string_view::npos;
-  });
-}
 
 class Idioms {
  public:

@@ -10,6 +10,12 @@ c10::DispatchKeySet Call::keys_after_autocast() const {
   return keys_after(keys_, key_) - c10::autocast_dispatch_keyset;
 }
 
+const c10::IValue& Call::argument(std::string_view name) const {
+  static const c10::IValue none;
+  const std::optional<int> index = op_.schema().argumentIndexWithName(name);
+  return index ? arguments()[*index] : none;
+}
+
 void Call::run() {
   const NoAutocast no_autocast;
   op_.redispatchBoxed(keys_after_autocast(), stack_);

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <span>
+#include <string_view>
 
 #include "torch/cast/op_facts.h"
 
@@ -24,6 +25,12 @@ class Call {
 
   [[nodiscard]] std::span<c10::IValue> arguments() const {
     return std::span(*stack_).last(facts_->roles.size());
+  }
+  // None if the op has no argument of that name.
+  [[nodiscard]] const c10::IValue& argument(std::string_view name) const;
+  // Whether the caller has passed a `dtype` for the result.
+  [[nodiscard]] bool has_dtype_argument() const {
+    return facts_->dtype_argument && !arguments()[*facts_->dtype_argument].isNone();
   }
   [[nodiscard]] std::span<c10::IValue> results() const {
     return std::span(*stack_).last(op_.schema().returns().size());

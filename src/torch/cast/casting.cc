@@ -8,6 +8,7 @@
 #include <format>
 
 #include "core/decision.h"
+#include "core/einsum.h"
 #include "core/formats.h"
 #include "core/op_table.h"
 #include "mezzo/error.h"
@@ -63,9 +64,7 @@ Arrivals survey(const Call& call) {
 }
 
 std::optional<ArgumentValue> argument_value(const Call& call, std::string_view name) {
-  const auto index = call.op().schema().argumentIndexWithName(name);
-  if (!index) return std::nullopt;
-  const c10::IValue& value = call.arguments()[*index];
+  const c10::IValue& value = call.argument(name);
   constexpr std::array kReductions = {"none", "mean", "sum"};
   if (name == "reduction" && value.isInt() && !call.facts().custom &&
       static_cast<size_t>(value.toInt()) < kReductions.size()) {
@@ -84,14 +83,7 @@ std::optional<ArgumentValue> argument_value(const Call& call, std::string_view n
 bool is_outer_product(const Call& call) {
   const std::string& name = call.facts().name;
   const std::span<c10::IValue> arguments = call.arguments();
-  if (name == "aten::einsum") {
-    const std::string& equation = arguments[0].toStringRef();
-    const size_t arrow = equation.find("->");
-    const auto survives = [&](char label) {
-      return label == ',' || label == ' ' || equation.find(label, arrow) != std::string::npos;
-    };
-    return arrow != std::string::npos && std::ranges::all_of(equation.substr(0, arrow), survives);
-  }
+  if (name == "aten::einsum") return sums_nothing(arguments[0].toStringRef());
   if (name != "aten::matmul" && name != "aten::mm" && name != "aten::bmm") return false;
   const at::Tensor& left = arguments[0].toTensor();
   const at::Tensor& right = arguments[1].toTensor();
@@ -242,7 +234,7 @@ void run_following(Call& call, const Arrivals& arrivals) {
   const bool in_place = arrivals.written != kNone && !call.facts().custom;
   const at::ScalarType type = in_place ? arrivals.written : arrivals.widest;
   // Most ops of a model end here, and arithmetic has nothing to cast.
-  if (!call.facts().promotes || std::ranges::count(call.facts().roles, Role::fill) > 0) {
+  if (!call.facts().promotes || call.facts().has_fill) {
     cast_arguments(call, type, /*tensors=*/!call.facts().promotes);
   }
   run_cast(call, type);
@@ -373,8 +365,7 @@ bool run_by_policy(Call& call, const Region& region) {
   }
   if (decision.op_class == OpClass::banned) refuse(facts, decision, low);
   // A destination or a `dtype` argument is the caller's own choice of type.
-  const bool chosen = (arrivals.writes && !facts.custom) ||
-                      (facts.dtype_argument && !call.arguments()[*facts.dtype_argument].isNone());
+  const bool chosen = (arrivals.writes && !facts.custom) || call.has_dtype_argument();
   const bool follows = chosen || (decision.op_class == OpClass::low && !decision.output &&
                                   facts.multiplies && is_outer_product(call));
   if (observer() && !in_backward()) {

@@ -239,6 +239,7 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   for (const c10::Argument& argument : schema.arguments()) {
     facts->roles.push_back(role_of(argument, *facts, family));
     facts->keeps_statistics |= facts->roles.back() == Role::statistic;
+    facts->has_fill |= facts->roles.back() == Role::fill;
   }
   return facts;
 }

@@ -54,6 +54,7 @@ struct OpFacts {
   bool fp32_inside = false;  // Its 16-bit kernel computes in fp32, as `mixed` asks.
   bool random = false;
   bool keeps_statistics = false;
+  bool has_fill = false;
   Routes routes;
   Fused fused;
   mutable std::atomic<bool> reported_unknown = false;

@@ -137,12 +137,9 @@ void run_recurrence_on_gpu(Call& call) {
   const bool on_cudnn = at::globalContext().userEnabledCuDNN() && cuda.compiledWithCuDNN() &&
                         (call.arguments()[0].toTensor().scalar_type() == at::kHalf ||
                          cuda.supportsBFloat16RNNWithCuDNN());
-  const auto argument = [&](const char* name) {
-    return call.arguments()[call.op().schema().argumentIndexWithName(name).value_or(0)];
-  };
   if (on_cudnn) {
     call.run();
-  } else if (argument("train").toBool() && argument("dropout").toDouble() > 0) {
+  } else if (call.argument("train").toBool() && call.argument("dropout").toDouble() > 0) {
     run_between_casts(call);  // cuDNN keeps its own random state, so it cannot repeat a mask.
   } else {
     run_recomputed(call);
@@ -151,8 +148,8 @@ void run_recurrence_on_gpu(Call& call) {
 
 void run_accumulation(Call& call) {
   const c10::FunctionSchema& schema = call.op().schema();
-  const std::optional<int> flag = schema.argumentIndexWithName("accumulate");
-  if (flag && !call.arguments()[*flag].toBool()) {
+  const c10::IValue& accumulate = call.argument("accumulate");
+  if (accumulate.isBool() && !accumulate.toBool()) {
     call.run();
     return;
   }

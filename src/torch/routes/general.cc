@@ -55,8 +55,7 @@ void run_in_parts(Call& call) { call.run_in_parts(); }
 
 void run_between_casts(Call& call) {
   const at::ScalarType type = data_type(call);
-  const std::optional<size_t> chosen = call.facts().dtype_argument;
-  const bool rounds = !chosen || call.arguments()[*chosen].isNone();
+  const bool rounds = !call.has_dtype_argument();
   for (c10::IValue& argument : call.arguments()) map_tensors(argument, widen);
   call.run();
   if (rounds) round_results(call.results(), type, call.facts());

@@ -52,11 +52,6 @@ Gradients rms_norm_backward(const Operands& o) {
   return {input, weight, {}};
 }
 
-bool has_tensor(const Call& call, const char* name) {
-  const std::optional<int> index = call.op().schema().argumentIndexWithName(name);
-  return index && optional_tensor(call.arguments()[*index]);
-}
-
 struct Notes {
   SavedCall saved_call;
   Backward backward;
@@ -70,8 +65,8 @@ struct WidenedNorm : Function<WidenedNorm> {
                                Backward backward) {
     save_notes(context, Notes{.saved_call = SavedCall(*call),
                               .backward = backward,
-                              .has_weight = has_tensor(*call, "weight"),
-                              .has_bias = has_tensor(*call, "bias")});
+                              .has_weight = optional_tensor(call->argument("weight")).has_value(),
+                              .has_bias = optional_tensor(call->argument("bias")).has_value()});
     variable_list results = saved_notes<Notes>(context).saved_call.run(c10::fmap(inputs, widen));
     results[0] = results[0].to(inputs[0].scalar_type());
     const variable_list statistics(results.begin() + 1, results.end());

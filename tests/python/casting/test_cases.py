@@ -244,12 +244,12 @@ class Rotary(nn.Module):
         positions = torch.arange(8192).type_as(self.inv_freq)
         if how == "outer":
             return torch.outer(positions, self.inv_freq)
-        if how == "einsum":
-            return torch.einsum("i,j->ij", positions, self.inv_freq)
+        if how.startswith("i,"):
+            return torch.einsum(how, positions, self.inv_freq)
         return positions[:, None] @ self.inv_freq[None]
 
 
-@pytest.mark.parametrize("how", ["outer", "einsum", "matmul"])
+@pytest.mark.parametrize("how", ["outer", "i,j->ij", "i,j", "i, j", "matmul"])
 def test_rotary_positions_stay_distinct(how, dtype):
     angles = mezzo.initialize(Rotary(), dtype=dtype)(how)
     assert angles[:, 0].unique().numel() == 8192
