@@ -1,7 +1,8 @@
-"""Control over the cache of CPU memory.
+"""Controls mezzo's cache of CPU memory.
 
-From the first `initialize` or region on, the memory of large CPU tensors is kept for reuse when
-they are freed. The cache is shared by the whole process.
+When a CPU tensor of 64 KiB or more is freed, mezzo keeps its memory for reuse, so that the next
+training step need not get it from the operating system again. The cache starts when you first call
+`mezzo.initialize` or enter `mezzo.autocast`, and the whole process shares it.
 """
 
 from mezzo._extension import native as _native
@@ -10,10 +11,26 @@ __all__ = ["disable", "release"]
 
 
 def release() -> None:
-    """Gives the memory that no tensor uses back to the system. The cache then fills again."""
+    """Gives the cached memory that no tensor uses back to the operating system.
+
+    The cache stays on, and fills again as tensors are freed. Call this after work that needed
+    unusually much memory.
+
+    Example:
+        evaluate(model, very_large_batch)
+        mezzo.allocator.release()
+    """
     _native.release_memory()
 
 
 def disable() -> None:
-    """Releases the cache and turns it off for the rest of the process. Tensors stay valid."""
+    """Releases the cached memory, and turns the cache off for the rest of the process.
+
+    Existing tensors stay valid. You may call this before `mezzo.initialize`, so that the cache
+    never starts.
+
+    Example:
+        mezzo.allocator.disable()
+        model, optimizer = mezzo.initialize(model, optimizer)
+    """
     _native.disable_allocator()

@@ -1,8 +1,14 @@
 """Converts ONNX models to 16 bits and back, measures what that does to them, and runs them.
 
-A model is an `onnx.ModelProto` or a path. Give a path for one with external data or past 2 GB.
-`data` is a list of feeds as ONNX Runtime takes them, or the path of an .npz, a folder of those, or
-a folder of `test_data_set_*` folders. Bad input raises ValueError or OSError, and writes nothing.
+Every function takes a model as an `onnx.ModelProto` or as a path. Pass a path if the model has
+external data or is larger than 2 GB. A `ModelProto` that you pass is never changed.
+
+Sample inputs are given as `data`. That is a feed (a dict from input names to arrays, as ONNX
+Runtime takes it), a list of feeds, or a path: of an .npz file, a folder of those, a
+`test_data_set_*` folder, or a folder of those.
+
+A bad model, option or feed raises ValueError, and a file that cannot be read or written raises
+OSError. In both cases nothing has been written.
 """
 
 import tempfile
@@ -52,12 +58,32 @@ def convert(
     data: Data = None,
     tolerance: float | None = None,
 ) -> "ModelProto":
-    """Returns a new model that computes in `dtype` wherever that is safe.
+    """Converts a model to compute in fp16 or bf16 wherever that is safe, and in fp32 elsewhere.
 
-    `target` is "generic", for whatever the ONNX schemas allow, or "cpu", for what ONNX Runtime's
-    CPU provider loads. `keep_io_types` may be globs of the inputs and outputs that stay fp32. With
-    `data`, tensors that are seen to overflow stay fp32. With a `tolerance` too, a search finds a
-    plan that meets it, or raises `ToleranceError`.
+    Args:
+        model: The model, as a `ModelProto` or a path.
+        dtype: The 16-bit type, "fp16" or "bf16".
+        policy: A `mezzo.Policy` or the path of a policy file, which says which ops run in which
+            type. The default is the built-in policy.
+        target: "generic" uses every 16-bit kernel that ONNX's schemas allow. "cpu" uses only those
+            that work in ONNX Runtime's CPU provider.
+        keep_io_types: True keeps the types of the inputs and outputs, and False gives them 16
+            bits. With a glob or a list of globs, only those whose names match keep their types.
+        data: Sample inputs, in one of the forms that this module's docstring lists. Tensors that
+            come near overflowing on them stay in fp32, and the result's error is measured.
+        tolerance: The largest relative error to accept on `data`, which it requires. If the error
+            is larger, a search moves more nodes to fp32.
+
+    Returns:
+        The converted model, as a new `ModelProto`.
+
+    Raises:
+        ToleranceError: The search could not meet `tolerance` with any node in 16 bits. The error's
+            `report` describes the closest attempt.
+
+    Example:
+        converted = mezzo.onnx.convert("model.onnx", "fp16", data="feeds/", tolerance=1e-2)
+        onnx.save(converted, "model-fp16.onnx")
     """
     options = convert_options(dtype, policy, target, keep_io_types, tolerance)
     with running(options, data) as feeds:
@@ -77,7 +103,27 @@ def convert_file(
     data: Data = None,
     tolerance: float | None = None,
 ) -> Report:
-    """As `convert`, but writes the result, atomically and in bounded memory."""
+    """Converts a model as `convert` does, and writes the result to a file.
+
+    The weights are streamed from file to file, so this also suits models that do not fit in memory.
+
+    Args:
+        model: The model, as a `ModelProto` or a path.
+        output: The file to write, which may be the input. It is replaced only once the new file is
+            complete. If the input has external data, or the result would be larger than 2 GB, the
+            weights go to a ".data" file beside it.
+        dtype, policy, target, keep_io_types, data, tolerance: As for `convert`.
+
+    Returns:
+        A `Report` with each node's type and the reason for it. Printing it shows a summary.
+
+    Raises:
+        ToleranceError: As for `convert`. No model has been written.
+
+    Example:
+        report = mezzo.onnx.convert_file("model.onnx", "model-bf16.onnx", "bf16")
+        report.save("report.html")
+    """
     options = convert_options(dtype, policy, target, keep_io_types, tolerance)
     with running(options, data) as feeds:
         report = _onnx.convert_to_file(
@@ -97,7 +143,22 @@ def plan(
     data: Data = None,
     tolerance: float | None = None,
 ) -> Report:
-    """What `convert` would do: a type and a reason for each node. It holds the warnings too."""
+    """Shows which type `convert` would give each node, and why, without writing a model.
+
+    Args:
+        model, dtype, policy, target, keep_io_types, data, tolerance: As for `convert`.
+
+    Returns:
+        The `Report` that `convert_file` would return. Warnings are not issued, but only listed in
+        its `warnings`.
+
+    Raises:
+        ToleranceError: As for `convert`.
+
+    Example:
+        for node in mezzo.onnx.plan("model.onnx", "fp16").nodes:
+            print(node.name, node.dtype, "because", node.reason)
+    """
     options = convert_options(dtype, policy, target, keep_io_types, tolerance)
     with running(options, data) as feeds:
         return Report(_onnx.convert_to_file(model_source(model), None, options, feeds))
@@ -112,10 +173,29 @@ def verify(
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     values: Mapping[str, float] | None = None,
 ) -> Report:
-    """Runs both models in emulated 16-bit arithmetic and compares them; see `Report.passed`.
+    """Measures how far a 16-bit model's results are from those of its fp32 original.
 
-    Without `data` the inputs are synthetic. Then `shapes` sets an input's shape or a named
-    dimension's size, and `values` fills an input.
+    16-bit arithmetic is emulated on the CPU: each op runs in fp32, and each 16-bit tensor is then
+    rounded to its type. An output's error is its relative L2 distance from the original's result,
+    on the sample where that is largest.
+
+    Args:
+        original: The fp32 model, as a `ModelProto` or a path.
+        converted: The 16-bit model, from mezzo or from any other converter.
+        data: Sample inputs, in one of the forms that this module's docstring lists. Without it the
+            inputs are synthetic, and may miss overflows that real ones would cause.
+        tolerance: The largest error that passes.
+        shapes: For synthetic inputs only: the shape of an input, or the size of a named dimension,
+            as in `{"input_ids": (1, 128)}` or `{"sequence": 128}`.
+        values: For synthetic inputs only: a number to fill an input with, as in `{"use_cache": 1}`.
+
+    Returns:
+        A `Report`. Its `passed` is False if the worst error is above `tolerance`, which raises no
+        exception. Its `verification` has each output's error and the first node that overflows.
+
+    Example:
+        report = mezzo.onnx.verify("model.onnx", "model-fp16.onnx", data="feeds/")
+        assert report.passed, report
     """
     options = verify_options(tolerance, shapes, values)
     with running(options, data) as feeds:
@@ -127,7 +207,20 @@ def restore(model: ModelLike) -> "ModelProto": ...
 @overload
 def restore(model: ModelLike, output: PathLike) -> None: ...
 def restore(model: ModelLike, output: PathLike | None = None) -> "ModelProto | None":
-    """Returns the model in plain fp32 with no precision casts, or writes that to `output`."""
+    """Turns an fp16, bf16 or mixed model into plain fp32, including its inputs and outputs.
+
+    The casts between those types are dropped. The weights keep their rounded values.
+
+    Args:
+        model: The model, as a `ModelProto` or a path.
+        output: A file to write the result to, as for `convert_file`.
+
+    Returns:
+        The fp32 model as a new `ModelProto`, or None if it was written to `output`.
+
+    Example:
+        mezzo.onnx.restore("model-fp16.onnx", "model-fp32.onnx")
+    """
     path = None if output is None else path_of(output, "the output")
     restored, report = _onnx.restore(model_source(model), path)
     _warn(report)
@@ -137,9 +230,27 @@ def restore(model: ModelLike, output: PathLike | None = None) -> "ModelProto | N
 def session(
     model_or_path: ModelLike, options: "SessionOptions | None" = None
 ) -> "InferenceSession":
-    """An ONNX Runtime session on the CPU, in which mezzo's provider runs the bf16 nodes.
+    """Opens an ONNX Runtime session that computes in bf16 on the CPU.
 
-    Those that it lacks are restored to fp32. The provider is added to `options`.
+    mezzo's execution provider runs the bf16 nodes. Those that neither it nor ONNX Runtime's CPU
+    provider can run are first turned back into fp32, in a temporary copy of the model. A model
+    without bf16 tensors loads as it would without mezzo.
+
+    Args:
+        model_or_path: The model, as a `ModelProto` or a path.
+        options: The session's `onnxruntime.SessionOptions`. The provider is added to this very
+            object, because options cannot be copied.
+
+    Returns:
+        An ordinary `onnxruntime.InferenceSession`.
+
+    Raises:
+        ImportError: The onnxruntime package is not installed.
+        ValueError: The model is not valid, or it has bf16 and ONNX Runtime is older than 1.24.
+
+    Example:
+        session = mezzo.onnx.session("model-bf16.onnx")
+        outputs = session.run(None, {"x": np.ones((1, 16), np.float32)})
     """
     runtime = _onnx_provider.runtime()
     options = runtime.SessionOptions() if options is None else options
