@@ -25,7 +25,7 @@ void bind_options(py::module_& module) {
         validate(options);
         return options;
       }));
-  py::class_<ParameterUse>(module, "Site")
+  py::class_<ParameterUse>(module, "ParameterUse")
       .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
   module.def("require_fp16_range", &require_fp16_range);
   module.def("convert_weights", [](const std::vector<ParameterUse>& uses, const Options& options) {
@@ -44,21 +44,21 @@ void bind_parameter(py::module_& module) {
       .def("settle", &Parameter::settle)
       .def("value", [](Parameter& p) { return p.master().value(); })
       .def("load", [](Parameter& p, const at::Tensor& values) { p.master().load(values); })
-      .def("hidden", [](Parameter& p) { return p.master().hidden(); })
-      .def("restore_hidden",
-           [](Parameter& p, const at::Tensor& t) { p.master().restore_hidden(t); })
+      .def("master_storage", [](Parameter& p) { return p.master().storage(); })
+      .def("restore_master_storage",
+           [](Parameter& p, const at::Tensor& t) { p.master().restore_storage(t); })
       .def("follow_weight", &Parameter::follow_weight)
       .def(py::pickle(
           [](Parameter& p) {
-            return py::make_tuple(p.weight(), p.master().exact(), p.master().hidden());
+            return py::make_tuple(p.weight(), p.master().exact(), p.master().storage());
           },
           [](const py::tuple& state) {
             auto p =
                 std::make_shared<Parameter>(state[0].cast<at::Tensor>(), state[1].cast<bool>());
-            if (!state[2].is_none()) p->master().adopt_hidden(state[2].cast<at::Tensor>());
+            if (!state[2].is_none()) p->master().adopt_storage(state[2].cast<at::Tensor>());
             return p;
           }));
-  module.def("lend_stand_ins", &Parameter::lend_stand_ins);
+  module.def("expose_master_params", &Parameter::expose_master_params);
   module.def("widen_all", &widen_all);
   module.def("round_at_random",
              [](const std::vector<std::tuple<at::Tensor, at::Tensor, std::uint32_t>>& jobs) {
@@ -111,7 +111,8 @@ std::vector<BufferBackup::Buffer> buffers_in(const py::handle root) {
 void bind_buffer_backup(py::module_& module) {
   py::class_<BufferBackup, std::shared_ptr<BufferBackup>>(module, "BufferBackup")
       .def(py::init())
-      .def("show", [](BufferBackup& backup, py::handle root) { backup.show(buffers_in(root)); })
+      .def("snapshot",
+           [](BufferBackup& backup, py::handle root) { backup.snapshot(buffers_in(root)); })
       .def("follow",
            [](BufferBackup& backup, py::handle owner, std::string name, at::Tensor moved) {
              backup.follow(
@@ -202,22 +203,23 @@ bool lacks_moments(const Due& due, const py::object& states) {
 }
 
 // Lets a data loader's threads run meanwhile.
-Verdict await_verdict(StepControl& control) {
+GradientCheck await_check(StepControl& control) {
   const py::gil_scoped_release release;
-  return control.await_verdict();
+  return control.await_check();
 }
 
 // The step of a torch.optim SGD, Adam or AdamW, whose parameters are the member's in order.
-void fused_step(StepControl& control, size_t member, Verdict verdict, const py::object& optimizer,
-                bool is_adam) {
+void fused_step(StepControl& control, size_t member, GradientCheck check,
+                const py::object& optimizer, bool is_adam) {
   const py::object states = optimizer.attr("state");
   const std::vector<Due> all = updates_due(control.parameters(member), optimizer, is_adam);
   // A skipped step must not leave new moments behind.
-  if (verdict.late && std::ranges::any_of(all, [&](auto& d) { return lacks_moments(d, states); })) {
-    verdict = await_verdict(control);
-    if (!verdict.finite) return;
+  if (check.deferred &&
+      std::ranges::any_of(all, [&](auto& d) { return lacks_moments(d, states); })) {
+    check = await_check(control);
+    if (!check.finite) return;
   }
-  FusedStep step(control, member, verdict);
+  FusedStep step(control, member, check);
   std::vector<at::Tensor> counters;
   for (const auto& [index, weight, rule] : all) {
     const py::dict state = count_moments(rule) == 0 ? py::dict() : py::dict(states[weight]);
@@ -228,7 +230,7 @@ void fused_step(StepControl& control, size_t member, Verdict verdict, const py::
   step.run();
   for (const at::Tensor& counter : counters) {
     counter.fill_(counter.item<double>() + 1);
-    if (verdict.late) verdict.late->add_counter(counter);
+    if (check.deferred) check.deferred->add_counter(counter);
   }
 }
 
@@ -267,26 +269,27 @@ StepControl::State state_from_dict(const py::dict& stored) {
 }
 
 void bind_step_control(py::module_& module) {
-  py::class_<Verdict>(module, "Verdict")
-      .def_readonly("finite", &Verdict::finite)
-      .def_readonly("clip", &Verdict::clip)
-      .def_property_readonly("is_late", [](const Verdict& v) { return v.late != nullptr; });
+  py::class_<GradientCheck>(module, "GradientCheck")
+      .def_readonly("finite", &GradientCheck::finite)
+      .def_readonly("clip", &GradientCheck::clip)
+      .def_property_readonly("is_deferred",
+                             [](const GradientCheck& v) { return v.deferred != nullptr; });
   py::class_<StepControl::State>(module, "ControlState").def(py::init(&state_from_dict));
   py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
       .def(py::init<const Options&, size_t>())
       .def("set_parameters", &StepControl::set_parameters)
       .def("renew_parameters", &renew_parameters)
       .def("add_backup", &StepControl::add_backup)
-      .def("judge", &StepControl::judge, py::arg("member"), py::arg("measure") = py::none(),
-           py::arg("may_be_late") = false, ReleaseGil())
-      .def("await_verdict", &await_verdict)
-      .def("inspect", &StepControl::inspect, py::arg("member"), py::arg("measure") = py::none(),
+      .def("check_gradients", &StepControl::check_gradients, py::arg("member"),
+           py::arg("measure") = py::none(), py::arg("may_defer") = false, ReleaseGil())
+      .def("await_check", &await_check)
+      .def("scan", &StepControl::scan, py::arg("member"), py::arg("measure") = py::none(),
            ReleaseGil())
-      .def("conclude", &StepControl::conclude)
-      .def("finish", &StepControl::finish)
+      .def("update_scale", &StepControl::update_scale)
+      .def("end_step", &StepControl::end_step)
       .def("forget_gradients", &StepControl::forget_gradients)
       .def("master_params", &StepControl::master_params, ReleaseGil())
-      .def("take_back_stand_ins", &StepControl::take_back_stand_ins)
+      .def("copy_back_master_params", &StepControl::copy_back_master_params)
       .def("noise_key", &StepControl::noise_key)
       .def("can_fuse",
            [](const StepControl& c, size_t member) { return can_fuse(c.parameters(member)); })
@@ -295,17 +298,17 @@ void bind_step_control(py::module_& module) {
       .def("state", &state_as_dict)
       .def("restore", &StepControl::restore)
       .def("stats", [](StepControl& control) {
-        await_verdict(control);
+        await_check(control);
         const Stats stats = control.stats();
         return py::make_tuple(stats.loss_scale, stats.skipped, stats.skipped_steps,
                               stats.grad_norm);
       });
-  module.def("force_late_verdicts", &force_late_verdicts);
+  module.def("force_deferred_checks", &force_deferred_checks);
   module.def("sum_of_squares", &sum_of_squares, ReleaseGil());
   module.def("scale_loss",
              [](const at::Tensor& loss, const std::vector<std::shared_ptr<StepControl>>& controls) {
                for (const auto& control : controls) {
-                 if (control->scales()) await_verdict(*control);
+                 if (control->scales()) await_check(*control);
                }
                return scale_loss(loss, controls);
              });

@@ -12,7 +12,7 @@ namespace {
 // Enough for the deepest nesting of kernels.
 struct Buffers {
   std::array<std::vector<float>, 8> kept;
-  size_t on_loan = 0;
+  size_t borrowed = 0;
 };
 
 Buffers& buffers() {
@@ -47,13 +47,13 @@ void for_each_row(const Threads& threads, size_t rows, size_t width,
 
 Scratch::Scratch() {
   Buffers& own = buffers();
-  if (const size_t slot = own.on_loan++; slot < own.kept.size()) floats_.swap(own.kept[slot]);
+  if (const size_t slot = own.borrowed++; slot < own.kept.size()) floats_.swap(own.kept[slot]);
 }
 
 Scratch::~Scratch() {
   constexpr size_t kMostKept = (size_t{12} << 20) / sizeof(float);
   Buffers& own = buffers();
-  const size_t slot = --own.on_loan;
+  const size_t slot = --own.borrowed;
   if (slot < own.kept.size() && floats_.size() <= kMostKept) floats_.swap(own.kept[slot]);
 }
 

@@ -40,7 +40,7 @@ void for_each_row(const Threads& threads, std::size_t rows, std::size_t width,
 
 constexpr std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 
-// Working memory, on loan from the few buffers that a thread keeps between calls.
+// Working memory, borrowed from the few buffers that a thread keeps between calls.
 class Scratch {
  public:
   Scratch();

@@ -31,29 +31,29 @@ bool is_in_capture(const auto& stream) {
   }
 }
 
-kernels::Trial::Outcome run_on(at::Device device, const kernels::Trial& trial,
-                               const kernels::StepKernels& candidates) {
-  kernels::Trial::Outcome outcome = {.memory = trial.memory()};
+kernels::SelfTest::Outcome run_on(at::Device device, const kernels::SelfTest& self_test,
+                                  const kernels::StepKernels& candidates) {
+  kernels::SelfTest::Outcome outcome = {.memory = self_test.memory()};
   const at::Tensor bytes =
       at::from_blob(outcome.memory.data(), std::ssize(outcome.memory), at::kByte);
   const at::Tensor copy = bytes.to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
-  outcome.sum_of_squares = trial.run_in(copy.mutable_data_ptr(), candidates);
+  outcome.sum_of_squares = self_test.run_in(copy.mutable_data_ptr(), candidates);
   bytes.copy_(copy);
   return outcome;
 }
 
 }  // namespace
 
-// Without a lock, since a warning may wait for Python. Two threads at worst both run the trial.
+// Without a lock, since a warning may wait for Python. Two threads at worst both run the self-test.
 bool has_kernels(at::Device device) {
   enum Standing : std::uint8_t { untried, failed, passed };
   static std::array<std::atomic<Standing>, std::numeric_limits<at::DeviceIndex>::max()> standings;
   if (!device.is_cuda()) return device.is_cpu();
   std::atomic<Standing>& standing = standings.at(device.index());
-  // The trial waits for the GPU, which a capture forbids.
+  // The self-test waits for the GPU, which a capture forbids.
   if (standing == untried && !is_capturing(device)) {
     const NoAutocast no_autocast;
-    standing = passes_trial(device, step_kernels(device)) ? passed : failed;
+    standing = passes_self_test(device, step_kernels(device)) ? passed : failed;
   }
   return standing == passed;
 }
@@ -89,18 +89,19 @@ kernels::StepKernels step_kernels(at::Device device) {
           .run = std::bind_front(&run_jobs, device)};
 }
 
-bool passes_trial(at::Device device, const kernels::StepKernels& candidates) {
+bool passes_self_test(at::Device device, const kernels::StepKernels& candidates) {
   // Less than a vector, and more than a block.
-  const kernels::Trial trial(std::array<size_t, 2>{3, 4099});
+  const kernels::SelfTest self_test(std::array<size_t, 2>{3, 4099});
   std::string fault = "their results differ from the CPU's";
   try {
-    const kernels::Trial::Outcome expected = trial.run_on_host(step_kernels(at::kCPU));
-    if (run_on(device, trial, candidates).agrees_with(expected)) return true;
+    const kernels::SelfTest::Outcome expected = self_test.run_on_host(step_kernels(at::kCPU));
+    if (run_on(device, self_test, candidates).agrees_with(expected)) return true;
   } catch (const std::runtime_error& error) {
     fault = error.what();
   }
   warn(std::format(
-      "mezzo's kernels failed their trial on {} ({}), so it uses PyTorch's ops there, which are "
+      "mezzo's kernels failed their self-test on {} ({}), so it uses PyTorch's ops there, which "
+      "are "
       "slower. Build mezzo with an nvcc on the PATH that supports both the driver and the build's "
       "compiler; `make test-gpu` checks the kernels alone",
       device.str(), fault));

@@ -12,7 +12,7 @@
 
 namespace mezzo {
 
-// True of the CPU, and of a GPU on which this build's kernels pass their trial.
+// True of the CPU, and of a GPU on which this build's kernels pass their self-test.
 bool has_kernels(at::Device device);
 
 // Like `fits_span`, but on any device that has kernels.
@@ -24,11 +24,11 @@ void run_jobs(at::Device device, const kernels::Jobs& jobs);
 // The scan does not wait either: its result is a double without dimensions, on the device.
 at::Tensor queue_scan(at::Device device, std::span<const kernels::ScaledGradient> gradients);
 
-// Those two as the trial takes them.
+// Those two as the self-test takes them.
 kernels::StepKernels step_kernels(at::Device device);
 
 // Whether `candidates` give on `device` what the CPU's kernels give. Warns if they do not.
-bool passes_trial(at::Device device, const kernels::StepKernels& candidates);
+bool passes_self_test(at::Device device, const kernels::StepKernels& candidates);
 
 c10::Stream current_stream(at::Device device);
 

@@ -148,7 +148,7 @@ def _sync_with_masters(
     ]
     if not parameters:
         return
-    has_master = [parameter.hidden() is not None for parameter in parameters]
+    has_master = [parameter.master_storage() is not None for parameter in parameters]
     counts = torch.tensor(has_master, dtype=torch.int32, device=parameters[0].weight.device)
     distributed.all_reduce(counts, group=process_group)
     for parameter, count in zip(parameters, counts.tolist(), strict=True):

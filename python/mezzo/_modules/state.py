@@ -203,15 +203,15 @@ class ModuleState:
     def before_training_pass(self) -> None:
         for optimizer in self.model.optimizers:
             optimizer.take_parameters()
-        self._show_buffers()
+        self._snapshot_buffers()
 
     @marks.starts_no_graph
     def after_training_pass(self) -> None:
-        self._show_buffers()
+        self._snapshot_buffers()
 
-    def _show_buffers(self) -> None:
+    def _snapshot_buffers(self) -> None:
         if self.model.optimizers:
-            self.model.backup.show(self.module)
+            self.model.backup.snapshot(self.module)
 
     def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
         """Stands in for `_apply`, so that what belongs to a weight moves with it in `to`."""

@@ -30,14 +30,14 @@ def attach(state: "OptimizerState") -> None:
     pending: list[_Load] = []
 
     def before_save(_: Optimizer) -> None:
-        state.control.await_verdict()  # It corrects counts of steps that other hooks may copy.
+        state.control.await_check()  # It corrects counts of steps that other hooks may copy.
 
     def after_save(optimizer: Optimizer, stored: dict[str, Any]) -> None:
         state.synchronize()
-        hidden = enumerate(parameter.hidden() for parameter in state.parameters)
+        storage = enumerate(parameter.master_storage() for parameter in state.parameters)
         stored[KEY] = state.control.state() | {
             "shapes": [list(weight.shape) for weight in state.weights],
-            "masters": {index: tensor for index, tensor in hidden if tensor is not None},
+            "masters": {index: tensor for index, tensor in storage if tensor is not None},
         }
         for group in stored["param_groups"]:
             group.pop(KEY, None)
@@ -179,8 +179,8 @@ class _Load:
             state.optimizer.state.clear()  # A rounded copy that nothing reads.
         if self._control_state is not None:
             state.control.restore(self._control_state)
-        for index, hidden in self._masters.items():
-            state.parameters[index].restore_hidden(hidden)
+        for index, storage in self._masters.items():
+            state.parameters[index].restore_master_storage(storage)
 
 
 def _uncast(loaded: Any, stored: Any) -> Any:

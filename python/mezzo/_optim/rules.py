@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from mezzo._optim.state import OptimizerState
 
 
-def step(state: "OptimizerState", verdict: native.Verdict) -> None:
+def step(state: "OptimizerState", check: native.GradientCheck) -> None:
     optimizer, updater = state.optimizer, state.updater
     is_adam = isinstance(updater, Adam)
     if updater is optimizer and not state.shards:
-        state.control.fused_step(state.member, verdict, optimizer, is_adam)
+        state.control.fused_step(state.member, check, optimizer, is_adam)
         return
     # In order: to save a whole checkpoint, each rank gathers the moments in that of its own state.
     own = (state.weights[index] for index in state.own_indices())
@@ -27,7 +27,7 @@ def step(state: "OptimizerState", verdict: native.Verdict) -> None:
         for group in optimizer.param_groups
     ]
     local = types.SimpleNamespace(param_groups=groups, state=entries)
-    state.control.fused_step(state.member, verdict, local, is_adam)
+    state.control.fused_step(state.member, check, local, is_adam)
     for weight, entry in entries.items():
         for key, value in entry.items():
             stored = updater.state[weight]

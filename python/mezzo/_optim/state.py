@@ -150,19 +150,19 @@ class OptimizerState:
 
     def _meet_other_ranks(self) -> None:
         _shards.require_in_use(self.weights)
-        self.show_gradients()
+        self.localize_gradients()
         if _zero.is_zero(self.optimizer):
             self.ranks.add_group(vars(self.optimizer)["process_group"], self.weights[0].device)
         for wrapper, replica in _replicas.wrappers_of(self.weights).items():
             _replicas.serve(wrapper, self)
             self.ranks.add_replica(replica, wrapper.process_group, wrapper.device)
 
-    def show_gradients(self) -> None:
+    def localize_gradients(self) -> None:
         for weight, parameter in self.shards:
-            _shards.show_gradient(weight, parameter)
+            _shards.localize_gradient(weight, parameter)
 
     def forget_gradients(self) -> None:
-        self.show_gradients()
+        self.localize_gradients()
         self.control.forget_gradients(self.member)
 
     def _replace_meta_weights(self) -> None:
@@ -185,7 +185,7 @@ class OptimizerState:
         self.synchronize()
         with _zero.stepping(self) if _zero.is_zero(self.optimizer) else contextlib.nullcontext():
             loss = self._update(closure, kwargs)
-        self.control.finish(self.member)
+        self.control.end_step(self.member)
         return loss
 
     def _update(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
@@ -195,13 +195,13 @@ class OptimizerState:
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-            self.show_gradients()
+            self.localize_gradients()
         fuses = not kwargs and self._can_fuse()
-        verdict = self.control.judge(self.member, self.ranks.measure(), may_be_late=fuses)
-        if verdict.finite and fuses:
-            _fused_step.step(self, verdict)
-        elif verdict.finite:
-            result = _general_step.step(self, verdict, kwargs)
+        check = self.control.check_gradients(self.member, self.ranks.measure(), may_defer=fuses)
+        if check.finite and fuses:
+            _fused_step.step(self, check)
+        elif check.finite:
+            result = _general_step.step(self, check, kwargs)
             loss = result if closure is None else loss
         return loss
 

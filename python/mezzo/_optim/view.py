@@ -32,13 +32,13 @@ def may_reevaluate(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, LBFGS) or not type(optimizer).__module__.startswith("torch.optim.")
 
 
-def step(state: "OptimizerState", verdict: native.Verdict, kwargs: dict[str, Any]) -> Any:
+def step(state: "OptimizerState", check: native.GradientCheck, kwargs: dict[str, Any]) -> Any:
     own = state.own_indices()
     caller = native.leave_regions()  # An optimizer's own products are not the model's.
     try:
-        _lend(state, own, verdict.clip)
+        _lend(state, own, check.clip)
         result = state.original_step(**kwargs)
-        state.control.take_back_stand_ins(state.member)
+        state.control.copy_back_master_params(state.member)
     finally:
         caller.restore()
         _seat_weights(state, own)
@@ -54,14 +54,14 @@ def step_with_closure(
     caller = native.ThreadState.capture()
     with torch.enable_grad():
         first_loss = closure()
-    verdict = _inspect(state)
+    check = _inspect(state)
     unused_losses = [first_loss]
 
     def evaluate() -> Any:
-        nonlocal verdict
+        nonlocal check
         if unused_losses:
             return unused_losses.pop()
-        state.control.take_back_stand_ins(state.member)
+        state.control.copy_back_master_params(state.member)
         _seat_weights(state, own)
         inner = caller.resume()
         try:
@@ -69,31 +69,31 @@ def step_with_closure(
                 loss = closure()
         finally:
             inner.restore()
-        verdict = _inspect(state)
-        if not verdict.finite:
+        check = _inspect(state)
+        if not check.finite:
             raise _OverflowError
-        _lend(state, own, verdict.clip)
+        _lend(state, own, check.clip)
         return loss
 
     result = first_loss
-    if verdict.finite:
+    if check.finite:
         pairs = zip(state.weights, state.parameters, strict=True)
         values = [(p, p.value().clone()) for weight, p in pairs if weight.requires_grad]
         states = {weight: copy.deepcopy(entry) for weight, entry in optimizer.state.items()}
         try:
-            result = step(state, verdict, {"closure": evaluate, **kwargs})
+            result = step(state, check, {"closure": evaluate, **kwargs})
         except _OverflowError:
             for parameter, value in values:
                 parameter.load(value)
             optimizer.state.clear()
             optimizer.state.update(states)
-    state.control.conclude(state.member, verdict)
+    state.control.update_scale(state.member, check)
     return result
 
 
-def _inspect(state: "OptimizerState") -> native.Verdict:
-    state.show_gradients()
-    return state.control.inspect(state.member, state.ranks.measure())
+def _inspect(state: "OptimizerState") -> native.GradientCheck:
+    state.localize_gradients()
+    return state.control.scan(state.member, state.ranks.measure())
 
 
 def _seat(optimizer: Optimizer, tensors: Sequence[torch.Tensor]) -> None:
@@ -121,7 +121,7 @@ def _lend(state: "OptimizerState", own: list[int], clip: float) -> None:
     for (entry, key), tensor in zip(narrow, wide, strict=True):
         entry[key] = tensor
     _place_counters(optimizer)
-    lent = native.lend_stand_ins([state.parameters[index] for index in own], clip)
+    lent = native.expose_master_params([state.parameters[index] for index in own], clip)
     stand_ins = []
     for index, stand_in in zip(own, lent, strict=True):
         weight = state.weights[index]

@@ -227,7 +227,7 @@ class _Types:
                 entry.unsharded_accumulated_grad = weight.new_zeros(weight.shape, dtype=common)
 
 
-def show_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:
+def localize_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:
     """The step works on this process's part of a shard, which needs that of its `.grad`."""
     hooks = weight._post_accumulate_grad_hooks or {}
     if weight.requires_grad and _on_gradient not in hooks.values():
@@ -243,5 +243,5 @@ def show_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:
 
 def _on_gradient(weight: torch.Tensor) -> None:
     parameter = _weights.parameter_of(weight, exact=True)
-    show_gradient(weight, parameter)
+    localize_gradient(weight, parameter)
     parameter.note_arrival()

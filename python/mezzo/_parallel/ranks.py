@@ -1,4 +1,4 @@
-"""One verdict on a step for all the processes that take it."""
+"""One check on a step for all the processes that take it."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ from mezzo._parallel.ddp import Replica
 class _Team:
     group: Any
     device: torch.device
-    passes: int = 0  # Of a replica, at the last verdict.
+    passes: int = 0  # Of a replica, at the last check.
 
 
 class Ranks:

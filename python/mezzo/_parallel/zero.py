@@ -62,11 +62,11 @@ def _send_masters(zero: Any, state: "OptimizerState") -> None:
     transfers = []
     for weight, parameter in zip(state.weights, state.parameters, strict=True):
         has_master = state.settings.exact and weight.dtype in NARROW and weight.requires_grad
-        if has_master and parameter.hidden() is None:
+        if has_master and parameter.master_storage() is None:
             parameter.load(parameter.value())  # A weight that was born in 16 bits gets a master.
-        if has_master and (hidden := parameter.hidden()) is not None:
+        if has_master and (storage := parameter.master_storage()) is not None:
             # As bytes, because no back end knows int16.
-            raw = hidden.as_strided((hidden.numel(),), (1,)).view(torch.uint8)
+            raw = storage.as_strided((storage.numel(),), (1,)).view(torch.uint8)
             owner, group = zero._param_to_rank[weight], zero.process_group
             transfers.append(
                 distributed.broadcast(raw, group=group, group_src=owner, async_op=True)

@@ -188,7 +188,7 @@ def _prepare_modules(
     model = _model.ModelState(remembered)
     homes = {module: kept.get(module, (model, path)) for module, path in modules.items()}
     parameters = []  # Their masters must outlive the conversion.
-    sites = []
+    uses = []
     for module, (_, path) in homes.items():
         classes = [cls.__name__ for cls in type(module).__mro__]
         sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
@@ -197,9 +197,9 @@ def _prepare_modules(
             if _weights.is_sharded(weight):
                 parameters[-1].name = parameters[-1].name or join_path(path, name)
             else:
-                sites.append(native.Site(parameters[-1], classes, join_path(path, name), sparse))
+                uses.append(native.ParameterUse(parameters[-1], classes, join_path(path, name), sparse))
     with kept_flat(modules):
-        native.convert_weights(sites, settings.options())
+        native.convert_weights(uses, settings.options())
     _shards.prepare({module: path for module, (_, path) in homes.items()}, settings)
     for module, (home, path) in homes.items():
         _model.attach(module, home, path)

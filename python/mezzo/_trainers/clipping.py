@@ -64,5 +64,5 @@ def _l2_norm(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> floa
     plain = native.Options(0, _core.Dtype.bf16, as_policy(None)._native, None, None, None)
     gauge = native.StepControl(plain, 1)
     gauge.set_parameters(0, list(parameters.values()))
-    gauge.judge(0)
+    gauge.check_gradients(0)
     return gauge.stats()[3]

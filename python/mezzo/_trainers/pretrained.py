@@ -68,7 +68,7 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     copies = {}
     for weight in {weight for _, _, weight in places}:
         parameter = _weights.parameter_of(weight, exact=False)
-        if not has_adapters or weight.requires_grad or parameter.hidden() is not None:
+        if not has_adapters or weight.requires_grad or parameter.master_storage() is not None:
             copies[weight] = nn.Parameter(parameter.value().cpu(), weight.requires_grad)
     try:
         for module, name, weight in places:

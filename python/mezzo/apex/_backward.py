@@ -1,7 +1,7 @@
 """Backward passes under apex's rules.
 
 Note [Gradients between passes]
-Each pass may have a scale of its own, and is judged on its own gradients. So the sums so far are
+Each pass may have a scale of its own, and is checked on its own gradients. So the sums so far are
 set aside while it runs, and afterwards its gradients are unscaled and added to them. Between
 passes `.grad` is therefore the true gradient, in fp32 also for a 16-bit weight, and the engine
 steps with a scale of 1. Only `delay_unscale` leaves it scaled.
@@ -26,7 +26,7 @@ _ATTRIBUTE = "_mezzo_apex"
 
 
 class Stepper:
-    """Stands in for an optimizer's `step`, which it skips if a pass has overflowed."""
+    """Replaces an optimizer's `step`, which it skips if a pass has overflowed."""
 
     _wrapped_by_lr_sched = True
 
@@ -34,7 +34,7 @@ class Stepper:
         self.state = _optimizer.state_of(optimizer)
         self._engine_step = optimizer.step
         self.report: Callable[[str], None] = print
-        self.overflow: tuple[native.Verdict, Scaler] | None = None
+        self.overflow: tuple[native.GradientCheck, Scaler] | None = None
         self.delayed: tuple[float, Scaler] | None = None  # The scale that the gradients carry.
         self.stepped = False  # Since the last pass.
         self._masters_are_out = False
@@ -53,10 +53,10 @@ class Stepper:
         finally:
             self.overflow, self.stepped = None, True
 
-    def _skip(self, verdict: native.Verdict, scaler: Scaler) -> None:
+    def _skip(self, check: native.GradientCheck, scaler: Scaler) -> None:
         state = self.state
         state.optimizer.__dict__["_opt_called"] = True  # Or a scheduler warns.
-        state.control.conclude(state.member, verdict)
+        state.control.update_scale(state.member, check)
         state.control.forget_gradients(state.member)
         self.report(f"Gradient overflow: step skipped. The loss scale is {scaler.loss_scale()}.")
         scaler.require_progress()
@@ -66,8 +66,8 @@ class Stepper:
             scale, scaler = self.delayed
             _conclude([self], {}, scale, scaler)
 
-    def inspect(self) -> native.Verdict:
-        return self.state.control.inspect(self.state.member)
+    def scan(self) -> native.GradientCheck:
+        return self.state.control.scan(self.state.member)
 
     def weights(self) -> list[torch.Tensor]:
         return _optimizer.weights_of(self.state.optimizer)
@@ -185,12 +185,12 @@ def _begin(
 def _conclude(
     steppers: list[Stepper], sums: dict[torch.Tensor, torch.Tensor], scale: float, scaler: Scaler
 ) -> None:
-    verdict = min((stepper.inspect() for stepper in steppers), key=lambda found: found.finite)
+    check = min((stepper.scan() for stepper in steppers), key=lambda found: found.finite)
     _unscale(steppers, sums, scale)
-    scaler.update(verdict, [p for stepper in steppers for p in stepper.state.parameters])
+    scaler.update(check, [p for stepper in steppers for p in stepper.state.parameters])
     for stepper in steppers:
-        if not verdict.finite:
-            stepper.overflow = (verdict, scaler)
+        if not check.finite:
+            stepper.overflow = (check, scaler)
         stepper.share_gradients()
 
 

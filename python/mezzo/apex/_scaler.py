@@ -68,14 +68,14 @@ class Scaler:
     def _unskipped(self) -> int:
         return int(self._control.state()["clean_steps"])
 
-    def update(self, verdict: native.Verdict, parameters: list[native.Parameter]) -> None:
+    def update(self, check: native.GradientCheck, parameters: list[native.Parameter]) -> None:
         # After a run of overflows the engine names the parameters at fault.
-        self._control.set_parameters(0, [] if verdict.finite else parameters)
-        self._control.conclude(0, verdict)
+        self._control.set_parameters(0, [] if check.finite else parameters)
+        self._control.update_scale(0, check)
         self._control.set_parameters(0, [])
 
     def require_progress(self) -> None:
-        self._control.finish(0)
+        self._control.end_step(0)
 
     def save(self) -> dict[str, Any]:
         return {"loss_scale": self.loss_scale(), "unskipped": self._unskipped}

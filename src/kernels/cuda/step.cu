@@ -66,7 +66,7 @@ void launch(const Jobs& jobs, void* stream) {
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  // With a driver that is too old for this runtime, the trial of the kernels says so.
+  // With a driver that is too old for this runtime, the self-test of the kernels says so.
   if (cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status) != cudaSuccess) {
     cudaGetLastError();
   }

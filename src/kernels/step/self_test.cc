@@ -162,12 +162,12 @@ class OtherJobs {
 
 }  // namespace
 
-bool Trial::Outcome::agrees_with(const Outcome& other) const {
+bool SelfTest::Outcome::agrees_with(const Outcome& other) const {
   return memory == other.memory &&
          std::abs(sum_of_squares - other.sum_of_squares) <= 1e-5 * other.sum_of_squares;
 }
 
-Trial::Trial(std::span<const std::size_t> sizes) {
+SelfTest::SelfTest(std::span<const std::size_t> sizes) {
   std::size_t bytes = 0;
   for (const std::size_t size : sizes) bytes += room_for(size) * kKinds.size();
   spares_ = sizeof(Scalars) + (bytes * kArrays * kRules.size());
@@ -190,7 +190,7 @@ Trial::Trial(std::span<const std::size_t> sizes) {
   }
 }
 
-double Trial::run_in(void* copy, const StepKernels& kernels) const {
+double SelfTest::run_in(void* copy, const StepKernels& kernels) const {
   const auto move = [&](auto*& array) {
     if (array == nullptr) return;
     array = static_cast<std::byte*>(copy) + (static_cast<const std::byte*>(array) - memory_.data());
@@ -225,7 +225,7 @@ double Trial::run_in(void* copy, const StepKernels& kernels) const {
   return kernels.scan(gradients);
 }
 
-Trial::Outcome Trial::run_on_host(const StepKernels& kernels) const {
+SelfTest::Outcome SelfTest::run_on_host(const StepKernels& kernels) const {
   Outcome outcome = {.memory = memory_};
   outcome.sum_of_squares = run_in(outcome.memory.data(), kernels);
   return outcome;

@@ -17,7 +17,7 @@ struct StepKernels {
   std::function<void(const Jobs&)> run;
 };
 
-class Trial {
+class SelfTest {
  public:
   struct Outcome {
     std::vector<std::byte> memory;
@@ -29,9 +29,9 @@ class Trial {
 
   // Each kind of update gets a tensor of each size. One tensor in three is not aligned, and
   // two in seven are clipped or skipped from the device's memory.
-  explicit Trial(std::span<const std::size_t> sizes);
-  Trial(const Trial&) = delete;
-  Trial& operator=(const Trial&) = delete;
+  explicit SelfTest(std::span<const std::size_t> sizes);
+  SelfTest(const SelfTest&) = delete;
+  SelfTest& operator=(const SelfTest&) = delete;
 
   // Holds all the tensors.
   [[nodiscard]] const std::vector<std::byte>& memory() const { return memory_; }

@@ -15,7 +15,7 @@ using torch::serialize::OutputArchive;
 
 struct Extras {
   StepControl::State state;
-  std::vector<at::Tensor> hidden;
+  std::vector<at::Tensor> storage;
 };
 
 std::string master_key(size_t index) { return "master/" + std::to_string(index); }
@@ -43,11 +43,11 @@ std::optional<Extras> read_extras(InputArchive& archive, const Parameters& param
                                         .skipped = read("skipped").toBool(),
                                         .scales = read("scales").toBool()},
                              .steps = read("steps").toInt()},
-                   .hidden = std::vector<at::Tensor>(parameters.size())};
+                   .storage = std::vector<at::Tensor>(parameters.size())};
   validate(extras.state.scaler);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    own.try_read(master_key(i), extras.hidden[i], /*is_buffer=*/true);
-    require_shape(extras.hidden[i], parameters[i]->weight(), i);
+    own.try_read(master_key(i), extras.storage[i], /*is_buffer=*/true);
+    require_shape(extras.storage[i], parameters[i]->weight(), i);
   }
   return extras;
 }
@@ -102,8 +102,8 @@ void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& opti
   own.write("steps", c10::IValue(steps));
   const Parameters& parameters = control.parameters(0);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor hidden = parameters[i]->master().hidden();
-    if (hidden.defined()) own.write(master_key(i), hidden, /*is_buffer=*/true);
+    const at::Tensor storage = parameters[i]->master().storage();
+    if (storage.defined()) own.write(master_key(i), storage, /*is_buffer=*/true);
   }
   archive.write("mezzo", own);
 }
@@ -116,7 +116,7 @@ void load_checkpoint(InputArchive& archive, torch::optim::Optimizer& optimizer,
   if (!extras) return;
   control.restore(extras->state);
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (extras->hidden[i].defined()) parameters[i]->master().restore_hidden(extras->hidden[i]);
+    if (extras->storage[i].defined()) parameters[i]->master().restore_storage(extras->storage[i]);
   }
 }
 

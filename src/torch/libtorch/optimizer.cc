@@ -113,7 +113,7 @@ Autocast Optimizer::autocast(const std::string& scope) {
         buffers.push_back({.module = &module, .name = item.key(), .tensor = item.value()});
       }
     });
-    impl_->backup->show(buffers);
+    impl_->backup->snapshot(buffers);
   }
   const Options& options = impl_->options;
   return Autocast(enter_model({.dtype = options.level == Level::O0 ? Dtype::fp32 : options.dtype,

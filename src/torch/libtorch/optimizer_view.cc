@@ -51,8 +51,8 @@ void add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
 }
 
 template <class Options, class State>
-void fused_update(optim::Optimizer& optimizer, StepControl& control, const Verdict& verdict) {
-  FusedStep step(control, 0, verdict);
+void fused_update(optim::Optimizer& optimizer, StepControl& control, const GradientCheck& check) {
+  FusedStep step(control, 0, check);
   size_t next = 0;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     const kernels::UpdateRule rule = rule_of(dynamic_cast<const Options&>(group.options()));
@@ -93,7 +93,7 @@ void seat(optim::Optimizer& optimizer, const std::vector<at::Tensor>& tensors) {
   }
 }
 
-// While it lives, the optimizer holds fp32 stand-ins with true gradients.
+// While it lives, the optimizer holds fp32 master parameters with true gradients.
 class StandIns {
  public:
   StandIns(optim::Optimizer& optimizer, StepControl& control)
@@ -102,9 +102,9 @@ class StandIns {
   StandIns& operator=(const StandIns&) = delete;
   ~StandIns() { seat_weights(); }
 
-  void lend(const Verdict& verdict) {
+  void lend(const GradientCheck& check) {
     const std::vector<at::Tensor> tensors =
-        Parameter::lend_stand_ins(control_->parameters(0), verdict.clip);
+        Parameter::expose_master_params(control_->parameters(0), check.clip);
     for (const auto& [key, state] : optimizer_->state()) {
       for (at::Tensor* moment : moments_in(*state)) *moment = widen(*moment);
     }
@@ -112,7 +112,7 @@ class StandIns {
   }
 
   void take_back() {
-    control_->take_back_stand_ins(0);
+    control_->copy_back_master_params(0);
     seat_weights();
   }
 
@@ -144,16 +144,16 @@ void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
     if (copy->prev_flat_grad().defined()) copy->prev_flat_grad(copy->prev_flat_grad().clone());
     states[key] = std::move(copy);
   }
-  Verdict verdict;
+  GradientCheck check;
   try {
     StandIns stand_ins(optimizer, control);
-    stand_ins.lend(verdict);
+    stand_ins.lend(check);
     optimizer.step([&] {
       stand_ins.take_back();
       const at::Tensor loss = closure();
-      verdict = control.inspect(0);
-      if (!verdict.finite) throw Overflow();
-      stand_ins.lend(verdict);
+      check = control.scan(0);
+      if (!check.finite) throw Overflow();
+      stand_ins.lend(check);
       return loss;
     });
     stand_ins.take_back();
@@ -161,19 +161,19 @@ void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
     for (size_t i = 0; i < values.size(); ++i) control.parameters(0)[i]->master().load(values[i]);
     optimizer.state() = std::move(states);
   }
-  control.conclude(0, verdict);
+  control.update_scale(0, check);
 }
 
 void step_once(optim::Optimizer& optimizer, StepControl& control) {
-  const Verdict verdict = control.judge(0);
-  if (!verdict.finite) return;
+  const GradientCheck check = control.check_gradients(0);
+  if (!check.finite) return;
   if (const auto update = fused_update_for(optimizer);
       update != nullptr && can_fuse(control.parameters(0))) {
-    update(optimizer, control, verdict);
+    update(optimizer, control, check);
     return;
   }
   StandIns stand_ins(optimizer, control);
-  stand_ins.lend(verdict);
+  stand_ins.lend(check);
   {
     const NoAutocast no_autocast;
     optimizer.step();
@@ -209,7 +209,7 @@ void take_step(optim::Optimizer& optimizer, StepControl& control,
     }
     step_once(optimizer, control);
   }
-  control.finish(0);
+  control.end_step(0);
 }
 
 }  // namespace mezzo

@@ -9,7 +9,7 @@
 namespace mezzo {
 
 // Judges, updates and finishes: fused for SGD, Adam and AdamW, and else by the optimizer's own
-// step on fp32 stand-ins.
+// step on fp32 master parameters.
 void take_step(torch::optim::Optimizer& optimizer, StepControl& control,
                const torch::optim::Optimizer::LossClosure& closure);
 

@@ -87,7 +87,7 @@ void BufferBackup::Entry::roll_back_by_ops(const at::Tensor& skipped) const {
   data.copy_(at::where(returns, old, data));
 }
 
-void BufferBackup::show(std::span<const Buffer> buffers) {
+void BufferBackup::snapshot(std::span<const Buffer> buffers) {
   if (buffers.empty()) return;
   const Bookkeeping guard;
   const auto on_gpu = std::ranges::find_if(buffers, [](const Buffer& buffer) {
@@ -101,7 +101,7 @@ void BufferBackup::show(std::span<const Buffer> buffers) {
   for (const Buffer& buffer : buffers | std::views::filter(is_backed_up)) {
     const at::Tensor& tensor = buffer.tensor;
     Entry& entry = entries_[{buffer.module, buffer.name}];
-    const bool is_first = !std::exchange(entry.shown, true);
+    const bool is_first = !std::exchange(entry.seen, true);
     entry.written |=
         !is_first && (!entry.buffer.is_same(tensor) || entry.version != tensor._version());
     entry.buffer = tensor;
@@ -126,7 +126,7 @@ void BufferBackup::show(std::span<const Buffer> buffers) {
   if (!counts.empty()) at::_foreach_add_(counts, 1);
 }
 
-void BufferBackup::conclude(bool skipped, const at::Tensor& clip) {
+void BufferBackup::end_step(bool skipped, const at::Tensor& clip) {
   const Bookkeeping guard;
   JobQueue<kernels::Rollback> rollbacks;
   const std::scoped_lock lock(mutex_);
@@ -152,7 +152,7 @@ void BufferBackup::conclude(bool skipped, const at::Tensor& clip) {
 void BufferBackup::start_anew() {
   std::vector<at::Tensor> counts;
   for (Entry& entry : entries_ | std::views::values) {
-    entry.shown = entry.copied = false;
+    entry.seen = entry.copied = false;
     if (entry.captured) {
       counts.push_back(entry.passes);
     } else {
@@ -180,7 +180,7 @@ void BufferBackup::follow(const Buffer& moved) {
   entry.buffer = moved.tensor;
   entry.version = moved.tensor._version();
   entry.passes.reset();
-  entry.shown = entry.copied = true;
+  entry.seen = entry.copied = true;
   entry.captured = false;
   entries_.insert(std::move(found));
 }

@@ -25,12 +25,12 @@ class BufferBackup {
   };
 
   // To be called before and after a forward pass, which may replace a tensor. In each step it keeps
-  // a copy of the first one that it is shown under a name in a module.
-  void show(std::span<const Buffer> buffers);
+  // a copy of the first one that it sees under a name in a module.
+  void snapshot(std::span<const Buffer> buffers);
 
   // Ends a step without waiting for the device. `kernels::Rollback` says what is put back. If
   // `clip` is defined, it tells whether the step was skipped, as in `kernels::Update`.
-  void conclude(bool skipped, const at::Tensor& clip);
+  void end_step(bool skipped, const at::Tensor& clip);
 
   // Puts nothing back at the coming step, as after a checkpoint was loaded.
   void clear();
@@ -47,13 +47,13 @@ class BufferBackup {
     [[nodiscard]] std::optional<kernels::BufferAndCopy> for_kernels() const;
     void roll_back_by_ops(const at::Tensor& skipped) const;
 
-    at::Tensor buffer;  // Undefined until it is shown in this step, unless a graph holds it.
+    at::Tensor buffer;  // Undefined until it is seen in this step, unless a graph holds it.
     at::Tensor copy;
     at::Tensor passes;  // On a GPU. As in `kernels::BufferAndCopy`, once the entry is captured.
     std::int64_t version = 0;
     bool statistic = false;
     bool written = false;  // By some forward pass.
-    bool shown = false;    // In this step.
+    bool seen = false;     // In this step.
     bool copied = false;   // In this step.
     bool captured = false;
   };

@@ -23,7 +23,7 @@ std::atomic<bool>& forced() {
 
 }  // namespace
 
-LateVerdict::LateVerdict(const at::Tensor& sum_of_squares, double max_grad_norm) {
+DeferredCheck::DeferredCheck(const at::Tensor& sum_of_squares, double max_grad_norm) {
   const NoAutocast no_autocast;
   const at::Device device = sum_of_squares.device();
   const at::DeviceGuard guard(device);
@@ -38,7 +38,7 @@ LateVerdict::LateVerdict(const at::Tensor& sum_of_squares, double max_grad_norm)
   run_jobs(device, std::span(&job, 1));
 }
 
-double LateVerdict::await() {
+double DeferredCheck::await() {
   // CUDA forbids waiting for an event during a capture, but not watching the memory.
   if (copied_ && !is_capturing(clip_.device())) copied_->synchronize();
   const volatile double* const arriving = on_host_.const_data_ptr<double>();
@@ -53,10 +53,10 @@ double LateVerdict::await() {
   return sum;
 }
 
-bool judges_late(at::Device device) {
+bool defers_checks(at::Device device) {
   return device.is_cpu() ? forced().load() : has_kernels(device);
 }
 
-void force_late_verdicts(bool force) { forced() = force; }
+void force_deferred_checks(bool force) { forced() = force; }
 
 }  // namespace mezzo

@@ -14,10 +14,10 @@
 
 namespace mezzo {
 
-class LateVerdict {
+class DeferredCheck {
  public:
   // `sum_of_squares` is a double without dimensions.
-  LateVerdict(const at::Tensor& sum_of_squares, double max_grad_norm);
+  DeferredCheck(const at::Tensor& sum_of_squares, double max_grad_norm);
 
   // On the device: the float that `kernels::Update::clip` points to.
   [[nodiscard]] const at::Tensor& clip() const { return clip_; }
@@ -36,9 +36,9 @@ class LateVerdict {
 };
 
 // True of a GPU that has kernels.
-bool judges_late(at::Device device);
+bool defers_checks(at::Device device);
 
 // For tests: makes it true of the CPU too, for the whole process.
-void force_late_verdicts(bool force);
+void force_deferred_checks(bool force);
 
 }  // namespace mezzo

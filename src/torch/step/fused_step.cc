@@ -33,8 +33,8 @@ size_t count_moments(const kernels::UpdateRule& rule) {
   return std::get<kernels::Sgd>(rule).momentum != 0 ? 1 : 0;
 }
 
-FusedStep::FusedStep(const StepControl& control, size_t member, Verdict verdict)
-    : control_(&control), member_(member), verdict_(std::move(verdict)) {}
+FusedStep::FusedStep(const StepControl& control, size_t member, GradientCheck check)
+    : control_(&control), member_(member), check_(std::move(check)) {}
 
 void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& moments,
                     std::int64_t steps) {
@@ -56,8 +56,8 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   }
   const auto [values, multiplier] = parameter.gradient();
   const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
-  update.gradient = {.values = const_span(gradient), .multiplier = multiplier * verdict_.clip};
-  if (verdict_.late) update.clip = verdict_.late->clip().const_data_ptr<float>();
+  update.gradient = {.values = const_span(gradient), .multiplier = multiplier * check_.clip};
+  if (check_.deferred) update.clip = check_.deferred->clip().const_data_ptr<float>();
   update.weights = parameter.master().for_kernels();
   updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});
 }

@@ -22,7 +22,7 @@ class FusedStep {
  public:
   using Moments = std::array<at::Tensor, 3>;
 
-  FusedStep(const StepControl& control, std::size_t member, Verdict verdict);
+  FusedStep(const StepControl& control, std::size_t member, GradientCheck check);
 
   // Adds the member's parameter number `index`, which has a gradient and has had `steps` updates.
   // Replaces the moments that are undefined, or not as the kernel needs them. Throws InputError
@@ -35,7 +35,7 @@ class FusedStep {
  private:
   const StepControl* control_;
   std::size_t member_;
-  Verdict verdict_;
+  GradientCheck check_;
   JobQueue<kernels::Update> updates_;
 };
 

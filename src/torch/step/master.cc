@@ -29,27 +29,27 @@ bool has_fp32_copy(const at::Tensor& weight) {
 
 // What follows repeats kernels/step/weights-inl.h in ATen's ops, for tensors that no kernel reads.
 
-at::Tensor join(const at::Tensor& weight, const at::Tensor& hidden) {
+at::Tensor join(const at::Tensor& weight, const at::Tensor& storage) {
   const at::Tensor visible = weight.to(at::kFloat);
   if (has_fp32_copy(weight)) {
-    return at::where(hidden.to(weight.scalar_type()).eq(weight), hidden, visible);
+    return at::where(storage.to(weight.scalar_type()).eq(weight), storage, visible);
   }
-  const at::Tensor remainder = hidden.to(at::kInt);
+  const at::Tensor remainder = storage.to(at::kInt);
   const at::Tensor magnitude = visible.abs().view(at::kInt).add(remainder);
   const at::Tensor valid = magnitude.ge(0).logical_and(magnitude.le(0x7F80'0000));
   return visible.view(at::kInt).add(remainder.mul(valid)).view(at::kFloat);
 }
 
-void split(const at::Tensor& values, const at::Tensor& weight, const at::Tensor& hidden) {
+void split(const at::Tensor& values, const at::Tensor& weight, const at::Tensor& storage) {
   if (has_fp32_copy(weight)) {
     weight.copy_(values);
-    hidden.copy_(values);
+    storage.copy_(values);
     return;
   }
   const at::Tensor bits = values.view(at::kInt);
   const at::Tensor rounded = bits.add(0x8000).bitwise_and(-0x1'0000);
   weight.copy_(at::where(values.isnan(), values, rounded.view(at::kFloat)));
-  hidden.copy_(bits.sub(rounded));
+  storage.copy_(bits.sub(rounded));
 }
 
 at::Tensor dithered(const at::Tensor& values, Dtype dtype, std::uint32_t noise_key) {
@@ -78,48 +78,48 @@ void round_at_random(const at::Tensor& values, const at::Tensor& target, std::ui
               noise_key, copies);
 }
 
-bool Master::wants_hidden() const {
+bool Master::wants_storage() const {
   return exact_ && is_16_bit(weight_.scalar_type()) && !weight_.is_meta();
 }
 
-at::ScalarType Master::hidden_type() const {
+at::ScalarType Master::storage_type() const {
   return has_fp32_copy(weight_) ? at::kFloat : at::kShort;
 }
 
-at::Tensor Master::hidden() const {
-  const bool valid = wants_hidden() && hidden_.defined() && hidden_.sizes() == weight_.sizes() &&
-                     hidden_.scalar_type() == hidden_type();
-  return valid ? hidden_ : at::Tensor();
+at::Tensor Master::storage() const {
+  const bool valid = wants_storage() && storage_.defined() && storage_.sizes() == weight_.sizes() &&
+                     storage_.scalar_type() == storage_type();
+  return valid ? storage_ : at::Tensor();
 }
 
 // Zeros stand for "the weight itself" in both formats.
-void Master::make_hidden() {
-  const at::Tensor old = hidden();
+void Master::make_storage() {
+  const at::Tensor old = storage();
   if (old.defined()) {
-    hidden_ = laid_out_like(old, weight_, hidden_type());
+    storage_ = laid_out_like(old, weight_, storage_type());
   } else {
-    hidden_ = wants_hidden() ? at::zeros_like(weight_, hidden_type()) : at::Tensor();
+    storage_ = wants_storage() ? at::zeros_like(weight_, storage_type()) : at::Tensor();
   }
 }
 
 kernels::Weights Master::for_kernels() {
-  make_hidden();
+  make_storage();
   awaits_weights_ = false;
   return {.visible = mutable_span(weight_),
-          .master = hidden_.defined() ? hidden_.mutable_data_ptr() : nullptr};
+          .master = storage_.defined() ? storage_.mutable_data_ptr() : nullptr};
 }
 
 void Master::follow_weight() {
-  if (!hidden_.defined() || hidden_.device() == weight_.device()) return;
+  if (!storage_.defined() || storage_.device() == weight_.device()) return;
   const Bookkeeping guard(weight_.is_inference());
-  hidden_ = weight_.is_meta() ? at::Tensor() : hidden_.to(weight_.device());
+  storage_ = weight_.is_meta() ? at::Tensor() : storage_.to(weight_.device());
 }
 
 at::Tensor Master::read(at::Tensor destination, MasterCopies& copies) const {
   const Bookkeeping guard(weight_.is_inference());
   if (!is_16_bit(weight_.scalar_type())) return weight_.detach();
   const at::Tensor extra =
-      hidden().defined() ? laid_out_like(hidden_, weight_, hidden_type()) : at::Tensor();
+      storage().defined() ? laid_out_like(storage_, weight_, storage_type()) : at::Tensor();
   if (!fits_jobs(weight_)) {
     const at::Tensor values =
         extra.defined() ? join(weight_.detach(), extra) : widen(weight_.detach());
@@ -145,10 +145,10 @@ at::Tensor Master::value() const {
 }
 
 at::Tensor Master::shared_value(MasterCopies& copies) {
-  if (!wants_hidden() || !has_fp32_copy(weight_)) return read({}, copies);
+  if (!wants_storage() || !has_fp32_copy(weight_)) return read({}, copies);
   const Bookkeeping guard(weight_.is_inference());
-  make_hidden();
-  return read(hidden_, copies);
+  make_storage();
+  return read(storage_, copies);
 }
 
 void Master::write(const at::Tensor& values, MasterCopies& copies) {
@@ -157,38 +157,38 @@ void Master::write(const at::Tensor& values, MasterCopies& copies) {
     queue_write(wide, for_kernels(), 0, copies);
     return;
   }
-  make_hidden();
+  make_storage();
   awaits_weights_ = false;
-  split(wide, weight_, hidden_);
+  split(wide, weight_, storage_);
 }
 
 void Master::update(const at::Tensor& values, std::uint32_t noise_key, MasterCopies& copies) {
   const Bookkeeping guard(weight_.is_inference());
-  wants_hidden() ? write(values, copies) : round_at_random(values, weight_, noise_key, copies);
+  wants_storage() ? write(values, copies) : round_at_random(values, weight_, noise_key, copies);
 }
 
 void Master::load(const at::Tensor& values) {
   const Bookkeeping guard(weight_.is_inference());
-  const bool trained = weight_.requires_grad() || hidden().defined();
-  if (wants_hidden() && trained && values.scalar_type() != weight_.scalar_type()) {
+  const bool trained = weight_.requires_grad() || storage().defined();
+  if (wants_storage() && trained && values.scalar_type() != weight_.scalar_type()) {
     MasterCopies copies;
     write(values, copies);
     copies.run();
     return;
   }
-  if (hidden().defined() && !awaits_weights_) {
-    make_hidden();
+  if (storage().defined() && !awaits_weights_) {
+    make_storage();
     // Not in place: a state dict of the optimizer may share this memory.
-    hidden_ = hidden_.masked_fill(weight_.ne(values.to(weight_.device())), 0);
+    storage_ = storage_.masked_fill(weight_.ne(values.to(weight_.device())), 0);
   }
   awaits_weights_ = false;
   weight_.copy_(values);
 }
 
-void Master::restore_hidden(const at::Tensor& hidden) {
+void Master::restore_storage(const at::Tensor& storage) {
   const Bookkeeping guard(weight_.is_inference());
-  if (!wants_hidden() || hidden.scalar_type() != hidden_type()) return;
-  hidden_ = at::empty_like(weight_, hidden_type()).copy_(hidden);
+  if (!wants_storage() || storage.scalar_type() != storage_type()) return;
+  storage_ = at::empty_like(weight_, storage_type()).copy_(storage);
   awaits_weights_ = true;
 }
 
@@ -198,7 +198,7 @@ void Master::convert(at::ScalarType type) {
   const at::Tensor values = weight_.is_meta() ? at::Tensor() : value();
   const at::Tensor gradient = std::exchange(weight_.mutable_grad(), {});
   weight_.set_data(at::empty_like(weight_, type));
-  hidden_.reset();
+  storage_.reset();
   if (gradient.defined()) weight_.mutable_grad() = gradient.to(weight_.grad_dtype().value_or(type));
   if (values.defined()) load(values);
 }

@@ -40,27 +40,27 @@ class Master {
   kernels::Weights for_kernels();
 
   // What is kept beside the weight: int16 remainders, an fp32 copy, or nothing.
-  [[nodiscard]] at::Tensor hidden() const;
+  [[nodiscard]] at::Tensor storage() const;
 
-  // Takes a `hidden()` from a checkpoint. One for another format is ignored.
-  void restore_hidden(const at::Tensor& hidden);
+  // Takes a `storage()` from a checkpoint. One for another format is ignored.
+  void restore_storage(const at::Tensor& storage);
 
-  // Takes the `hidden()` of the original of which this is a copy.
-  void adopt_hidden(at::Tensor hidden) { hidden_ = std::move(hidden); }
+  // Takes the `storage()` of the original of which this is a copy.
+  void adopt_storage(at::Tensor storage) { storage_ = std::move(storage); }
 
   // The fp32 copy beside an fp16 weight, brought up to date; otherwise as `value`.
   at::Tensor shared_value(MasterCopies& copies);
 
  private:
-  [[nodiscard]] bool wants_hidden() const;
-  [[nodiscard]] at::ScalarType hidden_type() const;
-  void make_hidden();
+  [[nodiscard]] bool wants_storage() const;
+  [[nodiscard]] at::ScalarType storage_type() const;
+  void make_storage();
   // Into `destination`, if that is defined.
   at::Tensor read(at::Tensor destination, MasterCopies& copies) const;
   void write(const at::Tensor& values, MasterCopies& copies);
 
   at::Tensor weight_;
-  at::Tensor hidden_;
+  at::Tensor storage_;
   bool exact_;
   // The optimizer's checkpoint came first, and the weights that belong to it may still follow.
   bool awaits_weights_ = false;

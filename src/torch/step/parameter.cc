@@ -163,7 +163,7 @@ double Parameter::scale_of_pass() const {
 }
 
 void Parameter::prepare_sum(at::ScalarType type) {
-  if (!weight().grad().defined() && published() && stand_in_.grad().defined()) {
+  if (!weight().grad().defined() && published() && master_param_.grad().defined()) {
     weight().mutable_grad() = at::zeros_like(weight(), type);
     source_.remember(weight().grad());
   }
@@ -241,8 +241,8 @@ void Parameter::rescale(double scale) {
   const at::NoGradGuard no_grad;
   const at::Tensor& sum = weight().grad();
   if (published()) {
-    // The user may have clipped the stand-in's gradient, so that is the one that counts.
-    stand_in_.grad().defined() ? sum.copy_(stand_in_.grad().mul(scale)) : sum.zero_();
+    // The user may have clipped the master parameter's gradient, so that is the one that counts.
+    master_param_.grad().defined() ? sum.copy_(master_param_.grad().mul(scale)) : sum.zero_();
   } else if (scale != scale_) {
     sum.mul_(scale / scale_);
     drop_carry();
@@ -286,40 +286,41 @@ void Parameter::add_with_carry(const at::Tensor& addend) {
 void Parameter::adopt_gradient(double scale) {
   const at::Tensor& sum = weight().grad();
   const bool replaced = sum.defined() && !settled_.is_unchanged(sum);
-  if (pending_ || !(replaced || (published() && stand_in_.grad().defined()))) return;
+  if (pending_ || !(replaced || (published() && master_param_.grad().defined()))) return;
   if (replaced) scale_ = scale;
   pending_ = true;
   ++arrivals_;
 }
 
 bool Parameter::published() const {
-  const bool has_own = handed_out_ || (stand_in_.defined() && stand_in_.grad().defined());
+  const bool has_own = handed_out_ || (master_param_.defined() && master_param_.grad().defined());
   return has_own && source_.is_unchanged(weight().grad());
 }
 
 void Parameter::withdraw() {
   handed_out_ = false;
   source_.remember(weight().grad());
-  if (stand_in_.defined()) stand_in_.mutable_grad().reset();
+  if (master_param_.defined()) master_param_.mutable_grad().reset();
 }
 
 Gradient Parameter::gradient() const {
-  if (published()) return {.values = stand_in_.grad()};
+  if (published()) return {.values = master_param_.grad()};
   return {.values = weight().grad(), .multiplier = 1 / scale_};
 }
 
-void Parameter::fill_stand_in(Queues& queues) {
+void Parameter::fill_master_param(Queues& queues) {
   const at::Tensor values = master_.shared_value(queues.masters);
-  if (!stand_in_.defined() || stand_in_.device() != values.device()) {
-    stand_in_ = values.detach();
-    not_a_number_ = stand_in_.new_full({}, NAN);
+  if (!master_param_.defined() || master_param_.device() != values.device()) {
+    master_param_ = values.detach();
+    not_a_number_ = master_param_.new_full({}, NAN);
   } else {
-    stand_in_.set_data(values);
+    master_param_.set_data(values);
   }
-  stand_in_.set_requires_grad(weight().requires_grad());
+  master_param_.set_requires_grad(weight().requires_grad());
   if (published()) return;
   const at::Tensor& sum = weight().grad();
-  stand_in_.mutable_grad() = sum.defined() ? multiplied_in_fp32(gradient(), queues.gradients) : sum;
+  master_param_.mutable_grad() =
+      sum.defined() ? multiplied_in_fp32(gradient(), queues.gradients) : sum;
   source_.remember(sum);
   handed_out_ = true;
 }
@@ -327,8 +328,8 @@ void Parameter::fill_stand_in(Queues& queues) {
 at::Tensor Parameter::unscale(Queues& queues) {
   // fp16 cannot hold a true gradient: that is why it was scaled.
   if (weight().scalar_type() == at::kHalf) {
-    fill_stand_in(queues);
-    return stand_in_;
+    fill_master_param(queues);
+    return master_param_;
   }
   if (!weight().grad().defined()) return weight();
   if (!published() && scale_ != 1) {
@@ -344,28 +345,28 @@ std::vector<at::Tensor> Parameter::unscale(const Parameters& parameters) {
   return Queues::map(parameters, [](Parameter& p, Queues& queues) { return p.unscale(queues); });
 }
 
-std::vector<at::Tensor> Parameter::lend_stand_ins(const Parameters& parameters, double clip) {
-  std::vector<at::Tensor> lent = Queues::map(parameters, [](Parameter& p, Queues& queues) {
+std::vector<at::Tensor> Parameter::expose_master_params(const Parameters& parameters, double clip) {
+  std::vector<at::Tensor> exposed = Queues::map(parameters, [](Parameter& p, Queues& queues) {
     if (!p.weight().requires_grad() && !p.weight().grad().defined()) return p.weight();
     if (!is_16_bit(p.weight().scalar_type())) return p.unscale(queues);
-    p.fill_stand_in(queues);
-    p.lent_ = true;
-    return p.stand_in_;
+    p.fill_master_param(queues);
+    p.exposed_ = true;
+    return p.master_param_;
   });
-  if (clip == 1) return lent;
+  if (clip == 1) return exposed;
   const at::NoGradGuard no_grad;
   const NoAutocast no_autocast;
   Unscalings clipping;
-  for (const at::Tensor& tensor : lent) {
+  for (const at::Tensor& tensor : exposed) {
     if (!tensor.grad().defined()) continue;
     multiply_in_place({.values = tensor.grad(), .multiplier = clip}, clipping);
   }
   clipping.run();
-  return lent;
+  return exposed;
 }
 
-void Parameter::take_back_stand_in(std::uint32_t noise_key, MasterCopies& copies) {
-  if (std::exchange(lent_, false)) master_.update(stand_in_, noise_key, copies);
+void Parameter::copy_back_master_param(std::uint32_t noise_key, MasterCopies& copies) {
+  if (std::exchange(exposed_, false)) master_.update(master_param_, noise_key, copies);
 }
 
 void Parameter::follow_weight() {
@@ -374,10 +375,10 @@ void Parameter::follow_weight() {
     return tensor.defined() && tensor.device() != weight().device();
   };
   if (stayed(carry_)) carry_ = has_carry_ ? carry_.to(weight().device()) : at::Tensor();
-  if (!stayed(stand_in_)) return;
+  if (!stayed(master_param_)) return;
   if (published() && weight().grad().defined()) rescale(scale_);
   withdraw();
-  stand_in_.reset();
+  master_param_.reset();
   not_a_number_.reset();
 }
 
@@ -388,11 +389,11 @@ void Parameter::settle() {
   settled_.remember(weight().grad());
   withdraw();
   drop_carry();
-  if (!stand_in_.defined()) return;
-  const at::Tensor hidden = master_.hidden();
-  if (!hidden.defined() || !stand_in_.is_alias_of(hidden)) {
+  if (!master_param_.defined()) return;
+  const at::Tensor storage = master_.storage();
+  if (!storage.defined() || !master_param_.is_alias_of(storage)) {
     // Gives up its memory, but keeps its shape for a gradient that is set by hand.
-    stand_in_.set_data(not_a_number_.expand(weight().sizes()));
+    master_param_.set_data(not_a_number_.expand(weight().sizes()));
   }
 }
 

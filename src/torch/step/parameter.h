@@ -74,13 +74,13 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] Gradient gradient() const;
 
   // For each parameter a tensor whose `.grad` is the true gradient: the weight, or for fp16 a
-  // stand-in in fp32.
+  // *master parameter*, which is an fp32 tensor with the master's values.
   static std::vector<at::Tensor> unscale(const Parameters& parameters);
 
   // What an optimizer that needs fp32 updates in place of each weight, with the true gradient times
   // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
-  static std::vector<at::Tensor> lend_stand_ins(const Parameters& parameters, double clip);
-  void take_back_stand_in(std::uint32_t noise_key, MasterCopies& copies);
+  static std::vector<at::Tensor> expose_master_params(const Parameters& parameters, double clip);
+  void copy_back_master_param(std::uint32_t noise_key, MasterCopies& copies);
 
   // To be called when the weight may have moved to another device.
   void follow_weight();
@@ -126,10 +126,10 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void prepare_sum(at::ScalarType type);
   void rescale(double scale);
   void add_with_carry(const at::Tensor& addend);
-  // Whether the stand-in's gradient is the one that counts, and the end of that.
+  // Whether the master parameter's gradient is the one that counts, and the end of that.
   [[nodiscard]] bool published() const;
   void withdraw();
-  void fill_stand_in(Queues& queues);
+  void fill_master_param(Queues& queues);
   at::Tensor unscale(Queues& queues);
   void keep_rescaling_out_of_graphs();
   void drop_carry();
@@ -139,18 +139,18 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
   at::Tensor carry_;         // See Note [Summing gradients in 16 bits].
-  at::Tensor stand_in_;      // Keeps its identity, because optimizers key their state by it.
-  at::Tensor not_a_number_;  // The stand-in's values between steps.
-  Seen source_;              // The stand-in's gradient counts only while `.grad` is still this.
-  Seen settled_;             // The `.grad` at the end of the last step.
-  Seen awaited_;             // The `.grad` at the start of the last scaled pass.
+  at::Tensor master_param_;  // Keeps its identity, because optimizers key their state by it.
+  at::Tensor not_a_number_;  // The master parameter's values between steps.
+  Seen source_;   // The master parameter's gradient counts only while `.grad` is still this.
+  Seen settled_;  // The `.grad` at the end of the last step.
+  Seen awaited_;  // The `.grad` at the start of the last scaled pass.
   std::atomic<std::uint64_t> arrivals_ = 0;
   bool reduced_ = false;
   bool replayed_ = false;  // See Note [Passes in a CUDA graph].
   bool has_carry_ = false;
   bool pending_ = false;
   bool handed_out_ = false;
-  bool lent_ = false;
+  bool exposed_ = false;
   bool unscaled_ = false;
   bool overflowed_ = false;
 };

@@ -198,9 +198,9 @@ void StepControl::end_backward() {
   expect_scale(0);
 }
 
-at::Tensor StepControl::scan(size_t member, const Measure& measure) {
+at::Tensor StepControl::measure_gradients(size_t member, const Measure& measure) {
   refuse_capture(parameters(member));
-  await_verdict();
+  await_check();
   // A backward pass that threw did not say that it was over.
   running_passes_ = 0;
   expect_scale(0);
@@ -217,7 +217,7 @@ at::Tensor StepControl::scan(size_t member, const Measure& measure) {
   return measure ? measure(parameters) : sum_of_squares(parameters);
 }
 
-Verdict StepControl::verdict_of(double sum_of_squares) const {
+GradientCheck StepControl::check_of(double sum_of_squares) const {
   if (sum_of_squares < 0) {
     throw TrainingError(std::format(
         "the processes have different loss scales (here {}), so their gradients cannot be "
@@ -229,41 +229,41 @@ Verdict StepControl::verdict_of(double sum_of_squares) const {
   return {.finite = clip >= 0, .norm = std::sqrt(sum_of_squares), .clip = clip};
 }
 
-Verdict StepControl::inspect(size_t member, const Measure& measure) {
-  return verdict_of(scan(member, measure).item<double>());
+GradientCheck StepControl::scan(size_t member, const Measure& measure) {
+  return check_of(measure_gradients(member, measure).item<double>());
 }
 
-bool StepControl::can_judge_late(size_t member, at::Device device) const {
+bool StepControl::can_defer(size_t member, at::Device device) const {
   // The warning about a run of skipped steps names parameters, which takes their gradients.
   LossScaler after_skip = scaler_;
   after_skip.update(/*overflowed=*/true);
   const auto is_there = [&](const auto& p) {
     return p->weight().device() == device || !p->gradient().values.defined();
   };
-  return judges_late(device) && !after_skip.is_stuck() &&
+  return defers_checks(device) && !after_skip.is_stuck() &&
          std::ranges::all_of(parameters(member), is_there);
 }
 
-Verdict StepControl::await_verdict() {
-  std::shared_ptr<LateVerdict> earlier;  // Outlives the lock, as in `set_parameters`.
+GradientCheck StepControl::await_check() {
+  std::shared_ptr<DeferredCheck> earlier;  // Outlives the lock, as in `set_parameters`.
   const std::scoped_lock lock(awaiting_);
-  if (verdict_.late) {
-    earlier = std::exchange(read_, std::exchange(verdict_.late, nullptr));
-    verdict_.finite = false;  // In case that the next line throws.
-    verdict_ = verdict_of(read_->await());
-    scaler_.update(!verdict_.finite);
+  if (check_.deferred) {
+    earlier = std::exchange(read_, std::exchange(check_.deferred, nullptr));
+    check_.finite = false;  // In case that the next line throws.
+    check_ = check_of(read_->await());
+    scaler_.update(!check_.finite);
   }
-  return verdict_;
+  return check_;
 }
 
-void StepControl::conclude(size_t member, const Verdict& verdict) {
-  await_verdict();
+void StepControl::update_scale(size_t member, const GradientCheck& check) {
+  await_check();
   read_.reset();
-  verdict_ = verdict;
-  judged_arrivals_ = arrivals();
+  check_ = check;
+  checked_arrivals_ = arrivals();
   scale_by_hand_ = 1;
   ++steps_;
-  if (!verdict.late) scaler_.update(!verdict.finite);
+  if (!check.deferred) scaler_.update(!check.finite);
   if (scaler_.is_stuck()) {
     Parameters all;
     for (const Member& other : members_) {
@@ -274,25 +274,26 @@ void StepControl::conclude(size_t member, const Verdict& verdict) {
   for (Member& other : members_) other.stepped = is_spent(other.parameters);
   members_.at(member).stepped = true;
   for (const auto& backup : backups_) {
-    backup->conclude(!verdict.finite, verdict.late ? verdict.late->clip() : at::Tensor());
+    backup->end_step(!check.finite, check.deferred ? check.deferred->clip() : at::Tensor());
   }
 }
 
-Verdict StepControl::judge(size_t member, const Measure& measure, bool may_be_late) {
+GradientCheck StepControl::check_gradients(size_t member, const Measure& measure, bool may_defer) {
   if (!members_.at(member).stepped) {
     adopt_gradients(members_[member]);
-    if (arrivals() == judged_arrivals_) {
+    if (arrivals() == checked_arrivals_) {
       members_[member].stepped = true;
-      const bool stays_late =
-          may_be_late && verdict_.late && can_judge_late(member, verdict_.late->clip().device());
-      return stays_late ? verdict_ : await_verdict();
+      const bool stays_deferred =
+          may_defer && check_.deferred && can_defer(member, check_.deferred->clip().device());
+      return stays_deferred ? check_ : await_check();
     }
   }
-  const at::Tensor sum = scan(member, measure);
-  conclude(member, may_be_late && can_judge_late(member, sum.device())
-                       ? Verdict{.late = std::make_shared<LateVerdict>(sum, max_grad_norm_)}
-                       : verdict_of(sum.item<double>()));
-  return verdict_;
+  const at::Tensor sum = measure_gradients(member, measure);
+  update_scale(member,
+               may_defer && can_defer(member, sum.device())
+                   ? GradientCheck{.deferred = std::make_shared<DeferredCheck>(sum, max_grad_norm_)}
+                   : check_of(sum.item<double>()));
+  return check_;
 }
 
 void StepControl::prepare_for_graphs() {
@@ -308,7 +309,7 @@ at::Tensor StepControl::scale_in_graph(const at::Tensor& loss) {
   return loss.mul(replay_scale_.to(loss.device(), /*non_blocking=*/true));
 }
 
-// Nothing tells when the next replay starts, so this has to wait for the verdict. Gradients that
+// Nothing tells when the next replay starts, so this has to wait for the check. Gradients that
 // still wait for their step keep the scale as it is.
 void StepControl::pass_scale_to_graphs() {
   if (!scales_in_graph_ || !std::ranges::all_of(members_, &Member::stepped)) return;
@@ -319,7 +320,7 @@ void StepControl::pass_scale_to_graphs() {
   }
 }
 
-void StepControl::finish(size_t member) {
+void StepControl::end_step(size_t member) {
   forget_gradients(member);
   pass_scale_to_graphs();
   if (const auto warning = scaler_.check_progress(overflowed_)) warn(*warning);
@@ -342,11 +343,11 @@ std::vector<at::Tensor> StepControl::master_params(size_t member) {
   return Parameter::unscale(own);
 }
 
-void StepControl::take_back_stand_ins(size_t member) const {
+void StepControl::copy_back_master_params(size_t member) const {
   MasterCopies copies;
   size_t index = 0;
   for (const auto& parameter : parameters(member)) {
-    parameter->take_back_stand_in(noise_key(member, index++), copies);
+    parameter->copy_back_master_param(noise_key(member, index++), copies);
   }
   copies.run();
 }
@@ -356,20 +357,20 @@ std::uint32_t StepControl::noise_key(size_t member, size_t index) const {
 }
 
 Stats StepControl::stats() {
-  await_verdict();
+  await_check();
   return {.loss_scale = scaler_.scale(),
           .skipped = scaler_.state().skipped,
           .skipped_steps = scaler_.state().skipped_steps,
-          .grad_norm = verdict_.norm};
+          .grad_norm = check_.norm};
 }
 
 StepControl::State StepControl::state() {
-  await_verdict();
+  await_check();
   return {.scaler = scaler_.state(), .steps = steps_};
 }
 
 void StepControl::restore(const State& state) {
-  await_verdict();
+  await_check();
   scaler_.restore(state.scaler);
   steps_ = state.steps;
   for (Member& member : members_) member.stepped = true;

@@ -20,25 +20,24 @@ namespace mezzo {
 inline constexpr std::int64_t kCheckpointVersion = 1;
 
 // What the first pass over the gradients finds.
-struct Verdict {
+struct GradientCheck {
   bool finite = true;
   double norm = 0;
   double clip = 1;  // Brings the norm within `max_grad_norm`.
   // If it is set, only the device knows the rest yet. See Note [Steps that do not wait].
-  std::shared_ptr<LateVerdict> late;
+  std::shared_ptr<DeferredCheck> deferred;
 };
 
 // Of the true gradients in this process. It is finite exactly if none has overflowed. It is a
 // double without dimensions, on the gradients' device if they have one and the same.
 at::Tensor sum_of_squares(const Parameters& parameters);
 
-// Takes the place of `sum_of_squares` where several processes have to reach one verdict. Minus
+// Takes the place of `sum_of_squares` where several processes have to agree on a step. Minus
 // infinity says that their loss scales differ.
 using Measure = std::function<at::Tensor(const Parameters&)>;
 
 // One loss scale, one decision to skip and one norm, for the optimizers that were prepared
-// together. Those are its members, numbered from 0. Each step of one goes: `judge`, then the
-// update if the verdict is finite, then `finish`.
+// together. Those are its members, numbered from 0. driver.h has the order of a step's calls.
 class StepControl {
  public:
   struct State {
@@ -58,23 +57,25 @@ class StepControl {
   void add_backup(std::shared_ptr<BufferBackup> backup);
 
   // Scans this member's gradients and all others that wait for a step, and moves the scale,
-  // unless another member has just done so. Only a fused step can take a late verdict.
-  Verdict judge(std::size_t member, const Measure& measure = {}, bool may_be_late = false);
-  // The latest verdict, once the host knows it. Whatever reads the scaler calls this first.
-  Verdict await_verdict();
-  // The two halves of `judge`, for an optimizer that evaluates the loss several times in a step.
-  [[nodiscard]] Verdict inspect(std::size_t member, const Measure& measure = {});
-  void conclude(std::size_t member, const Verdict& verdict);
+  // unless another member has just done so. Only a fused step can take a deferred check.
+  GradientCheck check_gradients(std::size_t member, const Measure& measure = {},
+                                bool may_defer = false);
+  // Its two halves, for an optimizer that evaluates the loss several times in a step.
+  [[nodiscard]] GradientCheck scan(std::size_t member, const Measure& measure = {});
+  void update_scale(std::size_t member, const GradientCheck& check);
+  // The latest check, once the host knows it. Whatever reads the scaler calls this first.
+  GradientCheck await_check();
   // Warns of a run of skipped steps, and throws TrainingError if it has gone on for too long.
-  void finish(std::size_t member);
+  void end_step(std::size_t member);
 
   // To be called after the member's gradients were cleared.
   void forget_gradients(std::size_t member);
 
   std::vector<at::Tensor> master_params(std::size_t member);
 
-  // Ends what `Parameter::lend_stand_ins` began: the stand-ins' values go to the weights.
-  void take_back_stand_ins(std::size_t member) const;
+  // Ends what `Parameter::expose_master_params` began: the master parameters' values go to the
+  // weights.
+  void copy_back_master_params(std::size_t member) const;
 
   [[nodiscard]] std::uint32_t noise_key(std::size_t member, std::size_t index) const;
   [[nodiscard]] Stats stats();
@@ -96,13 +97,13 @@ class StepControl {
  private:
   struct Member {
     Parameters parameters;
-    bool stepped = true;  // On the latest verdict.
+    bool stepped = true;  // On the latest check.
   };
 
   void watch(const Parameters& parameters) const;
-  at::Tensor scan(std::size_t member, const Measure& measure);
-  [[nodiscard]] Verdict verdict_of(double sum_of_squares) const;
-  [[nodiscard]] bool can_judge_late(std::size_t member, at::Device device) const;
+  at::Tensor measure_gradients(std::size_t member, const Measure& measure);
+  [[nodiscard]] GradientCheck check_of(double sum_of_squares) const;
+  [[nodiscard]] bool can_defer(std::size_t member, at::Device device) const;
   void expect_scale(double scale);
   void pass_scale_to_graphs();
   void adopt_gradients(const Member& member) const;
@@ -114,12 +115,12 @@ class StepControl {
   std::optional<Dtype> grad_dtype_;
   std::vector<Member> members_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;
-  Verdict verdict_;
-  std::shared_ptr<LateVerdict> read_;  // Its pinned memory must not be freed during a capture.
-  at::Tensor replay_scale_;            // In pinned memory, from where each replay copies it.
+  GradientCheck check_;
+  std::shared_ptr<DeferredCheck> read_;  // Its pinned memory must not be freed during a capture.
+  at::Tensor replay_scale_;              // In pinned memory, from where each replay copies it.
   bool scales_in_graph_ = false;
   std::string overflowed_;  // The parameters at fault, while the scaler is stuck.
-  std::uint64_t judged_arrivals_ = 0;
+  std::uint64_t checked_arrivals_ = 0;
   std::mutex mutex_;
   std::mutex awaiting_;  // Several threads may scale losses.
   int running_passes_ = 0;

@@ -19,14 +19,14 @@ double scan_on_gpu(cudaStream_t stream, std::span<const ScaledGradient> gradient
   return sum;
 }
 
-Trial::Outcome run_on_gpu(const Trial& trial, cudaStream_t stream) {
-  Trial::Outcome outcome = {.memory = trial.memory()};
+SelfTest::Outcome run_on_gpu(const SelfTest& self_test, cudaStream_t stream) {
+  SelfTest::Outcome outcome = {.memory = self_test.memory()};
   const size_t bytes = outcome.memory.size();
   const auto memory = allocate<std::byte>(bytes);
   copy(memory.get(), outcome.memory.data(), bytes, stream);
   outcome.sum_of_squares =
-      trial.run_in(memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
-                                  .run = [=](const Jobs& jobs) { launch(jobs, stream); }});
+      self_test.run_in(memory.get(), {.scan = std::bind_front(&scan_on_gpu, stream),
+                                      .run = [=](const Jobs& jobs) { launch(jobs, stream); }});
   copy(outcome.memory.data(), memory.get(), bytes, stream);
   return outcome;
 }
@@ -51,12 +51,12 @@ bool passes_all() {
     std::printf("%s  %s\n", holds ? "ok    " : "FAILED", claim);
     all = all && holds;
   };
-  const Trial trial(kSizes);
-  const Trial::Outcome outcome = run_on_gpu(trial, stream);
+  const SelfTest self_test(kSizes);
+  const SelfTest::Outcome outcome = run_on_gpu(self_test, stream);
   check("every kind of job gives the host's bits",
-        outcome.agrees_with(trial.run_on_host(kernels_on_host())));
+        outcome.agrees_with(self_test.run_on_host(kernels_on_host())));
   check("the scan gives the same sum twice",
-        run_on_gpu(trial, stream).sum_of_squares == outcome.sum_of_squares);
+        run_on_gpu(self_test, stream).sum_of_squares == outcome.sum_of_squares);
   check("the scan of nothing is 0", scan_on_gpu(stream, {}) == 0);
   check("the scan counts each element once", scan_ending_in(1, 1, stream) == kLong);
   check("the scan finds infinity", std::isinf(scan_ending_in(1, -INFINITY, stream)));

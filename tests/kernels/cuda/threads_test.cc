@@ -54,12 +54,12 @@ TEST(Batches, ReachPastFourBillionElementsAndStayWithinAGrid) {
 }
 
 TEST(GpuThreads, GiveTheBitsOfTheCpusKernels) {
-  const Trial trial(kSizes);
-  const Trial::Outcome expected =
-      trial.run_on_host({.scan = [](auto all) { return kernels::scan_gradients(all, {}); },
-                         .run = [](const Jobs& jobs) { kernels::run(jobs, {}); }});
-  ASSERT_FALSE(expected.memory == trial.memory());
-  const Trial::Outcome actual = trial.run_on_host(kernels_on_host());
+  const SelfTest self_test(kSizes);
+  const SelfTest::Outcome expected =
+      self_test.run_on_host({.scan = [](auto all) { return kernels::scan_gradients(all, {}); },
+                             .run = [](const Jobs& jobs) { kernels::run(jobs, {}); }});
+  ASSERT_FALSE(expected.memory == self_test.memory());
+  const SelfTest::Outcome actual = self_test.run_on_host(kernels_on_host());
   EXPECT_TRUE(actual.agrees_with(expected));
 }
 

@@ -52,7 +52,7 @@ TEST(Buffers, OnlyTheFirstPassIsBackedUpAndWithoutOneNothingIsPutBack) {
   EXPECT_EQ(copy[0], 1);
 }
 
-TEST(Buffers, WhatIsPutBackDependsOnTheKindTheVerdictAndTheValues) {
+TEST(Buffers, WhatIsPutBackDependsOnTheKindTheCheckAndTheValues) {
   struct Case {
     bool statistic;
     bool skipped;

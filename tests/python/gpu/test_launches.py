@@ -30,7 +30,7 @@ def test_a_step_takes_no_more_launches_than_autocast_and_one_wait(
     for level in ("O1", "O2"):
         ours = steady_step(simulator, narrow_models.UnderMezzo(name, low, level), micro_batches)
         assert len(ours.launches) <= len(theirs.launches), level
-        # The model's own code waits under both. The event is the last step's verdict.
+        # The model's own code waits under both. The event is the last step's check.
         assert sorted(ours.waits) == sorted([*theirs.waits, "event"]), level
 
 

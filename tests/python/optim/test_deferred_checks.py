@@ -1,4 +1,4 @@
-"""The step of a GPU, which does not wait for its verdict, against the step that does."""
+"""The step of a GPU, which does not wait for its check, against the step that does."""
 
 import copy
 import dataclasses
@@ -24,23 +24,23 @@ OPTIMIZERS = {
 
 
 @pytest.fixture
-def late():
-    native.force_late_verdicts(True)
+def deferred():
+    native.force_deferred_checks(True)
     yield
-    native.force_late_verdicts(False)
+    native.force_deferred_checks(False)
 
 
 @pytest.fixture
-def verdicts(monkeypatch):
-    """Whether each one was late."""
-    seen, judge = [], native.StepControl.judge
+def checks(monkeypatch):
+    """Whether each one was deferred."""
+    seen, original = [], native.StepControl.check_gradients
 
     def spy(*args, **kwargs):
-        verdict = judge(*args, **kwargs)
-        seen.append(verdict.is_late)
-        return verdict
+        check = original(*args, **kwargs)
+        seen.append(check.is_deferred)
+        return check
 
-    monkeypatch.setattr(native.StepControl, "judge", spy)
+    monkeypatch.setattr(native.StepControl, "check_gradients", spy)
     return seen
 
 
@@ -75,51 +75,51 @@ def run(makers, faults, steps=8, **settings):
     return states, dataclasses.astuple(mezzo.stats(optimizers[0]))
 
 
-def both_ways(verdicts, *args, **kwargs):
+def both_ways(checks, *args, **kwargs):
     expected = run(*args, **kwargs)
-    assert not any(verdicts)
-    verdicts.clear()
-    native.force_late_verdicts(True)
+    assert not any(checks)
+    checks.clear()
+    native.force_deferred_checks(True)
     try:
         actual = run(*args, **kwargs)
     finally:
-        native.force_late_verdicts(False)
+        native.force_deferred_checks(False)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     return actual
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_run_with_overflows_ends_in_the_same_bits(name, level, dtype, verdicts):
+def test_a_run_with_overflows_ends_in_the_same_bits(name, level, dtype, checks):
     faults = {0: "loss", 2: "input", 3: "loss", 7: "input"}
     settings = {"opt_level": level, "dtype": dtype, "loss_scale": SCALE, "max_grad_norm": 0.1}
     _, (scale, skipped, skipped_steps, _) = both_ways(
-        verdicts, [OPTIMIZERS[name]], faults, **settings
+        checks, [OPTIMIZERS[name]], faults, **settings
     )
-    assert verdicts == [True] * 8
+    assert checks == [True] * 8
     assert (scale, skipped, skipped_steps) == (128, True, 4)  # Halved four times, doubled once.
 
 
-def test_a_run_without_scale_or_clipping_ends_in_the_same_bits(verdicts):
-    (state,), _ = both_ways(verdicts, [OPTIMIZERS["adamw"]], {3: "input"})
+def test_a_run_without_scale_or_clipping_ends_in_the_same_bits(checks):
+    (state,), _ = both_ways(checks, [OPTIMIZERS["adamw"]], {3: "input"})
     assert state["optimizer"][0]["step"] == 7
-    assert all(verdicts)
+    assert all(checks)
 
 
 @pytest.mark.parametrize("second", ["adamw", "general"])
-def test_optimizers_that_were_passed_together_share_a_late_verdict(second, verdicts):
+def test_optimizers_that_were_passed_together_share_a_deferred_check(second, checks):
     makers = [OPTIMIZERS["adamw"], OPTIMIZERS.get(second, torch.optim.NAdam)]
-    both_ways(verdicts, makers, {2: "loss", 5: "input"}, loss_scale=SCALE, max_grad_norm=0.1)
-    assert verdicts[2:] == [True, second == "adamw"] * 7
+    both_ways(checks, makers, {2: "loss", 5: "input"}, loss_scale=SCALE, max_grad_norm=0.1)
+    assert checks[2:] == [True, second == "adamw"] * 7
 
 
-def test_a_skipped_first_step_leaves_no_state(late):
+def test_a_skipped_first_step_leaves_no_state(deferred):
     model, optimizer = prepared(mlp())
     step(loss_of(model) * torch.inf, optimizer)
     assert not optimizer.state
 
 
-def test_a_checkpoint_holds_the_count_after_a_skip_that_nobody_has_seen(late):
+def test_a_checkpoint_holds_the_count_after_a_skip_that_nobody_has_seen(deferred):
     model, optimizer = prepared(mlp(), loss_scale=SCALE)
     step(loss_of(model), optimizer)
     before = copy.deepcopy(optimizer.state_dict())
@@ -131,7 +131,7 @@ def test_a_checkpoint_holds_the_count_after_a_skip_that_nobody_has_seen(late):
     assert_identical(optimizer.state_dict()["state"], before["state"])
 
 
-def test_an_earlier_hook_of_the_users_sees_the_count_after_a_skip(late):
+def test_an_earlier_hook_of_the_users_sees_the_count_after_a_skip(deferred):
     model, counts = mlp(), []
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer.register_state_dict_post_hook(lambda _, s: counts.append(int(s["state"][0]["step"])))
@@ -142,7 +142,7 @@ def test_an_earlier_hook_of_the_users_sees_the_count_after_a_skip(late):
     assert counts == [1]
 
 
-def test_a_run_of_skips_is_reported_at_its_step_and_by_name(late):
+def test_a_run_of_skips_is_reported_at_its_step_and_by_name(deferred):
     scale = mezzo.LossScale(init_scale=1, min_scale=1, patience=3)
     model, optimizer = prepared(mlp(), loss_scale=scale)
     step(loss_of(model), optimizer)
@@ -154,11 +154,11 @@ def test_a_run_of_skips_is_reported_at_its_step_and_by_name(late):
             step(loss_of(model) * torch.inf, optimizer)
 
 
-def test_the_host_reads_no_value_of_the_device_while_it_judges(late):
+def test_the_host_reads_no_value_of_the_device_while_it_checks(deferred):
     model, optimizer = prepared(nn.Sequential(mlp(), nn.BatchNorm1d(4)), max_grad_norm=1.0)
     backward(loss_of(model), optimizer)
 
-    def reads(may_be_late):
+    def reads(may_defer):
         ops = []
 
         class Spy(TorchDispatchMode):
@@ -167,8 +167,8 @@ def test_the_host_reads_no_value_of_the_device_while_it_judges(late):
                 return op(*args, **kwargs or {})
 
         with Spy():
-            state_of(optimizer).control.judge(0, None, may_be_late)
+            state_of(optimizer).control.check_gradients(0, None, may_defer)
         return ops.count(torch.ops.aten._local_scalar_dense.default)
 
-    assert reads(may_be_late=False) > 0
-    assert reads(may_be_late=True) == 0
+    assert reads(may_defer=False) > 0
+    assert reads(may_defer=True) == 0

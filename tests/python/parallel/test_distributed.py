@@ -45,14 +45,14 @@ from toys_on_ranks import (
 
 
 def as_on_a_gpu(case, *args, **settings):
-    native.force_late_verdicts(True)
+    native.force_deferred_checks(True)
     try:
         case(*args, **settings)
     finally:
-        native.force_late_verdicts(False)
+        native.force_deferred_checks(False)
 
 
-def unread_verdicts_give_the_same_run_with_one_all_reduce_each(kind):
+def unread_checks_give_the_same_run_with_one_all_reduce_each(kind):
     def run():
         model, optimizer = build(kind, ADAM, dtype="fp16")
         for index in range(STEPS):
@@ -71,7 +71,7 @@ def unread_verdicts_give_the_same_run_with_one_all_reduce_each(kind):
     assert_identical(*ends)
 
 
-def different_scales_take_no_step_and_are_reported_when_the_verdict_is_read():
+def different_scales_take_no_step_and_are_reported_when_the_check_is_read():
     model, optimizer = build("ddp", torch.optim.SGD, loss_scale=2 + distributed.get_rank())
     step(local_loss(model, 0), optimizer)
     with pytest.raises(RuntimeError, match="different loss scales"):
@@ -289,9 +289,9 @@ FIRST = dict(
         *(named(follows_one_process, kind, NADAM, dtype="fp16") for kind in LEVELS),
         named(follows_one_process, "fsdp", ADAM, dtype="fp16", grad_dtype="fp32"),
         *(named(as_on_a_gpu, follows_one_process, kind, ADAM, dtype="fp16") for kind in LEVELS),
-        named(as_on_a_gpu, different_scales_take_no_step_and_are_reported_when_the_verdict_is_read),
-        named(unread_verdicts_give_the_same_run_with_one_all_reduce_each, "ddp"),
-        named(unread_verdicts_give_the_same_run_with_one_all_reduce_each, "fsdp"),
+        named(as_on_a_gpu, different_scales_take_no_step_and_are_reported_when_the_check_is_read),
+        named(unread_checks_give_the_same_run_with_one_all_reduce_each, "ddp"),
+        named(unread_checks_give_the_same_run_with_one_all_reduce_each, "fsdp"),
         named(an_overflow_outside_the_wrapper_skips_everywhere),
         named(uneven_inputs_end_with_the_same_masters_and_scale),
         named(many_uses_sum_in_fp32),

@@ -44,15 +44,15 @@ def test_a_build_without_torch_says_so(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stand_in", "cure"),
+    ("fake", "cure"),
     [("None", "pip install torch"), ("Namespace(__version__='2.1.0')", "--upgrade torch")],
 )
-def test_every_function_explains_a_torch_that_is_missing_or_too_old(stand_in, cure):
+def test_every_function_explains_a_torch_that_is_missing_or_too_old(fake, cure):
     run_python(f"""
         import sys
         from argparse import Namespace
         import mezzo, pytest
-        sys.modules["torch"] = {stand_in}
+        sys.modules["torch"] = {fake}
         for name in set(mezzo.__all__) - {{"LossScale", "Policy"}}:
             with pytest.raises(ImportError, match={cure!r}):
                 getattr(mezzo, name)

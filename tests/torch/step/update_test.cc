@@ -141,12 +141,12 @@ std::string fault_of(const StepKernels& candidates) {
     std::string message;
   } handler;
   const c10::WarningUtils::WarningHandlerGuard guard(&handler);
-  const bool passed = passes_trial(at::kCPU, candidates);
+  const bool passed = passes_self_test(at::kCPU, candidates);
   EXPECT_EQ(passed, handler.message.empty());
   return handler.message;
 }
 
-TEST(TheTrialOfADevice, PassesRightKernelsAndWarnsOfOthers) {
+TEST(TheSelfTestOfADevice, PassesRightKernelsAndWarnsOfOthers) {
   using testing::HasSubstr;
   const auto [scan, run] = step_kernels(at::kCPU);
   EXPECT_EQ(fault_of({.scan = scan, .run = run}), "");
