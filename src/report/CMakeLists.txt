@@ -1,15 +1,15 @@
-file(READ page.css PAGE_STYLE)
-file(READ page.js PAGE_SCRIPT)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.css page.js)
-configure_file(page_assets.cc.in page_assets.cc @ONLY)
+file(READ html/page.css PAGE_STYLE)
+file(READ html/page.js PAGE_SCRIPT)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.css html/page.js)
+configure_file(html/page_assets.cc.in page_assets.cc @ONLY)
 
 mezzo_add_library(report
-  charts.cc
-  diagnosis_page.cc
   figures.cc
-  html.cc
-  page.cc
   printable.cc
+  html/charts.cc
+  html/diagnosis_page.cc
+  html/html.cc
+  html/page.cc
   ${CMAKE_CURRENT_BINARY_DIR}/page_assets.cc)
 target_link_libraries(mezzo_report PUBLIC mezzo_core)
 
@@ -20,7 +20,7 @@ if(MEZZO_ONNX)
     document.cc
     json_reader.cc
     json_writer.cc
-    onnx_page.cc
-    summary.cc)
+    summary.cc
+    html/onnx_page.cc)
   target_link_libraries(mezzo_report PRIVATE nlohmann_json::nlohmann_json)
 endif()

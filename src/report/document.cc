@@ -5,8 +5,8 @@
 #include "core/files.h"
 #include "core/text.h"
 #include "mezzo/error.h"
+#include "report/html/onnx_page.h"
 #include "report/json.h"
-#include "report/onnx_page.h"
 
 namespace mezzo::onnx {
 namespace {

@@ -7,8 +7,8 @@
 #include <limits>
 #include <vector>
 
-#include "report/charts.h"
-#include "report/onnx_page.h"
+#include "report/html/charts.h"
+#include "report/html/onnx_page.h"
 #include "report/printable.h"
 
 namespace mezzo::onnx {

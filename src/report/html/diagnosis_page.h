@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "mezzo/dtype.h"
-#include "report/page.h"
+#include "report/html/page.h"
 
 namespace mezzo::report {
 

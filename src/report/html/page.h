@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "mezzo/dtype.h"
-#include "report/html.h"
+#include "report/html/html.h"
 
 namespace mezzo::report {
 

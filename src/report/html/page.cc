@@ -1,4 +1,4 @@
-#include "report/page.h"
+#include "report/html/page.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 
 #include "core/formats.h"
 #include "report/figures.h"
-#include "report/page_assets.h"
+#include "report/html/page_assets.h"
 
 namespace mezzo::report {
 namespace {

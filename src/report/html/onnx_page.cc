@@ -1,4 +1,4 @@
-#include "report/onnx_page.h"
+#include "report/html/onnx_page.h"
 
 #include <algorithm>
 #include <array>
@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "core/formats.h"
-#include "report/charts.h"
 #include "report/digest.h"
 #include "report/figures.h"
-#include "report/page.h"
+#include "report/html/charts.h"
+#include "report/html/page.h"
 #include "report/printable.h"
 
 namespace mezzo::onnx {

@@ -1,11 +1,11 @@
-#include "report/diagnosis_page.h"
+#include "report/html/diagnosis_page.h"
 
 #include <format>
 #include <ranges>
 
 #include "core/formats.h"
-#include "report/charts.h"
 #include "report/figures.h"
+#include "report/html/charts.h"
 
 namespace mezzo::report {
 namespace {

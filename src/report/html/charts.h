@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "mezzo/dtype.h"
-#include "report/html.h"
+#include "report/html/html.h"
 
 namespace mezzo::report {
 
