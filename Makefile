@@ -16,7 +16,8 @@ SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-asan test-tsan lint check-package format bench bench-training bench-onnx bench-deploy clean
+.PHONY: setup demo test test-full test-asan test-asan-no-torch test-tsan lint check-package format
+.PHONY: bench bench-training bench-onnx bench-deploy clean
 
 setup: .env/.installed
 
@@ -26,10 +27,14 @@ demo: setup
 test: setup
 	cmake --build --preset release
 	ctest --preset release
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
 	$(PYTEST) -p simulated_cuda --device=cuda
 
-test-asan test-tsan: test-%: .env/.created
+# Adds what is too slow for CI: the long sweeps, and the LibTorch tests under sanitizers.
+test-full: test test-asan
+	$(PYTEST) -m slow
+
+test-asan test-asan-no-torch test-tsan: test-%: .env/.created
 	cmake --preset $*
 	cmake --build --preset $*
 	ctest --preset $*
@@ -39,6 +44,7 @@ lint: setup
 	ruff format --check
 	ruff check
 	mypy
+	PYTHONPATH=python lint-imports --no-cache
 	python scripts/clang_tidy.py build/release
 
 # Needs nothing from .env/. VENVS=folder keeps the environments for the next run.
@@ -88,9 +94,10 @@ clean:
 	touch $@
 
 .env/.installed: .env/.created $(SOURCES)
-	@echo "Building mezzo. The first build takes several minutes."
-	python -m pip install --quiet --root-user-action=ignore --no-index --no-deps \
-		--no-build-isolation --force-reinstall \
+	@echo "Building mezzo. The first build takes about ten minutes on two cores."
+	NINJA_STATUS='[%f of %t, %es] ' python -m pip install --verbose --root-user-action=ignore \
+		--no-index --no-deps --no-build-isolation --force-reinstall \
+		-Ccmake.define.CMAKE_INSTALL_MESSAGE=NEVER -Ccmake.define.CMAKE_MESSAGE_LOG_LEVEL=WARNING \
 		-Cbundle=false -Cbuild-dir=build/release -Ccmake.args=--preset=release .
 	touch $@
 

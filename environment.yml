@@ -49,4 +49,5 @@ dependencies:
       - onnxscript==0.7.* # For torch's ONNX exporter.
       - accelerate==1.16.*
       - peft==0.22.*
+      - import-linter==2.18.*
       - expecttest # PyTorch's sample inputs for every op import it.

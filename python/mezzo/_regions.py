@@ -10,14 +10,15 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import torch
 
-from mezzo._casting.activation_checkpoint import carry_regions_into_checkpoints
+from mezzo import _compile
+from mezzo._casting import activation_checkpoint
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
-from mezzo._compile import extend_dynamo
 from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.policy import Policy, PolicyLike, as_policy
 from mezzo._core import Dtype
 from mezzo._extension import native
+from mezzo._pickles import public_in
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Diversion: TypeAlias = Callable[[Dtype, Policy | None], contextlib.AbstractContextManager[None]]
@@ -32,20 +33,25 @@ class _Thread(threading.local):
 
 thread = _Thread()
 
-# Not on first use, which may be in the middle of a trace.
-extend_dynamo()
+
+@marks.constant
+def _install_patches() -> bool:
+    """As a constant, it also runs if the first region is made while Dynamo traces."""
+    activation_checkpoint.install()
+    _compile.install()
+    return True
 
 
 def prepare_for(policy: Policy) -> None:
     """What has to happen before `policy` is first used."""
-    carry_regions_into_checkpoints()
+    _install_patches()
     if policy not in _checked_policies:
         _checked_policies.add(policy)
         for finding in native.find_dead_entries(policy._native):
             warnings.warn(finding, stacklevel=3)
 
 
-class Region(contextlib.ContextDecorator):
+class ReentrantContext(contextlib.ContextDecorator):
     """A context manager and decorator that can be entered again, nested, and on any thread."""
 
     def __init__(self) -> None:
@@ -70,11 +76,15 @@ class Region(contextlib.ContextDecorator):
         exits.close()
 
 
-class _CastingRegion(Region, marks.Enterable):
+class _CastingRegion(ReentrantContext, marks.Enterable):
     """One that a compiled graph can enter too. See Note [Regions under torch.compile]."""
 
     _dtype: str  # By name, which Dynamo can hold as a constant.
     _policy: Policy | None
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        _install_patches()
 
     @marks.passes_through
     def __call__(self, function: F) -> F:
@@ -110,10 +120,20 @@ def _name_of(dtype: DtypeLike) -> str:
     return parse_16_bit_dtype(dtype).name
 
 
+@public_in("mezzo")
 class autocast(_CastingRegion):  # noqa: N801
-    """A region in which ops on this thread are cast to `dtype` or fp32, as `policy` says.
+    """A region in which each op on this thread is cast to 16 bits or to fp32, as a policy says.
 
-    Scope rules see paths from the outermost module that is called in the region.
+    It is a context manager and a decorator, and changes no weight.
+
+    Args:
+        dtype: "bf16" or "fp16", or the `torch.dtype`.
+        policy: A `Policy`, or the path of a policy file. Its scope rules see paths from the
+            outermost module that is called in the region.
+
+    Example:
+        with mezzo.autocast("bf16"):
+            logits = model(batch)
     """
 
     _policy: Policy
@@ -123,6 +143,7 @@ class autocast(_CastingRegion):  # noqa: N801
         super().__init__()
         self._dtype = _name_of(dtype)
         self._policy = as_policy(policy)
+        _install_patches()
         if not _in_graph():
             prepare_for(self._policy)
 
@@ -136,15 +157,22 @@ class autocast(_CastingRegion):  # noqa: N801
             exits.enter_context(ScopeTracker.inherited_or_new().tracking())
 
 
+@public_in("mezzo")
 class fp32(_CastingRegion):  # noqa: N801
-    """A region in which ops on this thread compute in fp32, also those of initialized models."""
+    """A region in which ops on this thread compute in fp32, also those of initialized models.
+
+    It is a context manager and a decorator.
+
+    Example:
+        with mezzo.fp32():
+            angles = positions @ frequencies
+    """
 
     @marks.starts_no_graph
     def __init__(self) -> None:
         super().__init__()
         self._dtype, self._policy = "fp32", None
-        if not _in_graph():
-            carry_regions_into_checkpoints()
+        _install_patches()
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
         if thread.diversion is not None:

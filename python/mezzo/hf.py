@@ -1,7 +1,7 @@
 """Mixed precision for transformers' `Trainer` and for Accelerate.
 
 Neither has an interface for another precision engine. But a `Trainer` does nearly all that matters
-through its `Accelerator`, so `enable` stands in for a few methods of those two objects.
+through its `Accelerator`, so `enable` replaces a few methods of those two objects.
 """
 
 import contextlib
@@ -15,13 +15,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from mezzo._compat import patching, table
 from mezzo._config.policy import Policy
-from mezzo._optim import state as _optimizer
+from mezzo._optim.state import inner_optimizer
+from mezzo._train.arguments import listed
 from mezzo._train.loop import master_params, stats
-from mezzo._trainers import clipping as _clipping
-from mezzo._trainers import pretrained as _pretrained
-from mezzo._trainers import recipe as _recipe
-from mezzo._trainers.recipe import Recipe, refuse
+from mezzo._trainers import clipping, pretrained
+from mezzo._trainers.recipe import (
+    USE_DDP,
+    Recipe,
+    check_device,
+    has_fp16_weights,
+    refuse,
+    scaled_for,
+    step_metrics,
+)
 
 __all__ = ["enable"]
 
@@ -34,8 +42,18 @@ _TURN_OFF = "turn it off, and choose the type with enable(..., dtype=...)"
 def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
     """Makes a `transformers.Trainer` or an `accelerate.Accelerator` train with mezzo.
 
-    The options are those of `mezzo.initialize`. Returns its argument. A set-up that mezzo cannot
-    serve is a `ValueError`, and then nothing has changed.
+    Args:
+        trainer_or_accelerator: One whose own mixed precision is off.
+        options: Those of `mezzo.initialize`.
+
+    Returns:
+        Its first argument.
+
+    Raises:
+        ValueError: mezzo cannot serve this set-up. Nothing has changed then.
+
+    Example:
+        mezzo.hf.enable(trainer, dtype="bf16").train()
     """
     target: Any = trainer_or_accelerator
     is_trainer = _is_a(target, "transformers.trainer", "Trainer")
@@ -53,10 +71,10 @@ def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
     for model in [target.model] if is_trainer else accelerator._models:
         recipe.prepare_model(model)
     if _ATTRIBUTE not in vars(accelerator):
-        _take_over(accelerator, _ACCELERATOR_METHODS, recipe)
+        _take_over(table.ACCELERATE, accelerator, _ACCELERATOR_METHODS, recipe)
         _prepare_optimizers(accelerator)
     if is_trainer and _ATTRIBUTE not in vars(target):
-        _take_over(target, _TRAINER_METHODS, recipe)
+        _take_over(table.TRAINER, target, _TRAINER_METHODS, recipe)
     return trainer_or_accelerator
 
 
@@ -66,18 +84,19 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 
 def _check_trainer(trainer: Any, recipe: Recipe) -> None:
+    patching.require(table.TRAINER)
     args = trainer.args
     for flag in ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval"):
         if getattr(args, flag):
             refuse(f"a Trainer with {flag}=True", _TURN_OFF)
     for flag, name in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
         if getattr(args, flag):
-            refuse(name, _recipe.USE_DDP)
+            refuse(name, USE_DDP)
     if args.n_gpu > 1:
         refuse(f"DataParallel over {args.n_gpu} GPUs", "choose one with CUDA_VISIBLE_DEVICES")
     recipe.check_clipping("TrainingArguments.max_grad_norm", args.max_grad_norm)
     if trainer.optimizer is not None:
-        recipe.check_optimizers([_optimizer.unwrapped(trainer.optimizer)])
+        recipe.check_optimizers([inner_optimizer(trainer.optimizer)])
     elif trainer.optimizer_cls_and_kwargs is not None:
         recipe.check_optimizer_name(getattr(trainer.optimizer_cls_and_kwargs[0], "__name__", ""))
     else:
@@ -85,25 +104,31 @@ def _check_trainer(trainer: Any, recipe: Recipe) -> None:
 
 
 def _check_accelerator(accelerator: Any, recipe: Recipe) -> None:
+    patching.require(table.ACCELERATE)
     kind = accelerator.distributed_type.value
     if kind not in {"NO", "MULTI_CPU", "MULTI_GPU"}:
-        refuse("DeepSpeed" if kind == "DEEPSPEED" else kind, _recipe.USE_DDP)
+        refuse("DeepSpeed" if kind == "DEEPSPEED" else kind, USE_DDP)
     if (mesh := accelerator.parallelism_config) and mesh.non_data_parallel_size > 1:
-        refuse("tensor, context or sequence parallelism", _recipe.USE_DDP)
+        refuse("tensor, context or sequence parallelism", USE_DDP)
     if accelerator.mixed_precision != "no":
         refuse(f'Accelerate\'s mixed_precision="{accelerator.mixed_precision}"', _TURN_OFF)
     if accelerator.state.dynamo_plugin.backend.value != "NO":
         refuse("torch_compile or dynamo_backend", "turn that off, or write the loop yourself")
-    _recipe.check_device(accelerator.device)
+    check_device(accelerator.device)
     recipe.check_optimizers(_optimizers(accelerator))
     if (earlier := vars(accelerator).get(_ATTRIBUTE)) and earlier.settings != recipe.settings:
         raise ValueError("mezzo is already enabled here with other options; pass the same again")
 
 
-def _take_over(target: Any, methods: dict[str, Callable[..., Any]], recipe: Recipe) -> None:
-    """Each stand-in gets the object and the method that it replaces, and then the arguments."""
-    for name, stand_in in methods.items():
-        setattr(target, name, functools.partial(stand_in, target, getattr(target, name)))
+def _take_over(
+    feature: table.Feature, target: Any, wrappers: dict[str, Callable[..., Any]], recipe: Recipe
+) -> None:
+    """Each wrapper gets the object and the method that it replaces, and then the arguments.
+
+    A pickled trainer names the wrappers, so they keep their names and stay in this module.
+    """
+    methods = {n: functools.partial(wrappers[n], target, getattr(target, n)) for n in wrappers}
+    patching.patch_object(feature, target, methods)
     setattr(target, _ATTRIBUTE, recipe)
 
 
@@ -113,7 +138,7 @@ def _recipe_of(target: Any) -> Recipe:
 
 
 def _optimizers(accelerator: Any) -> list[Optimizer]:
-    return [_optimizer.unwrapped(wrapper) for wrapper in accelerator._optimizers]
+    return [inner_optimizer(wrapper) for wrapper in accelerator._optimizers]
 
 
 def _prepare_optimizers(accelerator: Any) -> None:
@@ -122,7 +147,7 @@ def _prepare_optimizers(accelerator: Any) -> None:
         if not vars(wrapper).get("_hears_of_skips"):
             wrapper._hears_of_skips = True
             tell = functools.partial(_tell_of_skip, weakref.ref(wrapper))
-            _optimizer.unwrapped(wrapper).register_step_post_hook(tell)
+            inner_optimizer(wrapper).register_step_post_hook(tell)
 
 
 def _tell_of_skip(reference: Callable[[], Any], optimizer: Optimizer, *_: object) -> None:
@@ -132,7 +157,7 @@ def _tell_of_skip(reference: Callable[[], Any], optimizer: Optimizer, *_: object
 
 
 def _prepare(accelerator: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    optimizers = [_optimizer.unwrapped(each) for each in args if isinstance(each, Optimizer)]
+    optimizers = [inner_optimizer(each) for each in args if isinstance(each, Optimizer)]
     _recipe_of(accelerator).check_optimizers(optimizers)  # Before any model is changed.
     return own(*args, **kwargs)
 
@@ -148,7 +173,7 @@ def _prepare_optimizer(
     accelerator: Any, own: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
 ) -> Any:
     # First, because the wrapper reloads the state, which a plain optimizer would round.
-    _recipe_of(accelerator).prepare_optimizers([_optimizer.unwrapped(optimizer)], [])
+    _recipe_of(accelerator).prepare_optimizers([inner_optimizer(optimizer)], [])
     wrapper = own(optimizer, *args, **kwargs)
     _prepare_optimizers(accelerator)
     return wrapper
@@ -156,24 +181,24 @@ def _prepare_optimizer(
 
 def _backward(accelerator: Any, own: Any, loss: torch.Tensor, **kwargs: Any) -> None:
     optimizers, models = _optimizers(accelerator), accelerator._models
-    with _recipe.scaled_for(loss, optimizers, models, "accelerator.prepare") as scaled:
+    with scaled_for(loss, optimizers, models, "accelerator.prepare") as scaled:
         own(scaled, **kwargs)
 
 
 def _clip_grad_norm(
     accelerator: Any, own: Any, parameters: Any, max_norm: float, norm_type: float = 2
 ) -> torch.Tensor:
-    return _clipping.clip_norm(_optimizers(accelerator), parameters, max_norm, norm_type)
+    return clipping.clip_norm(_optimizers(accelerator), parameters, max_norm, norm_type)
 
 
 def _clip_grad_value(accelerator: Any, own: Any, parameters: Any, clip_value: float) -> None:
-    _clipping.clip_value(_optimizers(accelerator), parameters, clip_value)
+    clipping.clip_value(_optimizers(accelerator), parameters, clip_value)
 
 
 def _unscale_gradients(accelerator: Any, own: Any, optimizer: Any = None) -> None:
     given = accelerator._optimizers if optimizer is None else optimizer
-    optimizers = _optimizer.listed(given, Optimizer, "optimizer")
-    if any(map(_recipe.has_fp16_weights, optimizers)):
+    optimizers = listed(given, Optimizer, "optimizer")
+    if any(map(has_fp16_weights, optimizers)):
         refuse(
             "unscale_gradients on fp16 weights",
             "their .grad cannot hold a true gradient; use accelerator.clip_grad_norm_ or "
@@ -191,12 +216,12 @@ def _autocast(accelerator: Any, own: Any, autocast_handler: Any = None) -> Any:
 
 
 def _get_state_dict(accelerator: Any, own: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with _pretrained.in_fp32(model):
+    with pretrained.in_fp32(model):
         return own(model, *args, **kwargs)
 
 
 def _save_model(trainer: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-    with _pretrained.in_fp32(trainer.model):
+    with pretrained.in_fp32(trainer.model):
         return own(*args, **kwargs)
 
 
@@ -209,7 +234,7 @@ def _around_loss(trainer: Any, own: Any) -> Iterator[None]:
 
 def _log(trainer: Any, own: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
     if "grad_norm" in logs:
-        logs.update(_recipe.step_metrics(trainer.optimizer))
+        logs.update(step_metrics(trainer.optimizer))
     return own(logs, *args, **kwargs)
 
 

@@ -13,7 +13,7 @@
 #include "core/loss_scaler.h"
 #include "core/op_table.h"
 #include "core/weight_type.h"
-#include "report/diagnosis_page.h"
+#include "report/html/diagnosis_page.h"
 
 namespace py = pybind11;
 

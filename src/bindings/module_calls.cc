@@ -7,15 +7,13 @@
 #include <span>
 #include <vector>
 
+#include "bindings/interned.h"
 #include "torch/cast/region.h"
 
 namespace mezzo {
 namespace {
 
 namespace py = pybind11;
-
-// A dictionary finds an interned name without comparing any text.
-PyObject* interned(const char* name) { return PyUnicode_InternFromString(name); }
 
 // Never freed, since Python may be gone at exit.
 struct Lookups {

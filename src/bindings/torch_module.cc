@@ -69,7 +69,6 @@ void bind_region_facts(py::module_& module) {
   module.def("current_region",
              [] { return current_region() ? std::optional(*current_region()) : std::nullopt; });
   module.def("in_backward", &in_backward);
-  module.def("is_observed", [] { return static_cast<bool>(observer()); });
   module.def("scope_class", &scope_class);
 }
 

@@ -82,6 +82,7 @@ HWY_INLINE Bits bits_of(Floats value) { return hn::BitCast(kU32, value); }
 // probability that makes the expected result exact, given 16 random bits in each lane of `noise`.
 
 struct Fp32 {
+  static constexpr Dtype kDtype = Dtype::fp32;
   using Element = float;
 
   static HWY_INLINE Floats load(const void* array, auto at) { return at.load(kF32, array); }
@@ -94,6 +95,7 @@ struct Fp32 {
 
 // The top half of a float32. Highway leaves the rounding of its own conversion unspecified.
 struct Bf16 {
+  static constexpr Dtype kDtype = Dtype::bf16;
   using Element = std::uint16_t;
 
   static HWY_INLINE Floats load(const void* array, auto at) {
@@ -124,6 +126,7 @@ struct Bf16 {
 };
 
 struct Fp16 {
+  static constexpr Dtype kDtype = Dtype::fp16;
   using Element = std::uint16_t;
 
   static HWY_INLINE Floats widen(hn::Vec<decltype(kF16)> narrow) {

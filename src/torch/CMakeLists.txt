@@ -30,7 +30,9 @@ mezzo_add_library(torch
   routes/widening.cc
   step/buffer_backup.cc
   step/deferred_check.cc
+  step/driver.cc
   step/fused_step.cc
+  step/gradient_scan.cc
   step/master.cc
   step/parameter.cc
   step/preparation.cc

@@ -14,12 +14,13 @@ TRAINING = "import mezzo; mezzo.initialize"
 LEANING = [
     "casting/test_checkpointing.py",
     "casting/test_policy.py",
+    "compat/test_patches.py",
     "compile/test_compile.py",
     "optim/test_optimizers.py",
     "parallel/test_distributed.py",
     "train/test_stored_formats.py",
 ]
-TEST_TOOLS = ["accelerate", "hypothesis", "lightning", "pytest-xdist", "transformers"]
+TEST_TOOLS = ["accelerate", "hypothesis", "lightning", "peft", "pytest-xdist", "transformers"]
 
 
 def orders(modules):

@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only_on(device): the test has no meaning on the other one")
+    config.addinivalue_line("markers", "slow: `make test-full` runs it, and `make test` does not")
     config.addinivalue_line("markers", "not_simulated: it needs what the simulated GPU lacks")
 
 

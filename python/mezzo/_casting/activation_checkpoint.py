@@ -6,19 +6,14 @@ function are wrapped, to tie that function to the region in which it first runs.
 """
 
 import contextlib
-import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch.utils.checkpoint
+import torch
 
 from mezzo._casting.scopes import ScopeTracker
-from mezzo._compat import marks
+from mezzo._compat import marks, patching, table
 from mezzo._extension import native
-
-_lock = threading.Lock()
-_wrapped = threading.Event()
 
 
 def _tied_to_region(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,38 +32,26 @@ def _tied_to_region(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _tying(original: Callable[..., Any], position: int) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        tied = _tied_to_region(args[position])
-        return original(*args[:position], tied, *args[position + 1 :], **kwargs)
-
-    return wrapper
+def _reentrant(original: Any, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(context, _tied_to_region(function), *args, **kwargs)
 
 
-def _without_fp32(original: Callable[..., Any]) -> Callable[..., Any]:
+def _non_reentrant(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(_tied_to_region(function), *args, **kwargs)
+
+
+def _without_fp32(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`torch.autocast` would warn about the type of an fp32 region, which the tie restores."""
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return tuple(
-            flags | {"enabled": False} if flags and flags["dtype"] == torch.float32 else flags
-            for flags in original(*args, **kwargs)
-        )
-
-    return wrapper
+    return tuple(
+        flags | {"enabled": False} if flags and flags["dtype"] == torch.float32 else flags
+        for flags in original(*args, **kwargs)
+    )
 
 
-def carry_regions_into_checkpoints() -> None:
-    with _lock:
-        if _wrapped.is_set():
-            return
-        module: Any = torch.utils.checkpoint
-        reentrant = module.CheckpointFunction
-        reentrant.forward = staticmethod(_tying(reentrant.forward, 1))
-        name = "_checkpoint_without_reentrant_generator"
-        if hasattr(module, f"{name}_impl"):  # In torch 2.16 the other only passes calls on.
-            name += "_impl"
-        setattr(module, name, _tying(getattr(module, name), 0))
-        module._get_autocast_kwargs = _without_fp32(module._get_autocast_kwargs)
-        _wrapped.set()
+def install() -> None:
+    wrappers: dict[str, patching.Wrapper] = {
+        "forward": _reentrant,
+        "_checkpoint_without_reentrant_generator": _non_reentrant,
+        "_get_autocast_kwargs": _without_fp32,
+    }
+    patching.install(table.CHECKPOINTING, lambda: wrappers, lambda *_: native.current_region())

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
-from mezzo._compat import marks
+from mezzo._compat import marks, patching, table
 from mezzo._extension import native
 
 
@@ -111,6 +111,7 @@ class _Hooks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        patching.require(table.SCOPES)
         self._count(1)
         try:
             yield
@@ -118,18 +119,18 @@ class _Hooks:
             self._count(-1)
 
     def _count(self, change: int) -> None:
-        tables: tuple[tuple[dict[int, Any], object], ...] = (
+        registries: tuple[tuple[dict[int, Any], object], ...] = (
             (hooks._global_forward_pre_hooks, _before_module),
             (hooks._global_forward_hooks, _after_module),
             (hooks._global_forward_hooks_always_called, True),
         )
         with self._lock:
             self._users += change
-            for table, value in tables:
+            for registry, value in registries:
                 if self._users:
-                    table[self._KEY] = value
+                    registry[self._KEY] = value
                 else:
-                    table.pop(self._KEY, None)
+                    registry.pop(self._KEY, None)
 
 
 _hooks = _Hooks()

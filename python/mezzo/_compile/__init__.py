@@ -6,48 +6,29 @@ is needed is that the right region is on at that time. There are two ways for it
 
 - A region *around* a graph is entered by ordinary Python, since Dynamo leaves mezzo's own frames
   alone (`marks`). Each graph is guarded on it, and it is part of the key of the caches on disk.
-- A region *inside* a graph is a pair of nodes (`switches`), which `trace` puts there.
+- A region *inside* a graph is a pair of nodes (`switches`), which `tracer` puts there.
 
-`dynamo` ties both into torch. This file and `marks` do not import Dynamo, which takes seconds.
+`dynamo` ties both into torch. This file does not import Dynamo, which takes seconds.
 """
 
-import importlib
-import importlib.abc
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from torch import nn
 
-_DYNAMO = "torch._dynamo"
+from mezzo._compat import patching, table
+from mezzo._extension import native
 
 
-class _AfterDynamo(importlib.abc.MetaPathFinder):
-    def find_spec(self, fullname: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if fullname != _DYNAMO:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(fullname, *_) for finder in others)), None)
-        if spec is None:
-            return None
-        loader: Any = spec.loader
-        load = loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            load(module)
-            if module.__name__ == _DYNAMO:  # A loader may serve many modules.
-                _extend()
-
-        loader.exec_module = exec_module
-        return spec
+def install() -> None:
+    """Dynamo may be in the middle of a trace."""
+    patching.install(table.COMPILE, _wrappers, _concerns_mezzo)
 
 
-def _extend() -> None:
-    importlib.import_module("mezzo._compile.dynamo").extend()
+def _wrappers() -> dict[str, patching.Wrapper]:
+    from mezzo._compile import dynamo
+
+    dynamo.register_functions()
+    return dynamo.WRAPPERS
 
 
-def extend_dynamo() -> None:
-    """Now, or as soon as it is imported."""
-    if _DYNAMO in sys.modules:
-        _extend()
-    else:
-        sys.meta_path.insert(0, _AfterDynamo())
+def _concerns_mezzo(*args: object) -> bool:
+    modules = (module for arg in args if isinstance(arg, nn.Module) for module in arg.modules())
+    return native.current_region() is not None or any("_mezzo" in vars(each) for each in modules)

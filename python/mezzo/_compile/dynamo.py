@@ -3,8 +3,6 @@
 Dynamo has no hooks for these. Outside regions, all that a graph gets from here is one guard.
 """
 
-import functools
-import importlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,31 +11,26 @@ import torch
 from torch._dynamo import eval_frame, external_utils, trace_rules
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
     TorchInGraphFunctionVariable,
     UserFunctionVariable,
-    higher_order_ops,
-    nn_module,
 )
-from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
 from mezzo._compile import facts, switches
-from mezzo._compile.trace import Trace
+from mezzo._compile.tracer import RegionTracer
 from mezzo._extension import native
 
 
 class _Mark(UserFunctionVariable):
-    """A call of one of the functions in `marks` that stand for the methods of `Trace`."""
+    """A call of one of the functions in `marks` that stand for the methods of `RegionTracer`."""
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
-        method = getattr(Trace.of(tx.output), self.get_name())
+        method = getattr(RegionTracer.of(tx.output), self.get_name())
         return ConstantVariable.create(method(*args))
 
 
@@ -45,32 +38,18 @@ def _is_initialized(module: torch.nn.Module) -> bool:
     return "_mezzo" in vars(module)
 
 
-@functools.cache
-def _keep_steps_eager() -> None:
-    """A function that holds a whole training step gets a graph break at each call of these."""
-    optimizer, training = (
-        importlib.import_module(f"mezzo.{name}") for name in ("_optim.state", "_train.loop")
-    )
-    marks.starts_no_graph(optimizer.OptimizerState.step)
-    marks.starts_no_graph(optimizer.OptimizerState.synchronize)
-    vars(training.scale_loss)["_torchdynamo_disable"] = True  # Its code is contextlib's.
-    trace_rules.SKIP_DIRS += [str(optimizer.__file__), str(training.__file__)]
-    trace_rules._recompile_re()
-
-
 def _begin_graph(original: Any, tx: Any) -> Any:
-    _keep_steps_eager()
-    Trace.of(tx.output)
+    RegionTracer.of(tx.output)
     return original(tx)
 
 
 def _end_frame(original: Any, output: Any, tx: Any, values: Any, code: Any, *rest: Any) -> None:
     original(output, tx, values, code, *rest)
-    Trace.of(output).write_ends_of_passes(code)
+    RegionTracer.of(output).write_ends_of_passes(code)
 
 
 def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
-    has_switches = Trace.of(output).has_switches
+    has_switches = RegionTracer.of(output).has_switches
     if not has_switches and native.current_region() is None:
         return original(output, graph, inputs)
     backend, outer = output.compiler_fn, native.ThreadState.capture()
@@ -113,12 +92,12 @@ def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) 
             explanation="After a nested graph break, mezzo.autocast would not know the scope.",
             hints=["Use mezzo.initialize, or turn nested_graph_breaks off."],
         )
-    trace = Trace.of(tx.output)
-    trace.enter_plain_module(variable, tracker)
+    tracer = RegionTracer.of(tx.output)
+    tracer.enter_plain_module(variable, tracker)
     try:
         return original(variable, tx, args, kwargs)
     finally:
-        trace.leave()
+        tracer.leave()
 
 
 def _call_shared_subgraph(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -129,7 +108,7 @@ def _call_shared_subgraph(original: Any, variable: Any, tx: Any, args: Any, kwar
 
 
 def _guard_forward(original: Any, source: Any, module: torch.nn.Module) -> None:
-    """Dynamo would guard on the identity of the stand-in, and compile each layer anew."""
+    """Dynamo would guard on the identity of the `ModuleState`, and compile each layer anew."""
     if source and _is_initialized(module) and vars(module).get("forward") is module._mezzo:
         install_guard(AttrSource(source, "forward").make_guard(GuardBuilder.TYPE_MATCH))
     else:
@@ -145,7 +124,7 @@ def _represent_object(original: Any, builder: Any, value: object) -> Any:
 
 
 def _wrap_module(original: Any, wrapper: Any) -> None:
-    """No graph starts in the `forward` of torch's own modules, which the stand-in hides."""
+    """No graph starts in the `forward` of torch's own modules, which mezzo has replaced."""
     original(wrapper)
     module, context = wrapper._orig_mod, wrapper.dynamo_ctx
     if _is_initialized(module) and not isinstance(context, eval_frame.DisableContext):
@@ -154,34 +133,16 @@ def _wrap_module(original: Any, wrapper: Any) -> None:
             wrapper.forward = context(external_utils.wrap_inline(module))
 
 
-@marks.starts_no_graph
-def _choose_callback(original: Any, callback: Any) -> Any:
-    """`diagnose` has to see each op, on real tensors."""
-    return None if native.is_observed() else original(callback)
-
-
 def _call_with_hooks(state: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What Dynamo traces in place of `native.call_module`."""
     return state.call_with_hooks(*args, **kwargs)
-
-
-def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    @marks.passes_through
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
 
 
 def _name_of(function: Any) -> str:
     return f"{function.__module__}.{function.__name__}"
 
 
-@functools.cache
-def extend() -> None:
+def register_functions() -> None:
     for mark in (marks.enter_module, marks.enter_region, marks.leave):
         trace_rules.manual_torch_name_rule_map[_name_of(mark)] = _Mark
     for switch in switches.ALL:
@@ -191,13 +152,15 @@ def extend() -> None:
         cacheable[_name_of(switch)] = TorchInGraphFunctionVariable
     trace_rules.get_torch_obj_rule_map.cache_clear()
     torch.compiler.substitute_in_graph(native.call_module)(_call_with_hooks)
-    _wrap(InstructionTranslator, "run", _begin_graph)
-    _wrap(OutputGraph, "codegen_suffix", _end_frame)
-    _wrap(OutputGraph, "call_user_compiler", _call_backend)
-    _wrap(nn_module.UnspecializedNNModuleVariable, "call_function", _call_module)
-    _wrap(nn_module, "guard_to_detect_forward_monkeypatching", _guard_forward)
-    _wrap(VariableBuilder, "wrap_user_defined", _represent_object)
-    _wrap(eval_frame.OptimizedModule, "_initialize", _wrap_module)
-    _wrap(eval_frame, "_callback_from_stance", _choose_callback)
-    subgraphs = higher_order_ops._hop_name_to_variable_class["invoke_subgraph"]
-    _wrap(subgraphs, "_call_function", _call_shared_subgraph)
+
+
+WRAPPERS: dict[str, Callable[..., Any]] = {
+    "run": _begin_graph,
+    "codegen_suffix": _end_frame,
+    "call_user_compiler": _call_backend,
+    "call_function": _call_module,
+    "guard_to_detect_forward_monkeypatching": _guard_forward,
+    "wrap_user_defined": _represent_object,
+    "_initialize": _wrap_module,
+    "_call_function": _call_shared_subgraph,
+}

@@ -5,19 +5,30 @@ import numbers
 from typing import TypeAlias
 
 from mezzo import _core
+from mezzo._pickles import public_in
 
 LossScaleLike: TypeAlias = "LossScale | float | str | None"
 
 _DEFAULTS = _core.LossScale()
 
 
+@public_in("mezzo")
 @dataclasses.dataclass(frozen=True)
 class LossScale:
-    """A dynamic loss scale.
+    """The settings of a dynamic loss scale.
 
-    It starts at `init_scale`, is multiplied by `growth_factor` after `growth_interval` clean steps
-    in a row and by `backoff_factor` after an overflow, and stays between `min_scale` and
-    `max_scale`. `patience` skipped steps in a row at `min_scale` are an error.
+    Args:
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after a step that has overflowed, which is skipped.
+        growth_interval: How many steps in a row must be free of overflows.
+        min_scale: The lowest scale.
+        max_scale: The highest scale.
+        patience: This many skipped steps in a row at `min_scale` are an error.
+
+    Example:
+        scale = mezzo.LossScale(1024, growth_interval=500)
+        mezzo.initialize(model, optimizer, dtype="fp16", loss_scale=scale)
     """
 
     init_scale: float = _DEFAULTS.init_scale

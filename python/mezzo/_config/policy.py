@@ -8,16 +8,32 @@ from typing import Any, TypeAlias
 
 from mezzo import _core
 from mezzo._config.dtypes import DtypeLike, parse_dtype
+from mezzo._pickles import public_in
 
 PolicyLike: TypeAlias = "Policy | str | os.PathLike[str] | None"
 _Ops: TypeAlias = Iterable[Any]
 
 
+@public_in("mezzo")
 class Policy:
-    """The built-in policy with changes. Immutable.
+    """Says which ops run in which type: the built-in policy, with your changes. It is immutable.
 
     Each list takes families (`"matmul"`), qualified names (`"aten::cumsum"`, `"mylib::op"`) and
-    `torch.ops` objects. `fp16`, `bf16` and each rule are dicts with the keys of the TOML format.
+    `torch.ops` objects.
+
+    Args:
+        low: Ops that run in 16 bits.
+        fp32: Ops that run in fp32.
+        mixed: Ops that compute in fp32, but read and write the type of their data.
+        follow: Ops that run in the widest type among their inputs.
+        banned: Ops that are an error outside an fp32 region.
+        fp16: More such lists, by these names, that hold only for fp16.
+        bf16: The same for bf16.
+        rules: Dicts with the keys of a `[[rule]]` in a policy file. A later one wins.
+        unknown: What an op in no list causes: "warn", "error" or "ignore".
+
+    Example:
+        policy = mezzo.Policy(fp32=["softmax"], rules=[{"scope": "head", "class": "fp32"}])
     """
 
     __slots__ = ("__weakref__", "_native")
@@ -54,17 +70,43 @@ class Policy:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
-        """Reads a policy file. A mistake in it is a ValueError with the line and a suggestion."""
+        """Reads a policy file.
+
+        Args:
+            path: A TOML file, as docs/policy.md describes it.
+
+        Raises:
+            ValueError: The file has a mistake. The message gives its line, and a suggestion.
+
+        Example:
+            policy = mezzo.Policy.load("policy.toml")
+        """
         policy = cls.__new__(cls)
         object.__setattr__(policy, "_native", _core.Policy.load(os.fspath(path)))
         return policy
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the changes as a policy file, atomically."""
+        """Writes this policy's changes to the built-in one as a policy file.
+
+        Args:
+            path: Is replaced only by a complete file.
+
+        Example:
+            mezzo.Policy(fp32=["softmax"]).save("policy.toml")
+        """
         self._native.save(os.fspath(path))
 
     def explain(self, op: Any, dtype: DtypeLike = "bf16", *, scope: str = "") -> str:
-        """The class of an op or a family, at the module path `scope`, and the reason for it."""
+        """Says in a sentence which class an op has, and why.
+
+        Args:
+            op: An op or a family, as in the lists.
+            dtype: The 16-bit type of the run.
+            scope: The path of the module that calls the op.
+
+        Example:
+            print(policy.explain("aten::linear", "fp16", scope="head"))
+        """
         return self._native.explain(_op_name(op), parse_dtype(dtype, "dtype"), scope)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -103,12 +145,20 @@ def as_policy(policy: PolicyLike) -> Policy:
     raise TypeError(f"policy must be a mezzo.Policy or a path, but got {type(policy).__name__}")
 
 
-def with_rules(policy: Policy, rules: Iterable[Mapping[str, Any]]) -> Policy:
-    """`policy` with more rules, which win over its own."""
+def with_rules(
+    policy: Policy, rules: Iterable[Mapping[str, Any]], *, before_scoped: bool = False
+) -> Policy:
+    """`policy` with more rules, which win over its own.
+
+    With `before_scoped` they give way to the scoped rules that follow its last general one.
+    """
     keys = tomllib.loads(policy._native.toml)
     del keys["version"]
     own = keys.pop("rule", [])
-    return Policy(**keys, rules=[*(own if isinstance(own, list) else [own]), *rules])
+    own = own if isinstance(own, list) else [own]
+    general = (index + 1 for index, rule in enumerate(own) if "scope" not in rule)
+    place = max(general, default=0) if before_scoped else len(own)
+    return Policy(**keys, rules=[*own[:place], *rules, *own[place:]])
 
 
 def _op_name(op: object) -> str:

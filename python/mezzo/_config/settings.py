@@ -7,6 +7,7 @@ from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype, parse_dtype
 from mezzo._config.loss_scale import LossScale, LossScaleLike, as_loss_scale, native_loss_scale
 from mezzo._config.policy import Policy, PolicyLike, as_policy
 from mezzo._extension import native
+from mezzo._pickles import public_in
 
 LEVELS = ("O0", "O1", "O2", "O3")
 
@@ -14,6 +15,7 @@ MODEL_FIELDS = ("opt_level", "dtype", "policy", "output_dtype")
 OPTIMIZER_FIELDS = ("loss_scale", "max_grad_norm", "grad_dtype")
 
 
+@public_in("mezzo.pickling")
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """Part of a pickled model, so a new field needs a default."""
@@ -56,6 +58,10 @@ class Settings:
     def exact(self) -> bool:
         """Whether 16-bit weights have masters."""
         return self.opt_level != "O3"
+
+    @property
+    def narrows_weights(self) -> bool:
+        return self.opt_level in {"O2", "O3"}
 
     def options(self) -> native.Options:
         return native.Options(

@@ -6,18 +6,21 @@ import numbers
 
 from torch import nn
 
+from mezzo._compat import patching, table
 from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.policy import PolicyLike, as_policy
 from mezzo._diagnose import symptoms
+from mezzo._diagnose.original import Original
 from mezzo._diagnose.record import OUTSIDE
 from mezzo._diagnose.report import Diagnosis, report_of, report_of_fp32_failure
 from mezzo._diagnose.runs import LossFunction, Runner
 from mezzo._diagnose.search import Search
 from mezzo._diagnose.symptoms import Finding
-from mezzo._diagnose.temporary import Subject
+from mezzo._pickles import public_in
 from mezzo._train.temporary import require_whole
 
 
+@public_in("mezzo")
 def diagnose(
     model: nn.Module,
     loss_fn: LossFunction,
@@ -38,11 +41,19 @@ def diagnose(
         tolerance: The relative L2 error allowed in the loss, in each output, and in all gradients
             together. By default 1% in fp16 and 5% in bf16, and more for gradients that pass
             through ReLU and its like.
+
+    Returns:
+        A diagnosis with the attributes `passed`, `findings` and `policy`. It prints as a summary.
+
+    Example:
+        diagnosis = mezzo.diagnose(model, lambda model: model(**batch).loss, dtype="fp16")
+        mezzo.initialize(model, optimizer, dtype="fp16", policy=diagnosis.policy)
     """
     _check_arguments(model, loss_fn, tolerance)
-    low, subject = parse_16_bit_dtype(dtype), Subject(model)
-    given = subject.settings.policy if subject.settings and policy is None else as_policy(policy)
-    runner = Runner(subject, loss_fn, low, given, tolerance)
+    patching.require(table.DIAGNOSE)
+    low, original = parse_16_bit_dtype(dtype), Original(model)
+    given = original.settings.policy if original.settings and policy is None else as_policy(policy)
+    runner = Runner(original, loss_fn, low, given, tolerance)
     if all(site.is_weight or site.module == OUTSIDE for site in runner.calls):
         raise ValueError(
             "loss_fn ran no op inside the model, in fp32 or 16 bits; it must call the model that "

@@ -90,10 +90,10 @@ class Call:
         return size * (second if "add" in self.site.op else first)[-1:].numel()
 
 
-class Trace:
+class Record:
     """Observes a model that is initialized. With `detailed` false it notes only the types.
 
-    A site's calls are numbered, so that they can be found again in the trace of another run.
+    A site's calls are numbered, so that they can be found again in the record of another run.
     """
 
     def __init__(self, model_id: int, weights: dict[Site, nn.Parameter], *, detailed: bool) -> None:
@@ -110,6 +110,8 @@ class Trace:
     def recording(self) -> Iterator[None]:
         # An observer holds for one thread, and checkpointing calls ops during backward.
         with self._hooks, torch.autograd.set_multithreading_enabled(False):
+            # It has to see each op, on real tensors.
+            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
             self._hooks.callback(native.exchange_observer, native.exchange_observer(self._note))
             yield
         self._seen.clear()

@@ -85,7 +85,7 @@ def report_of(runner: Runner, given: Policy, outcome: Outcome) -> Diagnosis:
 
 def _low_arithmetic(runner: Runner, run: Run) -> float:
     work = {
-        site: each for site, each in runner.work.items() if site.module in runner.subject.owners
+        site: each for site, each in runner.work.items() if site.module in runner.original.owners
     }
     return sum(work[site] for site in run.narrow if site in work) / (sum(work.values()) or 1)
 
@@ -148,8 +148,8 @@ def _note_on_updates(runner: Runner, run: Run) -> Iterator[str]:
         return
     worst = max(found, key=lambda update: lost[update] / update.weight.size)
     share = sum(lost.values()) / sum(update.weight.size for update in found)
-    step = "the optimizer's step" if runner.subject.optimizers else f"a step of {worst.step:g}"
-    remedy = "O3 keeps it on average" if runner.subject.level == "O3" else "the masters keep it"
+    step = "the optimizer's step" if runner.original.optimizers else f"a step of {worst.step:g}"
+    remedy = "O3 keeps it on average" if runner.original.level == "O3" else "the masters keep it"
     yield (
         f"Updates: {step} is too small for {percent(share)} of the {runner.dtype.name} weights, "
         f"above all in {worst.site}; {remedy}."
@@ -162,11 +162,11 @@ def _row(finding: Finding) -> tuple[str, str, str, str, str]:
 
 
 def _setting(runner: Runner) -> str:
-    return f"{runner.dtype.name} at {runner.subject.level}"
+    return f"{runner.dtype.name} at {runner.original.level}"
 
 
 def _text(runner: Runner, story: _Story) -> str:
-    lines = [f"{type(runner.subject.model).__name__} in {_setting(runner)}. {story.verdict}"]
+    lines = [f"{type(runner.original.model).__name__} in {_setting(runner)}. {story.verdict}"]
     rows = [("module", "op", "phase", "kind", "detail"), *map(_row, story.findings[:_MOST_ROWS])]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if story.findings:
@@ -179,7 +179,7 @@ def _text(runner: Runner, story: _Story) -> str:
 def _page(runner: Runner, story: _Story, run: Run | None) -> _core.DiagnosisPage:
     scale = run.scale if run else 1
     return _core.DiagnosisPage(
-        type(runner.subject.model).__name__,
+        type(runner.original.model).__name__,
         f"In {_setting(runner)}, against fp32",
         runner.dtype,
         story.tone,
@@ -202,7 +202,7 @@ def _histograms(
     """Of each weight and each op's result, those that are nearest to a limit first."""
     rows = []
     for key, call in runner.reference.calls.items():
-        twin = run.trace.calls.get(key) if run else None
+        twin = run.record.calls.get(key) if run else None
         is_narrow = twin is not None and twin.outputs[0].dtype in NARROW
         rows += [(key[0], is_narrow, s) for s in map(pick, call.outputs) if s and s.largest]
     middle = math.sqrt(runner.format.max * runner.format.smallest_normal)

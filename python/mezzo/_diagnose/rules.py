@@ -24,11 +24,11 @@ def policy_with(given: Policy, sites: list[Site], runner: Runner) -> Policy:
 
 def redundant_weights(given: Policy, sites: list[Site], runner: Runner) -> set[Site]:
     """Those among `sites` that the rules for the ops keep in fp32 already."""
-    policy, subject = with_rules(given, _op_rules(sites, runner))._native, runner.subject
+    policy, original = with_rules(given, _op_rules(sites, runner))._native, runner.original
 
     def is_fp32(site: Site) -> bool:
-        classes = [cls.__name__ for cls in type(subject.owners[site.module]).__mro__]
-        stored = policy.weight_type(runner.dtype, classes, str(site), subject.weights[site].dim())
+        classes = [cls.__name__ for cls in type(original.owners[site.module]).__mro__]
+        stored = policy.weight_type(runner.dtype, classes, str(site), original.weights[site].dim())
         return stored != runner.dtype
 
     return {site for site in sites if site.is_weight and is_fp32(site)}

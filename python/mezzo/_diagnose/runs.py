@@ -15,8 +15,8 @@ from mezzo import _regions
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
-from mezzo._diagnose.record import FAMILIES, Call, Site, Trace
-from mezzo._diagnose.temporary import Subject
+from mezzo._diagnose.original import Original
+from mezzo._diagnose.record import FAMILIES, Call, Record, Site
 from mezzo._extension import TORCH_DTYPES, native
 
 LossFunction = Callable[[Any], torch.Tensor]
@@ -58,7 +58,7 @@ class Scales(NamedTuple):
 
 @dataclasses.dataclass
 class Run:
-    trace: Trace
+    record: Record
     narrow: set[Site]
     scale: float
     errors: Errors
@@ -70,33 +70,33 @@ class Run:
 class Runner:
     def __init__(
         self,
-        subject: Subject,
+        original: Original,
         loss_fn: LossFunction,
         dtype: Dtype,
         policy: Policy,
         tolerance: float | None,
     ) -> None:
-        self.subject, self.dtype, self._loss_fn = subject, dtype, loss_fn
+        self.original, self.dtype, self._loss_fn = original, dtype, loss_fn
         self.format = torch.finfo(TORCH_DTYPES[dtype])
         self.runs = 0
         unscaled = LossScale(1, min_scale=1, max_scale=1)
-        self.scaling = subject.loss_scale or (LossScale() if dtype == Dtype.fp16 else unscaled)
+        self.scaling = original.loss_scale or (LossScale() if dtype == Dtype.fp16 else unscaled)
         self._headroom = 1  # For gradients inside ops, which the trace does not show.
         self._run_reference(policy)
         self.tolerance = tolerance or _DEFAULT_TOLERANCES[dtype]
         self.gradient_tolerance = tolerance or self._with_room_for_kinks(self.tolerance)
 
     def _run_reference(self, policy: Policy) -> None:
-        with self.subject.lent(self.dtype.name, policy, mixed=False) as loan:
-            self.reference = Trace(loan.model_id, loan.weights, detailed=True)
+        with self.original.with_copies(self.dtype.name, policy, mixed=False) as copies:
+            self.reference = Record(copies.model_id, copies.weights, detailed=True)
             with self.reference.recording(), _all_in_fp32():
                 with _regions.fp32():
                     self.loss, self._outputs = self._forward()
-                _backward(self.loss, loan.weights.values())
+                _backward(self.loss, copies.weights.values())
         self.loss = self.loss.detach()
-        self._gradients = {s: w.grad for s, w in loan.weights.items() if w.grad is not None}
+        self._gradients = {s: w.grad for s, w in copies.weights.items() if w.grad is not None}
         for site, value in self.reference.weights.items():
-            value.summary = native.Summary(self.subject.masters[site], has_masks=False)
+            value.summary = native.Summary(self.original.masters[site], has_masks=False)
             if site in self._gradients:
                 value.gradient = native.Summary(self._gradients[site], has_masks=False)
 
@@ -174,20 +174,20 @@ class Runner:
 
     def _attempt(self, policy: Policy, *, detailed: bool) -> Run:
         self.runs += 1
-        with self.subject.lent(self.dtype.name, policy, mixed=True) as loan:
-            trace = Trace(loan.model_id, loan.weights, detailed=detailed)
-            with trace.recording():
+        with self.original.with_copies(self.dtype.name, policy, mixed=True) as copies:
+            record = Record(copies.model_id, copies.weights, detailed=detailed)
+            with record.recording():
                 loss, outputs = self._forward()
-                narrow = trace.narrow_sites()
+                narrow = record.narrow_sites()
                 fits = common_scales(self.scales[s] for s in narrow if s in self.scales).highest
                 scale = min(fits, self.scaling.init_scale) / self._headroom
                 scale = max(scale, self.scaling.min_scale)
                 _backward(
                     loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale,
-                    loan.weights.values(),
+                    copies.weights.values(),
                 )
         squares = {
-            site: _squares(loan.weights[site].grad, scale, wanted)
+            site: _squares(copies.weights[site].grad, scale, wanted)
             for site, wanted in self._gradients.items()
         }
         pairs = zip(outputs, self._outputs, strict=False)
@@ -197,7 +197,7 @@ class Runner:
             _relative(squares.values()),
         )
         drowned = {site for site, (_, own, wanted) in squares.items() if 4 * wanted < own}
-        run = Run(trace, narrow, scale, errors, [], drowned)
+        run = Run(record, narrow, scale, errors, [], drowned)
         if self.scales_in(run).lowest > scale:
             limit = max(self.gradient_tolerance, LOST)
             run.lost = [s for s in squares if s not in drowned and _relative([squares[s]]) > limit]
@@ -220,8 +220,8 @@ class Runner:
             tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor))
             outputs.extend(t.detach().clone() for t in tensors if t.is_floating_point())
 
-        with self.subject.model.register_forward_hook(keep):
-            loss = self._loss_fn(self.subject.model)
+        with self.original.model.register_forward_hook(keep):
+            loss = self._loss_fn(self.original.model)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             is_tensor = isinstance(loss, torch.Tensor)
             got = f"{loss.dtype} of shape {tuple(loss.shape)}" if is_tensor else type(loss).__name__

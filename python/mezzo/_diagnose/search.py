@@ -41,20 +41,20 @@ def _by_site(findings: Iterable[Finding]) -> dict[Site, Finding]:
 
 
 def _has_broken(run: Run) -> bool:
-    return symptoms.first_broken(run.trace.calls.values()) is not None
+    return symptoms.first_broken(run.record.calls.values()) is not None
 
 
 class Search:
     def __init__(self, runner: Runner, policy: Policy) -> None:
         self._runner, self._given = runner, policy
         # `initialize` refuses a weight that does not fit, so these have to move in every run.
-        weights = [site for site in runner.subject.weights if runner.subject.level != "O1"]
+        weights = [site for site in runner.original.weights if runner.original.level != "O1"]
         stored = set(weights) - redundant_weights(policy, weights, runner)
         self._required = _by_site(symptoms.overflows(runner, stored))
         self._margin: dict[Site, Finding] = {}
         self._rounds: list[dict[Site, Finding]] = []
         self._failed: list[Policy] = []
-        sizes = sum(runner.work.values()), sum(w.numel() for w in runner.subject.weights.values())
+        sizes = sum(runner.work.values()), sum(w.numel() for w in runner.original.weights.values())
         self._is_large = any(size > limit for size, limit in zip(sizes, _LARGE, strict=True))
 
     def run(self) -> Outcome:
@@ -92,7 +92,7 @@ class Search:
         detail = "no smaller change was found that meets the tolerance"
         everything = (
             Finding(*site, "forward", "rounding", detail)
-            for site in dict.fromkeys(site for site, _ in run.trace.calls)
+            for site in dict.fromkeys(site for site, _ in run.record.calls)
             if site in run.narrow
         )
         leads: list[Iterator[Finding]] = [
@@ -119,7 +119,7 @@ class Search:
     def _evident(self, run: Run) -> Iterator[Finding]:
         """What is worth telling of a run that no policy has cured."""
         yield from symptoms.overflows(self._runner, run.narrow)
-        found = symptoms.first_broken(run.trace.calls.values())
+        found = symptoms.first_broken(run.record.calls.values())
         if found and max(run.errors) == float("inf"):
             detail = "the first value that is not finite comes up here"
             yield Finding(*found[0].site, found[1], "overflow", detail)

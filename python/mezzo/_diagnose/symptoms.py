@@ -10,8 +10,10 @@ from typing import NamedTuple
 from mezzo._diagnose.record import OUTSIDE, Call, Site, Value
 from mezzo._diagnose.runs import KINKS, Run, Runner, Scales
 from mezzo._extension import native
+from mezzo._pickles import public_in
 
 
+@public_in("mezzo.pickling")
 @dataclasses.dataclass(frozen=True)
 class Finding:
     """One thing that goes wrong, and where."""
@@ -122,7 +124,7 @@ def before_a_breakdown(runner: Runner, run: Run, reach: int) -> Iterator[Finding
     """What runs shortly before the first NaN, and the same in each other layer, which it hides."""
     suspicious = {
         key: call
-        for key, call in run.trace.calls.items()
+        for key, call in run.record.calls.items()
         if not any(a.broken and b.broken for a, b in _summaries(runner, key, run))
     }
     found = first_broken(suspicious.values())
@@ -187,7 +189,7 @@ def _leading_to(
     runner: Runner, run: Run, end: tuple[Site, int], reach: int, outcome: str
 ) -> Iterator[Finding]:
     """The last `reach` calls in 16 bits up to `end`, the nearest first."""
-    keys = list(run.trace.calls)
+    keys = list(run.record.calls)
     earlier = [key for key in keys[: keys.index(end) + 1] if key[0] in run.narrow]
     found: list[Finding] = []
     for key in reversed([key for key in earlier if key in runner.reference.calls][-reach:]):
@@ -209,7 +211,7 @@ def _summaries(
 ) -> Iterator[tuple[native.Summary, native.Summary]]:
     """Of a call's results, each with that of fp32."""
     twin = runner.reference.calls.get(key)
-    for ours, theirs in _matched(run.trace.calls[key].outputs, twin.outputs if twin else []):
+    for ours, theirs in _matched(run.record.calls[key].outputs, twin.outputs if twin else []):
         if ours.summary and theirs.summary:
             yield ours.summary, theirs.summary
 
@@ -223,7 +225,7 @@ def growths(runner: Runner, run: Run) -> list[Growth]:
     values = {value for call in runner.reference.calls.values() for value in call.values}
     usual = statistics.median([value.influence for value in values if value.influence] or [1])
     found = []
-    for key, call in run.trace.calls.items():
+    for key, call in run.record.calls.items():
         twin = runner.reference.calls.get(key)
         if twin is None or call.site.is_weight or call.site.module == OUTSIDE:
             continue
@@ -257,7 +259,7 @@ def before_the_growth(runner: Runner, run: Run) -> set[Site]:
     found = growths(runner, run)
     most = max((growth.size for growth in found), default=0)
     steep = {growth.key for growth in found if growth.size > most / 10}
-    keys = list(run.trace.calls)
+    keys = list(run.record.calls)
     end = max((place for place, key in enumerate(keys) if key in steep), default=-1)
     return run.narrow & {site for site, _ in keys[: end + 1]}
 

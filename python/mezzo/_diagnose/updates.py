@@ -31,13 +31,13 @@ def updates(runner: Runner, sites: set[Site]) -> list[Update]:
     """Of the weights among `sites` that are trained."""
     groups = {
         weight: (state.optimizer, group)
-        for state in runner.subject.optimizers
+        for state in runner.original.optimizers
         for group in state.optimizer.param_groups
         for weight in group["params"]
     }
     found = []
     for site, value in runner.reference.weights.items():
-        gradient, weight = value.gradient, runner.subject.weights[site]
+        gradient, weight = value.gradient, runner.original.weights[site]
         if not (site in sites and value.summary and gradient and gradient.largest):
             continue
         step = 0 if groups else USUAL_STEP
@@ -54,7 +54,7 @@ def updates(runner: Runner, sites: set[Site]) -> list[Update]:
 
 def too_small(runner: Runner, sites: set[Site]) -> list[Finding]:
     """Only O3 has no masters."""
-    if runner.subject.level != "O3" or not runner.subject.optimizers:
+    if runner.original.level != "O3" or not runner.original.optimizers:
         return []
     return [
         Finding(

@@ -1,8 +1,8 @@
 """`export`: a model as an ONNX file, with or without its casts.
 
-1. Trace the plain fp32 model (`_export_model.py`), noting how training would have run each op
-   (`_export_trace.py`).
-2. Mark the ONNX nodes for which that is not what the built-in policy gives (`_export_marks.py`).
+1. Trace the plain fp32 model (`model.py`), noting how training would have run each op
+   (`recorder.py`).
+2. Mark the ONNX nodes for which that is not what the built-in policy gives (`marks.py`).
 3. Hand the file to the converter, which places the casts and writes the result atomically.
 """
 
@@ -20,11 +20,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from mezzo._compat import patching, table
 from mezzo._core import Dtype
 from mezzo._export.model import as_plain_fp32
 from mezzo._export.recorder import Recorder
 from mezzo._modules.state import models_among
-from mezzo._train.temporary import unwrapped, widened
+from mezzo._pickles import public_in
+from mezzo._train.temporary import inner_module, widened
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -49,6 +51,7 @@ _LEGACY_OPTIONS = (
 )
 
 
+@public_in("mezzo")
 def export(
     model: nn.Module, args: Any, path: str | os.PathLike[str], *, casts: bool = True, **kwargs: Any
 ) -> None:
@@ -60,11 +63,15 @@ def export(
         path: Is replaced only by a complete file. Large weights go to `path + ".data"`.
         casts: True follows the training policy. False is plain fp32 from the exact masters.
         kwargs: For `torch.onnx.export`, such as `dynamic_shapes`, `input_names` and `kwargs`.
+
+    Example:
+        mezzo.export(model, (batch,), "model.onnx", dynamic_shapes=({0: "rows"},))
     """
     model = _checked_model(model, casts)
     output = _checked_path(path)
     _check_options(kwargs)
     _require_packages()
+    patching.require(table.EXPORT)
     saving = {
         "keep_initializers_as_inputs": kwargs.pop("keep_initializers_as_inputs", False),
         "external_data": kwargs.pop("external_data", False),
@@ -81,7 +88,7 @@ def export(
 
 def _trace(model: nn.Module, args: Any, recorder: Recorder, options: dict[str, Any]) -> Any:
     """The `ONNXProgram` of the fp32 model, with marks on its nodes."""
-    from mezzo._export import marks as _export_marks
+    from mezzo._export import marks
 
     options = {"verbose": False, **options, "kwargs": widened(options.get("kwargs"))}
     if isinstance(args, Mapping):
@@ -98,11 +105,11 @@ def _trace(model: nn.Module, args: Any, recorder: Recorder, options: dict[str, A
         op._dispatch_cache.clear()
     with recorder.installed():
         program: Any = torch.onnx.export(model, args, None, optimize=False, **options)
-    _export_marks.note_origins(program.model)
+    marks.note_origins(program.model)
     _keep_output_names(program.model, len(options.get("output_names") or ()))
     if optimize:
         program.optimize()
-    _export_marks.mark_nodes(program.model, recorder.calls, recorder.dtype)
+    marks.mark_nodes(program.model, recorder.calls, recorder.dtype)
     if old_opset:
         _lower_opset(program.model, old_opset)
     return program
@@ -134,12 +141,12 @@ def _lower_opset(model: "ir.Model", opset: int) -> None:
 
 def _finish(draft: Path, output: Path, recorder: Recorder) -> None:
     from mezzo import onnx
-    from mezzo._export import marks as _export_marks
+    from mezzo._export import marks
 
     if recorder.dtype == Dtype.fp32:
         onnx.restore(draft, output)
     else:
-        policy = _export_marks.policy_for_marks(recorder.policy)
+        policy = marks.policy_for_marks(recorder.policy)
         onnx.convert_file(draft, output, recorder.dtype.name, policy=policy)
 
 
@@ -176,7 +183,7 @@ def _checked_model(model: nn.Module, casts: bool) -> nn.Module:
                 f'the weight "{name}" has no values yet; load a checkpoint, or for a lazy module '
                 f"run one forward pass, before the export"
             )
-    return unwrapped(model)
+    return inner_module(model)
 
 
 def _checked_path(path: str | os.PathLike[str]) -> Path:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from mezzo._extension import NARROW, native
-from mezzo._masters import weights as _weights
+from mezzo._masters.weights import parameter_of
 from mezzo._train.temporary import make_plain, require_whole, restoring
 
 
@@ -41,5 +41,5 @@ def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
     is_narrow = tensor.dtype in NARROW
     if not isinstance(tensor, nn.Parameter):
         return tensor.detach().float() if is_narrow else tensor.detach().clone()
-    values = _weights.parameter_of(tensor, exact=False).value() if is_narrow else tensor.clone()
+    values = parameter_of(tensor, exact=False).value() if is_narrow else tensor.clone()
     return nn.Parameter(values, tensor.requires_grad)

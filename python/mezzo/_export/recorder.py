@@ -15,16 +15,17 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.amp import autocast_mode
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mezzo import _core, _regions
+from mezzo._casting.entry import Entry, plan_entry
 from mezzo._casting.outputs import cast_outputs
 from mezzo._config.policy import Policy, as_policy
 from mezzo._core import Dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
-from mezzo._modules.state import ModelState, models_among, state_of
+from mezzo._modules.state import ModelState, models_among, module_state
 from mezzo._train.temporary import widened
 
 # A node's stack trace ends with its call's index. Nothing else of an FX node's metadata survives
@@ -33,7 +34,6 @@ _LABEL = "\nmezzo call {}"
 LABEL_PATTERN = re.compile(r"\nmezzo call (\d+)")
 
 _DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
-_AUTOCAST_SWITCHES = (autocast_mode._enter_autocast, autocast_mode._exit_autocast)
 _NARROWING = (torch.Tensor.half, torch.Tensor.bfloat16)
 _CONVERSIONS = (
     *_NARROWING,
@@ -71,7 +71,9 @@ class Recorder(TorchFunctionMode):
     def __init__(self, root: nn.Module, *, casts: bool) -> None:
         super().__init__()
         self._root = root
-        self._states = {m: s for m in root.modules() if casts and (s := state_of(m)) is not None}
+        self._states = {
+            m: s for m in root.modules() if casts and (s := module_state(m)) is not None
+        }
         self._models = models_among(self._states)
         self._place = _Place()
         self._tracer: Any = None
@@ -95,34 +97,34 @@ class Recorder(TorchFunctionMode):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """For a root that `as_plain_fp32` holds, which also takes the stand-ins away again."""
+        """For a root that `as_plain_fp32` holds, which also takes the wrappers away again."""
         for module in {self._root, *self._states}:
             for name in ("forward", "_call_impl"):
-                vars(module)[name] = self._stand_in(module, getattr(module, name))
+                vars(module)[name] = self._wrapped(module, getattr(module, name))
         outer, _regions.thread.diversion = _regions.thread.diversion, self._region
         try:
             yield
         finally:
             _regions.thread.diversion = outer
 
-    def _stand_in(self, module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrapped(self, module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
         needs_notes = module is self._root and bool(self._states)
 
         @functools.wraps(function)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
                 if needs_notes:  # The exporter's second try; it reports the first one's error.
                     raise RuntimeError("a strict trace would not show the policy's regions")
                 return function(*args, **kwargs)
-            if self._tracer is None and get_proxy_mode() is not None:
+            if self._tracer is None and proxy_tensor.get_proxy_mode() is not None:
                 return self._run_root(module, function, args, kwargs)
             with self._module(module):
                 return function(*args, **kwargs)
 
-        return stand_in
+        return wrapper
 
     def _run_root(self, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
-        self._tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self._tracer = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
         graph = self._tracer.graph
         self._last = next(iter(reversed(graph.nodes)), graph._root)
         inputs = (self._node_of(value) for value in tree_leaves((args, kwargs)))
@@ -139,14 +141,14 @@ class Recorder(TorchFunctionMode):
             outer.restore()
             self._tracer = None
         for node in reversed(graph.nodes):
-            if node.target in _AUTOCAST_SWITCHES:
+            if node.target in (autocast_mode._enter_autocast, autocast_mode._exit_autocast):
                 graph.erase_node(node)
         return output
 
     def _node_of(self, value: object) -> Any:
         if not isinstance(value, torch.Tensor):
             return None
-        return get_proxy_slot(value, self._tracer, None, lambda slot: slot.proxy.node)
+        return proxy_tensor.get_proxy_slot(value, self._tracer, None, lambda slot: slot.proxy.node)
 
     def _cast_outputs(self, module: nn.Module, output: Any) -> Any:
         if module not in self._states:
@@ -162,7 +164,10 @@ class Recorder(TorchFunctionMode):
         if state is None:
             return contextlib.nullcontext()
         place = dataclasses.replace(self._place, scope=state.path, model=state.model)
-        if state.model is self._place.model or place.binds_models:
+        # The types of the weights play no part, so that the level does not change the file.
+        inside = state.model is self._place.model
+        entry = plan_entry(inside_model=inside, lacks_casts=False, has_scopes=True)
+        if entry is not Entry.MODEL or place.binds_models:
             return self._entered(place, None)
         place = dataclasses.replace(place, policy=state.model.settings.policy)
         return self._entered(place, state.model.dtype)

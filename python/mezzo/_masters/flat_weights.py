@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from mezzo._masters import weights as _weights
+from mezzo._masters.weights import own_weights
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ class _Block:
 
     @classmethod
     def of(cls, rnn: nn.RNNBase) -> "_Block | None":
-        weights = list(_weights.own_weights(rnn).values())
+        weights = list(own_weights(rnn).values())
         if not all(type(w) is nn.Parameter and w.is_contiguous() for w in weights):
             return None
         if len({weight.untyped_storage().data_ptr() for weight in weights}) != 1:

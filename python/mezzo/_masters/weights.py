@@ -1,18 +1,18 @@
 """A model's weights and their masters: finding, saving and loading them."""
 
-import functools
 import sys
 import weakref
-from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import distributed, nn
-from torch.distributed import utils as distributed_utils
-from torch.nn.parallel import distributed as data_parallel
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from mezzo._extension import NARROW, native
+from mezzo._pickles import public_in
+
+public_in("mezzo.pickling")(native.Parameter)
 
 # An index only. Each entry is kept alive by its module and its optimizers, and keeps its tensor.
 _by_tensor: weakref.WeakValueDictionary[int, native.Parameter] = weakref.WeakValueDictionary()
@@ -42,15 +42,41 @@ def local_part(value: Any) -> Any:
     return value._local_tensor if is_sharded(value) else value
 
 
+def sharded_like(weight: Any, part: torch.Tensor) -> Any:
+    """`part` as this process's part of a tensor that is cut as `weight` is, if that is."""
+    if not is_sharded(weight):
+        return part
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+    return type(weight).from_local(part, weight.device_mesh, weight.placements, **layout)
+
+
 def own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in module._parameters.items() if weight is not None}
+    """Through the base class, because a wrapper may answer with the weights of what it wraps."""
+    return dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))
 
 
+def own_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(nn.Module.named_buffers(module, recurse=False, remove_duplicate=False))
+
+
+def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+@public_in("mezzo")
 def fp32_state_dict(model: nn.Module) -> dict[str, Any]:
-    """A copy of `model.state_dict()` with each weight as its exact fp32 master.
+    """Copies `model.state_dict()`, with each 16-bit weight replaced by its exact fp32 master.
 
-    Tied weights are one tensor, and buffers keep their type. `model.load_state_dict` takes it
-    back without loss. Under FSDP the weights are sharded, as in `model.state_dict()`.
+    Args:
+        model: A model at any level.
+
+    Returns:
+        A state dict that plain PyTorch can load, and that `model.load_state_dict` takes back
+        without loss. Tied weights are one tensor, and buffers keep their type. Under FSDP2 the
+        weights are sharded, as in `model.state_dict()`.
+
+    Example:
+        torch.save(mezzo.fp32_state_dict(model), "weights.pt")
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fp32_state_dict takes a torch.nn.Module, but got {type(model).__name__}")
@@ -122,41 +148,3 @@ def _successor(weight: nn.Parameter, stored: torch.Tensor) -> nn.Parameter:
         successor = nn.Parameter(data, weight.requires_grad)
         _successors[weight] = weakref.ref(successor)
     return successor
-
-
-_sync_visible_states = distributed_utils._sync_module_states
-
-
-@functools.wraps(_sync_visible_states)
-def _sync_with_masters(
-    module: nn.Module,
-    process_group: Any,
-    broadcast_bucket_size: int,
-    src: int,
-    params_and_buffers_to_ignore: Container[str],
-    broadcast_buffers: bool = True,
-) -> None:
-    """DistributedDataParallel's broadcast of a model, after which the masters would differ."""
-    ignored = params_and_buffers_to_ignore
-    _sync_visible_states(
-        module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers
-    )
-    parameters = [
-        _by_tensor[weight._cdata]
-        for name, weight in module.named_parameters()
-        if name not in ignored and weight.dtype in NARROW and is_known(weight)
-    ]
-    if not parameters:
-        return
-    has_master = [parameter.master_storage() is not None for parameter in parameters]
-    counts = torch.tensor(has_master, dtype=torch.int32, device=parameters[0].weight.device)
-    distributed.all_reduce(counts, group=process_group)
-    for parameter, count in zip(parameters, counts.tolist(), strict=True):
-        if count:
-            values = parameter.value().contiguous()
-            distributed.broadcast(values, group=process_group, group_src=src)
-            parameter.load(values)
-
-
-for _module in (distributed_utils, data_parallel):
-    vars(_module)["_sync_module_states"] = _sync_with_masters

@@ -4,6 +4,7 @@ See Note [Calls that have nothing to do].
 """
 
 import functools
+from typing import Any
 
 from torch import nn
 
@@ -16,7 +17,7 @@ _GLOBAL_HOOKS = {f"_global{name}" for name in _HOOKS}
 @functools.cache
 def allow_plain_calls() -> None:
     """Unless this torch has another kind of hook, or a library has replaced its call."""
-    call = nn.Module._call_impl
+    call: Any = getattr(nn.Module, "_call_impl", None)
     names = getattr(getattr(call, "__code__", None), "co_names", ())
     hooks = {name for name in names if name.endswith("_hooks")}
     if hooks == _HOOKS | _GLOBAL_HOOKS:

@@ -5,27 +5,38 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from mezzo import _core
+from mezzo._casting.entry import Entry, plan_entry
 from mezzo._casting.outputs import cast_outputs
-from mezzo._compat import marks
+from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_dtype
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, TORCH_DTYPES, native
-from mezzo._masters import weights as _weights
+from mezzo._masters.weights import (
+    load_weights,
+    own_buffers,
+    own_weights,
+    parameter_of,
+    register,
+    require_fit,
+)
 from mezzo._modules.plain_calls import allow_plain_calls
+from mezzo._optim.state import OptimizerState
+from mezzo._parallel import STRATEGIES
+from mezzo._pickles import public_in
 from mezzo._regions import prepare_for
-
-if TYPE_CHECKING:
-    from mezzo._optim.state import OptimizerState
 
 _ATTRIBUTE = "_mezzo"
 
+public_in("mezzo.pickling")(native.call_module)
 
+
+@public_in("mezzo.pickling")
 class ModelState:
     """What the modules of one model share. A copy is another model, without an optimizer."""
 
@@ -34,6 +45,8 @@ class ModelState:
     def __init__(self, settings: Settings) -> None:
         prepare_for(settings.policy)
         allow_plain_calls()
+        for strategy in STRATEGIES:
+            strategy.install()
         self.settings = settings
         self.id = next(self._ids)
         is_plain = settings.opt_level == "O0"
@@ -50,8 +63,9 @@ class ModelState:
         return ModelState, (self.settings,), None if self.casts_parts else {"casts_parts": False}
 
 
+@public_in("mezzo.pickling")
 class ModuleState:
-    """Stands in for a module's `forward`, and keeps the masters of the module's own weights.
+    """Replaces a module's `forward`, and keeps the masters of the module's own weights.
 
     Forward hooks would miss a direct call of `forward`, and leave the region on after Ctrl-C.
     The reference to the module is weak, so that `del model` frees it at once.
@@ -98,7 +112,7 @@ class ModuleState:
 
     @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `_call_impl`, so that the module's hooks run in the region too."""
+        """Replaces `_call_impl`, so that the module's hooks run in the region too."""
         module = self.module
         return self._run(functools.partial(type(module)._call_impl, module), args, kwargs)
 
@@ -114,11 +128,12 @@ class ModuleState:
                 return self._run_in_export(function, args, kwargs)
             if torch.compiler.is_dynamo_compiling():
                 return self._run_in_graph(function, args, kwargs)
-        if native.current_model() != self.model.id:
+        entry = self.entry()
+        if entry is Entry.MODEL:
             return self._run_as_outermost(function, args, kwargs)
-        if self.needs_casts_that_are_off():
+        if entry is Entry.FOLLOWING:
             outer = native.enter_following()
-        elif native.has_scopes():
+        elif entry is Entry.SCOPE:
             outer = native.enter_scope(self.path)
         else:
             return function(*args, **kwargs)
@@ -147,21 +162,29 @@ class ModuleState:
         )
 
     def _run_in_export(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if state_of(self.module) is self:
+        if module_state(self.module) is self:
             raise RuntimeError(
                 "torch.export cannot follow mezzo's casts; use mezzo.export(model, args, path)"
             )
         return function(*args, **kwargs)  # Detached, but someone's wrapper of `forward` has it.
 
     @marks.starts_no_graph
-    def needs_casts_that_are_off(self) -> bool:
+    def entry(self) -> Entry:
+        inside = native.current_model() == self.model.id
+        return plan_entry(
+            inside_model=inside,
+            lacks_casts=inside and self._lacks_casts(),
+            has_scopes=native.has_scopes(),
+        )
+
+    def _lacks_casts(self) -> bool:
         """`with torch.autocast(enabled=False): layer(x.float())` counts on fp32 weights."""
         if torch.is_autocast_enabled("cpu") and torch.is_autocast_enabled("cuda"):
             return False
         return any(
             weight.dtype in NARROW
             and not torch.is_autocast_enabled("cpu" if weight.is_cpu else "cuda")
-            for weight in _weights.own_weights(self.module).values()
+            for weight in own_weights(self.module).values()
         )
 
     @marks.passes_through
@@ -214,57 +237,87 @@ class ModuleState:
             self.model.backup.snapshot(self.module)
 
     def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `_apply`, so that what belongs to a weight moves with it in `to`."""
+        """Replaces `_apply`, so that what belongs to a weight moves with it in `to`."""
         module = self.module
-        buffers = dict(module._buffers)
+        buffers = own_buffers(module)
         try:
             return type(module)._apply(module, *args, **kwargs)
         finally:
             for parameter in self.parameters.values():
                 parameter.follow_weight()
-            for name, buffer in module._buffers.items():
-                if buffer is not None and buffer is not buffers.get(name):
+            for name, buffer in own_buffers(module).items():
+                if buffer is not buffers.get(name):
                     self.model.backup.follow(module, name, buffer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        current = _weights.own_weights(self.module)
+        current = own_weights(self.module)
         kept = {name: p for name, p in self.parameters.items() if p.weight is current.get(name)}
         return ModuleState, (self.module, self.model, self.path, self._forward), kept
 
     def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
-        self.parameters = {name: _weights.register(p) for name, p in parameters.items()}
-        self.module.__dict__.setdefault("_apply", self.apply_to_tensors)  # Older pickles lack it.
+        self.parameters = {name: register(p) for name, p in parameters.items()}
+        _follow_moves(self.module, self)  # Older pickles lack that.
 
 
-def state_of(module: nn.Module) -> ModuleState | None:
+def module_state(module: nn.Module) -> ModuleState | None:
     return module.__dict__.get(_ATTRIBUTE)
 
 
 def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
-    states = (state_of(module) for module in modules)
+    states = (module_state(module) for module in modules)
     return list(dict.fromkeys(state.model for state in states if state is not None))
 
 
-def attach(module: nn.Module, model: ModelState, path: str) -> None:
-    state = state_of(module)
+def attach_module(module: nn.Module, model: ModelState, path: str) -> None:
+    state = module_state(module)
     if state is None:
         state = ModuleState(module, model, path, module.__dict__.get("forward"))
-        module.__dict__[_ATTRIBUTE] = module.__dict__["forward"] = state
-        module.__dict__["_call_impl"] = functools.partial(native.call_module, state)
-        module.__dict__["_apply"] = state.apply_to_tensors
-        if (compiled := module._compiled_call_impl) is not None:
-            module._compiled_call_impl = functools.partial(state.call_compiled, compiled)
+        module.__dict__[_ATTRIBUTE] = state
+        patching.patch_object(table.MODELS, module, {"forward": state})
+        _follow_hooks(module, state)
+        _follow_moves(module, state)
         module.register_load_state_dict_pre_hook(before_load)
     state.model, state.path = model, path
     state.parameters = {
-        name: _weights.parameter_of(weight, model.settings.exact)
-        for name, weight in _weights.own_weights(module).items()
+        name: parameter_of(weight, model.settings.exact)
+        for name, weight in own_weights(module).items()
     }
 
 
-def detach(module: nn.Module) -> None:
-    """Takes the stand-ins away. Whoever calls this has to keep the module's state alive."""
-    state = state_of(module)
+def require_patchable(modules: Iterable[nn.Module]) -> None:
+    patching.require(table.MODELS)
+    tables = (value for each in modules for key, value in vars(each).items() if _is_hooks(key))
+    if patching.missing_name(table.MODULE_HOOKS) and any(tables):
+        patching.require(table.MODULE_HOOKS)
+
+
+def _is_hooks(attribute: str) -> bool:
+    return "forward" in attribute and attribute.endswith("hooks")
+
+
+def _follow_hooks(module: nn.Module, state: ModuleState) -> None:
+    if patching.missing_name(table.MODULE_HOOKS):
+        return
+    calls = {"_call_impl": functools.partial(native.call_module, state)}
+    if (compiled := module._compiled_call_impl) is not None:
+        calls["_compiled_call_impl"] = functools.partial(state.call_compiled, compiled)
+    patching.patch_object(table.MODULE_HOOKS, module, calls)
+
+
+def _follow_moves(module: nn.Module, state: ModuleState) -> None:
+    if patching.missing_name(table.MOVING):
+        vars(module).update(dict.fromkeys(("to", "cpu", "cuda"), _refuse_move))
+    else:
+        patching.patch_object(table.MOVING, module, {"_apply": state.apply_to_tensors})
+
+
+def _refuse_move(*args: object, **kwargs: object) -> None:
+    patching.require(table.MOVING)
+
+
+def detach_module(module: nn.Module) -> None:
+    """Gives the module its own methods back. The caller has to keep its state alive."""
+    state = module_state(module)
     if state is None:
         return
     del module.__dict__[_ATTRIBUTE]
@@ -277,15 +330,16 @@ def detach(module: nn.Module) -> None:
             module.__dict__["forward"] = own_forward
 
 
+@public_in("mezzo.pickling")
 def before_load(
     module: nn.Module, stored: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: object
 ) -> None:
-    state = state_of(module)
+    state = module_state(module)
     if state is None:
         return
     if not prefix:
-        _weights.require_fit(module, stored)
+        require_fit(module, stored)
     state.model.backup.clear()
     assign = metadata.get("assign_to_params_buffers", False)
     exact = state.model.settings.exact
-    state.parameters |= _weights.load_weights(module, stored, prefix, exact=exact, assign=assign)
+    state.parameters |= load_weights(module, stored, prefix, exact=exact, assign=assign)

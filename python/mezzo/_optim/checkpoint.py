@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -11,13 +11,11 @@ from torch.utils._pytree import tree_map_only
 
 from mezzo._config.dtypes import parse_16_bit_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
-from mezzo._masters import weights as _weights
-from mezzo._optim.view import descends_from_torch
-from mezzo._parallel import dcp as _checkpoint_layout
+from mezzo._masters.weights import is_sharded, parameter_of
+from mezzo._optim.rules import descends_from_torch
+from mezzo._optim.state import OptimizerState
+from mezzo._parallel import dcp
 from mezzo._parallel.dcp import KEY, keys_of
-
-if TYPE_CHECKING:
-    from mezzo._optim.state import OptimizerState
 
 # The state in torch.optim that has its parameter's shape.
 _ELEMENTWISE = frozenset(
@@ -26,7 +24,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def attach(state: "OptimizerState") -> None:
+def attach(state: OptimizerState) -> None:
     pending: list[_Load] = []
 
     def before_save(_: Optimizer) -> None:
@@ -41,12 +39,12 @@ def attach(state: "OptimizerState") -> None:
         }
         for group in stored["param_groups"]:
             group.pop(KEY, None)
-        if _checkpoint_layout.is_wanted():
-            _checkpoint_layout.fold(state, stored)
+        if dcp.is_wanted():
+            dcp.fold(state, stored)
 
     def before_load(optimizer: Optimizer, stored: dict[str, Any]) -> None:
         state.synchronize()
-        _checkpoint_layout.unfold(stored)
+        dcp.unfold(stored)
         pending[:] = [_Load(state, stored)]
         _cast_ahead(state, stored)
 
@@ -58,7 +56,7 @@ def attach(state: "OptimizerState") -> None:
     )
 
 
-def _cast_ahead(state: "OptimizerState", stored: dict[str, Any]) -> None:
+def _cast_ahead(state: OptimizerState, stored: dict[str, Any]) -> None:
     """torch casts state to its weight's type, and warns of it. `_Load.finish` undoes the cast."""
     stored["state"] = entries = dict(stored["state"])
     for key, weight in zip(keys_of(stored), state.weights, strict=True):
@@ -101,10 +99,10 @@ def _lost_masters(weights: list[torch.Tensor], dtype: torch.dtype) -> bool:
     """Steps in fp32 leave next to no weight on a 16-bit number. Norms never had 16 bits."""
     sizes = {True: 0, False: 0}
     for weight in weights:
-        if _weights.is_sharded(weight):
+        if is_sharded(weight):
             continue
         if weight.dim() > 1 and weight.numel() >= 32 and weight.dtype in {torch.float32, dtype}:
-            values = _weights.parameter_of(weight, exact=False).value()
+            values = parameter_of(weight, exact=False).value()
             sizes[bool(values.any()) and values.to(dtype).float().equal(values)] += weight.numel()
     return sizes[True] > sizes[False]
 
@@ -112,7 +110,7 @@ def _lost_masters(weights: list[torch.Tensor], dtype: torch.dtype) -> bool:
 class _Load:
     """A checkpoint that fits. Making one changes nothing, and `finish` cannot fail."""
 
-    def __init__(self, state: "OptimizerState", stored: dict[str, Any]) -> None:
+    def __init__(self, state: OptimizerState, stored: dict[str, Any]) -> None:
         self._state = state
         self._control_state: native.ControlState | None = None
         self._masters: dict[int, torch.Tensor] = {}
@@ -126,7 +124,7 @@ class _Load:
         self._require_same_groups(stored["param_groups"])
         entries = (stored["state"].get(key) for key in keys_of(stored))
         self._entries = {index: entry for index, entry in enumerate(entries) if entry is not None}
-        if descends_from_torch(state.updater):
+        if descends_from_torch(state.local_optimizer):
             for index, entry in self._entries.items():
                 for name in _ELEMENTWISE & entry.keys():
                     if isinstance(entry[name], torch.Tensor):
@@ -173,9 +171,9 @@ class _Load:
         for index, entry in self._entries.items():
             weight = state.weights[index]
             narrow = weight.dtype in NARROW
-            loaded = state.updater.state[weight]
-            state.updater.state[weight] = _uncast(loaded, entry if narrow else loaded)
-        if state.updater is not state.optimizer:
+            loaded = state.local_optimizer.state[weight]
+            state.local_optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
+        if state.local_optimizer is not state.optimizer:
             state.optimizer.state.clear()  # A rounded copy that nothing reads.
         if self._control_state is not None:
             state.control.restore(self._control_state)

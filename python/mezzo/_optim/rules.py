@@ -1,46 +1,40 @@
-"""The step of SGD, Adam and AdamW, on the part of the weights that this process updates."""
+"""Which optimizers have a fused step, and by which rule of `src/kernels/step/rules`."""
 
-import types
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-import torch
-from torch.optim import Adam
+from torch import optim
 
-from mezzo._extension import native
-from mezzo._masters import weights as _weights
-
-if TYPE_CHECKING:
-    from mezzo._optim.state import OptimizerState
-
-
-def step(state: "OptimizerState", check: native.GradientCheck) -> None:
-    optimizer, updater = state.optimizer, state.updater
-    is_adam = isinstance(updater, Adam)
-    if updater is optimizer and not state.shards:
-        state.control.fused_step(state.member, check, optimizer, is_adam)
-        return
-    # In order: to save a whole checkpoint, each rank gathers the moments in that of its own state.
-    own = (state.weights[index] for index in state.own_indices())
-    entries = {weight: _local_parts(updater.state.get(weight, {})) for weight in own}
-    groups = [
-        group | {"params": [weight if weight in entries else None for weight in group["params"]]}
-        for group in optimizer.param_groups
-    ]
-    local = types.SimpleNamespace(param_groups=groups, state=entries)
-    state.control.fused_step(state.member, check, local, is_adam)
-    for weight, entry in entries.items():
-        for key, value in entry.items():
-            stored = updater.state[weight]
-            if value is not _weights.local_part(stored.get(key)):
-                stored[key] = value if key == "step" else _placed_like(weight, value)
+# By exact class, because a subclass may have changed the rule.
+_RULES: dict[type[optim.Optimizer], str] = {
+    optim.Adam: "Adam",
+    optim.AdamW: "Adam",
+    optim.SGD: "SGD",
+}
+_CONDITIONS: dict[type[optim.Optimizer], Callable[[Any], bool]] = {}
 
 
-def _local_parts(entry: dict[str, Any]) -> dict[str, Any]:
-    return {key: _weights.local_part(value) for key, value in entry.items()}
+def inherit_rule(
+    subclass: type[optim.Optimizer], when: Callable[[Any], bool] | None = None
+) -> None:
+    """Says that a subclass steps as its base does, always or `when` an instance meets that test."""
+    _RULES[subclass] = _RULES[subclass.__mro__[1]]
+    if when is not None:
+        _CONDITIONS[subclass] = when
 
 
-def _placed_like(weight: Any, moment: torch.Tensor) -> Any:
-    """The state of a shard is sharded too, so that a checkpoint can be cut anew."""
-    if not _weights.is_sharded(weight):
-        return moment
-    return type(weight)(moment, weight._spec, requires_grad=False)
+def rule_of(optimizer: optim.Optimizer) -> str | None:
+    condition = _CONDITIONS.get(type(optimizer))
+    return _RULES.get(type(optimizer)) if condition is None or condition(optimizer) else None
+
+
+def descends_from_torch(optimizer: optim.Optimizer) -> bool:
+    """Whether its state is laid out by one of the optimizers in `torch.optim`."""
+    bases = (cls for cls in type(optimizer).__mro__ if cls is not optim.Optimizer)
+    return any(cls.__module__.startswith("torch.optim.") for cls in bases)
+
+
+def may_reevaluate(optimizer: optim.Optimizer) -> bool:
+    """Whether its step may call a closure more than once."""
+    is_foreign = not type(optimizer).__module__.startswith("torch.optim.")
+    return isinstance(optimizer, optim.LBFGS) or (is_foreign and rule_of(optimizer) is None)

@@ -4,47 +4,50 @@ Its `get_state_dict` keeps only "state" and "param_groups", and takes no hooks. 
 caller, mezzo's entry moves into those two.
 """
 
-import functools
 import sys
 import traceback
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from mezzo._optim.state import OptimizerState
+from mezzo._compat import patching, table
+from mezzo._parallel.strategy import Member
 
 KEY = "mezzo"
 _MASTER = "mezzo_master"
-_CALLER = "torch.distributed.checkpoint.state_dict"
+_CALLER = table.DISTRIBUTED_CHECKPOINT.module
 
 
 def is_wanted() -> bool:
+    """Only the stack tells who asks, since `get_state_dict` calls a plain `state_dict()`.
+
+    Scripts import that function by name before mezzo could wrap it. A patch of a private function
+    beneath it would lose the masters silently if torch renamed that one. And using this layout
+    always would change the format that programs read.
+    """
     frames = traceback.walk_stack(None) if _CALLER in sys.modules else ()
     return any(frame.f_globals.get("__name__") == _CALLER for frame, _ in frames)
 
 
-@functools.cache
-def _broadcast_masters_as_floats() -> None:
+def _viewed(entries: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
+    masters = {key: value for key, value in entries.items() if key.endswith(f".{_MASTER}")}
+    return {key: value.view(new) for key, value in masters.items() if value.dtype == old}
+
+
+def _broadcast(
+    original: Any, full: dict[str, Any], local: dict[str, Any], *args: Any, **kwargs: Any
+) -> None:
     """For `broadcast_from_rank0`. Neither gloo nor NCCL sends int16, but both copy any fp16."""
-    caller: Any = sys.modules[_CALLER]
-    original = caller._broadcast_state_dict
-
-    def viewed(entries: dict[str, Any], old: torch.dtype, new: torch.dtype) -> dict[str, Any]:
-        masters = {key: value for key, value in entries.items() if key.endswith(f".{_MASTER}")}
-        return {key: value.view(new) for key, value in masters.items() if value.dtype == old}
-
-    @functools.wraps(original)
-    def broadcast(full: dict[str, Any], local: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        original(full | viewed(full, torch.int16, torch.float16), local, *args, **kwargs)
-        local.update(viewed(local, torch.float16, torch.int16))
-
-    caller._broadcast_state_dict = broadcast
+    original(full | _viewed(full, torch.int16, torch.float16), local, *args, **kwargs)
+    local.update(_viewed(local, torch.float16, torch.int16))
 
 
-def fold(state: "OptimizerState", stored: dict[str, Any]) -> None:
-    _broadcast_masters_as_floats()  # Before it broadcasts, the caller asks for this layout.
+def fold(state: Member, stored: dict[str, Any]) -> None:
+    # Before it broadcasts, the caller asks for this layout.
+    feature = table.DISTRIBUTED_CHECKPOINT
+    patching.require(feature)
+    patching.install(feature, lambda: {"_broadcast_state_dict": _broadcast}, lambda *_: True)
     extras = stored.pop(KEY)
     del extras["shapes"]
     masters = {i: m for i, m in extras["masters"].items() if state.weights[i].requires_grad}

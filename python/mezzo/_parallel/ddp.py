@@ -7,56 +7,81 @@ import dataclasses
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterable
+from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
+from mezzo._compat import marks, patching, table
+from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, native
-from mezzo._masters import weights as _weights
-
-if TYPE_CHECKING:
-    from mezzo._optim.state import OptimizerState
+from mezzo._masters.weights import is_known, parameter_of, weights_of
+from mezzo._parallel.ranks import PassCounter
+from mezzo._parallel.strategy import Member, Strategy
+from mezzo._pickles import public_in
 
 
 @dataclasses.dataclass(eq=False)
-class Replica:
+class Replica(PassCounter):
     """What is known about one wrapper."""
 
-    weights: set[int]  # Their ids, which hold while the wrapper lives.
-    passes: int = 0  # The forward passes that every process is known to have made.
-    optimizers: "list[weakref.ref[OptimizerState]]" = dataclasses.field(default_factory=list)
+    # Their ids, which hold while the wrapper lives.
+    weights: set[int] = dataclasses.field(default_factory=set)
+    optimizers: list[weakref.ref[Member]] = dataclasses.field(default_factory=list)
 
 
 _replicas: weakref.WeakKeyDictionary[DistributedDataParallel, Replica] = weakref.WeakKeyDictionary()
 
 
-def wrappers_of(weights: Iterable[torch.Tensor]) -> dict[DistributedDataParallel, Replica]:
+class Ddp(Strategy):
+    def install(self) -> None:
+        patching.install(table.DDP, lambda: _WRAPPERS, _has_known_weights)
+        _enrol_earlier_wrappers()
+
+    def check_model(self, modules: dict[nn.Module, str], settings: Settings) -> None:
+        self.install()
+        new = [w for m in modules if "_mezzo" not in vars(m) for w in m.parameters(recurse=False)]
+        trained = (weight for weight in new if weight.requires_grad)
+        _require_unwrapped([w for w in trained if settings.narrows_weights or w.dtype in NARROW])
+        for wrapper in _wrappers_of(new):
+            _require_supported(wrapper)
+
+    def attach_optimizer(self, optimizer: Optimizer) -> None:
+        _watch_wrappers(weights_of(optimizer))
+
+    def join(self, member: Member) -> None:
+        for wrapper, replica in _wrappers_of(member.weights).items():
+            _serve(wrapper, member)
+            member.ranks.add_group_after_passes(replica, wrapper.process_group, wrapper.device)
+
+
+def _wrappers_of(weights: Iterable[torch.Tensor]) -> dict[DistributedDataParallel, Replica]:
     ids = set(map(id, weights)) if _replicas else set()
     return {wrapper: replica for wrapper, replica in _replicas.items() if ids & replica.weights}
 
 
-def require_unwrapped(weights: list[nn.Parameter]) -> None:
+def _require_unwrapped(weights: list[nn.Parameter]) -> None:
     """For weights that are about to change their type."""
-    if wrappers_of(weights):
+    if _wrappers_of(weights):
         gc.collect()  # A wrapper that nothing refers to does no harm.
-    if wrappers_of(weights):
+    if _wrappers_of(weights):
         raise ValueError(
             "the model is in a DistributedDataParallel, which stops reducing gradients when its "
             "weights change type; call initialize first, then wrap the model"
         )
 
 
-def watch_wrappers(weights: Iterable[torch.Tensor]) -> None:
-    for wrapper in wrappers_of(weights):
+def _watch_wrappers(weights: Iterable[torch.Tensor]) -> None:
+    for wrapper in _wrappers_of(weights):
         if count_pass not in wrapper._forward_pre_hooks.values():
             wrapper.register_forward_pre_hook(count_pass)
 
 
-def require_supported(wrapper: DistributedDataParallel) -> None:
+def _require_supported(wrapper: DistributedDataParallel) -> None:
+    patching.require(table.DDP)
     if wrapper.mixed_precision is not None:
         raise ValueError(
             "mezzo cannot serve DistributedDataParallel(mixed_precision=...), which casts the "
@@ -64,19 +89,20 @@ def require_supported(wrapper: DistributedDataParallel) -> None:
         )
     if wrapper._use_python_reducer and any(w.dtype in NARROW for w in wrapper.parameters()):
         raise ValueError(
-            'mezzo cannot serve optimize_ddp="python_reducer" on 16-bit weights, whose sums of '
+            'mezzo cannot _serve optimize_ddp="python_reducer" on 16-bit weights, whose sums of '
             'gradients it would miss; use the default reducer, or pass opt_level="O1"'
         )
 
 
-@_disable_dynamo
+@public_in("mezzo.pickling")
+@marks.breaks_graph
 def count_pass(wrapper: DistributedDataParallel, args: object) -> None:
     """A pickled wrapper names this hook. Under `join`, some processes have stopped stepping."""
     if torch.is_grad_enabled() and not wrapper._join_config.enable:
         _replicas[wrapper].passes += 1
 
 
-def serve(wrapper: DistributedDataParallel, state: "OptimizerState") -> None:
+def _serve(wrapper: DistributedDataParallel, state: Member) -> None:
     """Tells a wrapper and an optimizer that has some of its weights of each other."""
     replica = _replicas[wrapper]
     for weight, parameter in zip(state.weights, state.parameters, strict=True):
@@ -97,10 +123,10 @@ def _average_in_fp32(group, bucket):  # type: ignore[no-untyped-def]
 
 def _enrol(wrapper: DistributedDataParallel) -> None:
     weights = list(wrapper.module.parameters())
-    _replicas[wrapper] = Replica(set(map(id, weights)))
-    if any(map(_weights.is_known, weights)):
-        require_supported(wrapper)
-        watch_wrappers(weights)
+    _replicas[wrapper] = Replica(weights=set(map(id, weights)))
+    if any(map(is_known, weights)):
+        _require_supported(wrapper)
+        _watch_wrappers(weights)
 
 
 def _share_scales(wrapper: DistributedDataParallel) -> None:
@@ -118,26 +144,63 @@ def _share_scales(wrapper: DistributedDataParallel) -> None:
             state.control.restore(native.ControlState(values))
 
 
-def _follow(method: str, sequel: Callable[[DistributedDataParallel], None]) -> None:
-    original = getattr(DistributedDataParallel, method)
+@functools.cache
+def _enrol_earlier_wrappers() -> None:
+    """Wrappers that were made before the patch can be found only among all of Python's objects.
 
-    @functools.wraps(original)
-    def both(wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
-        original(wrapper, *args, **kwargs)
-        sequel(wrapper)
-
-    setattr(DistributedDataParallel, method, both)
-
-
-def _install() -> None:
-    _follow("_ddp_init_helper", _enrol)
-    _follow("_sync_final_model", _share_scales)
+    No reference leads from a model or a weight to its wrapper. Nor can this wait for a wrapper's
+    first forward pass, because `initialize` has to refuse the model before it changes any weight.
+    """
     if not (distributed.is_available() and distributed.is_initialized()):
         return
-    # This module is imported at the first use of `initialize`, which wrappers may have preceded.
     for each in gc.get_objects():
         if issubclass(type(each), DistributedDataParallel) and "reducer" in vars(each):
             _enrol(each)
 
 
-_install()
+def _has_known_weights(module: object = None, *rest: object) -> bool:
+    return not isinstance(module, nn.Module) or any(map(is_known, module.parameters()))
+
+
+def _then(sequel: Callable[[DistributedDataParallel], None]) -> patching.Wrapper:
+    def both(original: Any, wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        sequel(wrapper)
+
+    return both
+
+
+def _sync_with_masters(
+    original: Any,
+    module: nn.Module,
+    process_group: Any,
+    broadcast_bucket_size: int,
+    src: int,
+    params_and_buffers_to_ignore: Container[str],
+    broadcast_buffers: bool = True,
+) -> None:
+    """A wrapper's broadcast of a model, after which the masters would differ."""
+    ignored = params_and_buffers_to_ignore
+    original(module, process_group, broadcast_bucket_size, src, ignored, broadcast_buffers)
+    parameters = [
+        parameter_of(weight, exact=True)
+        for name, weight in module.named_parameters()
+        if name not in ignored and weight.dtype in NARROW and is_known(weight)
+    ]
+    if not parameters:
+        return
+    has_master = [parameter.master_storage() is not None for parameter in parameters]
+    counts = torch.tensor(has_master, dtype=torch.int32, device=parameters[0].weight.device)
+    distributed.all_reduce(counts, group=process_group)
+    for parameter, count in zip(parameters, counts.tolist(), strict=True):
+        if count:
+            values = parameter.value().contiguous()
+            distributed.broadcast(values, group=process_group, group_src=src)
+            parameter.load(values)
+
+
+_WRAPPERS: dict[str, patching.Wrapper] = {
+    "_sync_module_states": _sync_with_masters,
+    "_ddp_init_helper": _then(_enrol),
+    "_sync_final_model": _then(_share_scales),
+}

@@ -1,7 +1,7 @@
 """FSDP2. Its fp32 shards are the masters, and the level says in which type they are gathered.
 
 FSDP has one type for a whole group of weights, and mezzo's policy has one for each weight. So a
-few methods of each group get stand-ins. Nothing here imports FSDP.
+few methods of each group are replaced. Nothing here imports FSDP.
 """
 
 import dataclasses
@@ -12,20 +12,72 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from mezzo._casting.scopes import join_path
+from mezzo._compat import patching, table
 from mezzo._config.dtypes import parse_16_bit_dtype
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, TORCH_DTYPES, native
-from mezzo._masters import weights as _weights
+from mezzo._masters.weights import (
+    is_known,
+    is_sharded,
+    local_part,
+    own_weights,
+    parameter_of,
+    weights_of,
+)
+from mezzo._parallel.strategy import Member, Strategy
 
 _ATTRIBUTE = "_mezzo"
 _SHARD_FIRST = "call fully_shard first, then make the optimizer, then call initialize"
 
 
-def groups_of(modules: Iterable[nn.Module]) -> dict[Any, Any]:
+class Fsdp(Strategy):
+    def check_model(self, modules: dict[nn.Module, str], settings: Settings) -> None:
+        # After a forward pass alone, the outermost module still holds its gathered weights.
+        for group in _groups_of(modules):
+            group._to_sharded()
+        _require_supported(modules, settings)
+
+    def prepare_model(self, modules: dict[nn.Module, str], settings: Settings) -> None:
+        for group, state in _groups_of(modules).items():
+            if _ATTRIBUTE not in vars(group):
+                # Otherwise FSDP would cast the inputs of each module.
+                state._mp_policy = dataclasses.replace(state._mp_policy, param_dtype=None)
+                vars(group)[_ATTRIBUTE] = _Types(group, modules, settings)
+            vars(group)[_ATTRIBUTE].sums_in_fp32 |= settings.grad_dtype == "fp32"
+            group._init_mp_dtypes()
+
+    def check_optimizer(self, optimizer: Optimizer, settings: Settings) -> None:
+        _require_in_use(weights_of(optimizer))
+
+    def homes_of(self, modules: Iterable[nn.Module]) -> dict[torch.Tensor, tuple[Any, str]]:
+        return {weight: (entry, "sharded_param") for weight, entry in _entries_of(modules).items()}
+
+    def join(self, member: Member) -> None:
+        _require_in_use(member.weights)
+        self.localize_gradients(member)
+
+    def localize_gradients(self, member: Member) -> None:
+        for weight, parameter in member.shards:
+            _localize_gradient(weight, parameter)
+
+
+def is_sharded_model(model: nn.Module) -> bool:
+    return any(map(_is_fsdp_module, model.modules()))
+
+
+def _is_fsdp_module(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def _groups_of(modules: Iterable[nn.Module]) -> dict[Any, Any]:
     """Each of FSDP's groups of weights, and the state that holds it."""
-    states = (m._get_fsdp_state() for m in modules if hasattr(type(m), "_get_fsdp_state"))  # type: ignore[operator]
+    sharded: list[Any] = list(filter(_is_fsdp_module, modules))
+    if sharded:
+        patching.require(table.FSDP)
+    states = (module._get_fsdp_state() for module in sharded)
     return {group: state for state in states for group in _groups_in(state)}
 
 
@@ -35,20 +87,13 @@ def _groups_in(state: Any) -> list[Any]:
     return list(filter(None, [state._fsdp_param_group]))  # In torch 2.11 there is at most one.
 
 
-def reshard(modules: Iterable[nn.Module]) -> None:
-    """After a forward pass alone, the outermost module still holds its gathered weights."""
-    for group in groups_of(modules):
-        group._to_sharded()
+def _entries_of(modules: Iterable[nn.Module]) -> dict[torch.Tensor, Any]:
+    """FSDP's record of each shard."""
+    return {e.sharded_param: e for group in _groups_of(modules) for e in group.fsdp_params}
 
 
-def homes_of(modules: Iterable[nn.Module]) -> dict[torch.Tensor, tuple[Any, str]]:
-    """For each shard an attribute that always has it, or what has taken its place."""
-    entries = (entry for group in groups_of(modules) for entry in group.fsdp_params)
-    return {entry.sharded_param: (entry, "sharded_param") for entry in entries}
-
-
-def require_supported(modules: dict[nn.Module, str], settings: Settings) -> None:
-    for state in groups_of(modules).values():
+def _require_supported(modules: dict[nn.Module, str], settings: Settings) -> None:
+    for state in _groups_of(modules).values():
         if settings.opt_level == "O3":
             raise ValueError(
                 'mezzo cannot serve FSDP at O3, since its shards stay in fp32; pass opt_level="O2"'
@@ -58,17 +103,17 @@ def require_supported(modules: dict[nn.Module, str], settings: Settings) -> None
                 f"mezzo cannot serve fully_shard with param_dtype={state._mp_policy.param_dtype} "
                 f"at {settings.opt_level} in {settings.dtype}; leave param_dtype out"
             )
-    homes = homes_of(modules)
+    entries = _entries_of(modules)
     for module, path in modules.items():
         if any(cls.__name__ == "FullyShardedDataParallel" for cls in type(module).__mro__):
             raise ValueError("mezzo cannot serve FullyShardedDataParallel; use fully_shard (FSDP2)")
-        for name, weight in _weights.own_weights(module).items():
-            if _weights.is_sharded(weight):
-                _require_fit(weight, homes.get(weight), join_path(path, name), settings)
+        for name, weight in own_weights(module).items():
+            if is_sharded(weight):
+                _require_fit(weight, entries.get(weight), join_path(path, name), settings)
 
 
-def _require_fit(weight: torch.Tensor, home: Any, path: str, settings: Settings) -> None:
-    if home is None or home[0].is_dtensor:
+def _require_fit(weight: torch.Tensor, entry: Any, path: str, settings: Settings) -> None:
+    if entry is None or entry.is_dtensor:
         raise ValueError(
             f'mezzo cannot serve tensor parallelism: the parameter "{path}" is a DTensor that no '
             f"fully_shard in this model has made; use fully_shard alone, and pass the whole model"
@@ -79,12 +124,12 @@ def _require_fit(weight: torch.Tensor, home: Any, path: str, settings: Settings)
             f"in fp32, on the meta device if it is large, and {_SHARD_FIRST}"
         )
     if _low_type(settings) == torch.float16 and _is_low(
-        home[0]._module_info.module, path, weight, settings
+        entry._module_info.module, path, weight, settings
     ):
-        native.require_fp16_range(_weights.local_part(weight), path)
+        native.require_fp16_range(local_part(weight), path)
 
 
-def require_in_use(weights: list[torch.Tensor]) -> None:
+def _require_in_use(weights: list[torch.Tensor]) -> None:
     """FSDP marks the parameters that it has replaced."""
     _mark_replaced_weights()
     for marks in map(vars, weights):
@@ -102,15 +147,13 @@ def _mark_replaced_weights() -> None:
     module: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
     if module is None or hasattr(module, "_get_orig_param_uid"):
         return
-    original = module.FSDPParam.__init__
+    patching.install(table.FSDP_MARKS, lambda: {"__init__": _marking}, lambda *_: False)
 
-    @functools.wraps(original)
-    def marking(entry: Any, param: nn.Parameter, *args: Any, **kwargs: Any) -> None:
-        original(entry, param, *args, **kwargs)
-        if _weights.is_known(param):
-            vars(param)["_fsdp_orig_uid"] = id(param)
 
-    module.FSDPParam.__init__ = marking
+def _marking(original: Any, entry: Any, param: nn.Parameter, *args: Any, **kwargs: Any) -> None:
+    original(entry, param, *args, **kwargs)
+    if is_known(param):
+        vars(param)["_fsdp_orig_uid"] = id(param)
 
 
 def _low_type(settings: Settings) -> torch.dtype | None:
@@ -133,16 +176,6 @@ def _places(entry: Any, paths: dict[nn.Module, str]) -> Iterator[tuple[nn.Module
         yield module, join_path(paths[module], name)
 
 
-def prepare(paths: dict[nn.Module, str], settings: Settings) -> None:
-    for group, state in groups_of(paths).items():
-        if _ATTRIBUTE not in vars(group):
-            # Otherwise FSDP would cast the inputs at the door.
-            state._mp_policy = dataclasses.replace(state._mp_policy, param_dtype=None)
-            vars(group)[_ATTRIBUTE] = _Types(group, paths, settings)
-        vars(group)[_ATTRIBUTE].sums_in_fp32 |= settings.grad_dtype == "fp32"
-        group._init_mp_dtypes()
-
-
 class _Types:
     """The types in which one group's weights are gathered, and its gradients reduced."""
 
@@ -161,8 +194,9 @@ class _Types:
                 _is_low(*place, entry.sharded_param, settings) for place in _places(entry, paths)
             )
         }
-        for name in ("_init_mp_dtypes", "unshard", "wait_for_unshard", "post_backward"):
-            setattr(group, name, functools.partial(getattr(self, name), getattr(group, name)))
+        names = ("_init_mp_dtypes", "unshard", "wait_for_unshard", "post_backward")
+        methods = {n: functools.partial(getattr(self, n), getattr(group, n)) for n in names}
+        patching.patch_object(table.FSDP, group, methods)
         for entry in group.fsdp_params:  # What an earlier forward pass has gathered into.
             entry.all_gather_outputs = []
             vars(entry).pop("_unsharded_param", None)
@@ -227,7 +261,7 @@ class _Types:
                 entry.unsharded_accumulated_grad = weight.new_zeros(weight.shape, dtype=common)
 
 
-def localize_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:
+def _localize_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None:
     """The step works on this process's part of a shard, which needs that of its `.grad`."""
     hooks = weight._post_accumulate_grad_hooks or {}
     if weight.requires_grad and _on_gradient not in hooks.values():
@@ -235,13 +269,13 @@ def localize_gradient(weight: torch.Tensor, parameter: native.Parameter) -> None
     parameter.reduced = True
     local = parameter.weight
     if weight.grad is not None:
-        local.grad = _weights.local_part(weight.grad)
+        local.grad = local_part(weight.grad)
     elif local.grad is not None:
         local.grad = None
         parameter.settle()
 
 
 def _on_gradient(weight: torch.Tensor) -> None:
-    parameter = _weights.parameter_of(weight, exact=True)
-    localize_gradient(weight, parameter)
+    parameter = parameter_of(weight, exact=True)
+    _localize_gradient(weight, parameter)
     parameter.note_arrival()

@@ -13,13 +13,21 @@ from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.loss_scale import LossScaleLike
 from mezzo._config.policy import PolicyLike
 from mezzo._config.settings import MODEL_FIELDS, OPTIMIZER_FIELDS, Settings
-from mezzo._extension import NARROW, native
-from mezzo._masters import weights as _weights
+from mezzo._extension import native
 from mezzo._masters.flat_weights import kept_flat
-from mezzo._modules import state as _model
-from mezzo._optim import state as _optimizer
-from mezzo._parallel import ddp as _replicas
-from mezzo._parallel import fsdp as _shards
+from mezzo._masters.weights import is_sharded, own_weights, parameter_of, weights_of
+from mezzo._modules.state import (
+    ModelState,
+    attach_module,
+    models_among,
+    module_state,
+    require_patchable,
+)
+from mezzo._optim.state import find_state, state_of
+from mezzo._parallel import STRATEGIES
+from mezzo._pickles import public_in
+from mezzo._train.arguments import listed
+from mezzo._train.takeover import attach_optimizers, require_attachable
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -31,7 +39,8 @@ def initialize(models: Models, optimizers: None = None, **settings: Any) -> Mode
 def initialize(
     models: Models, optimizers: Optimizers, **settings: Any
 ) -> tuple[Models, Optimizers]: ...
-def initialize(  # type: ignore[misc]
+@public_in("mezzo")  # type: ignore[misc]
+def initialize(
     models: Any,
     optimizers: Any = None,
     *,
@@ -43,21 +52,30 @@ def initialize(  # type: ignore[misc]
     grad_dtype: "DtypeLike | None" = None,
     output_dtype: "DtypeLike | None" = "fp32",
 ) -> Any:
-    """Prepares models and optimizers, one or a list of each, in place and returns them.
+    """Prepares models and optimizers for mixed precision, in place.
 
-    Without optimizers it returns the models alone, and a second call with the same settings may
-    bring them later. Optimizers passed together share one scale, one skip and one norm.
+    If it raises an error, it has changed nothing.
 
     Args:
-        opt_level: "O0" is fp32. "O1" casts ops. "O2" also stores weights in 16 bits, with exact
-            masters. "O3" has no masters, and rounds weights and moments at random.
+        models: A `torch.nn.Module`, or a list of them.
+        optimizers: An optimizer of their parameters, or a list of them. Optimizers that are passed
+            together share one loss scale, one decision to skip and one gradient norm. If there are
+            none, a second call with the same settings may bring them later.
+        opt_level: "O0" is fp32. "O1" casts ops. "O2" also stores the weights in 16 bits, with
+            exact fp32 masters. "O3" has no masters, and rounds weights and moments stochastically.
         dtype: "bf16" or "fp16", or the `torch.dtype`.
-        policy: A `Policy`, or the path of a policy file.
+        policy: A `Policy`, or the path of a policy file. By default the built-in one.
         loss_scale: A number, "dynamic" or a `LossScale`. By default dynamic for fp16, else none.
-        max_grad_norm: Clips the true gradients to this L2 norm in each step.
+        max_grad_norm: Clips the unscaled gradients to this L2 norm in each step.
         grad_dtype: "fp32" gives 16-bit weights fp32 gradients.
         output_dtype: The type of the floating tensors that the outermost call returns. None
             leaves them as they are.
+
+    Returns:
+        `(models, optimizers)` as they were passed, or `models` alone if there are no optimizers.
+
+    Example:
+        model, optimizer = mezzo.initialize(model, optimizer, dtype="bf16", max_grad_norm=1.0)
     """
     settings = Settings.parse(
         opt_level=opt_level,
@@ -68,21 +86,22 @@ def initialize(  # type: ignore[misc]
         max_grad_norm=max_grad_norm,
         grad_dtype=grad_dtype,
     )
-    roots = list(map(_unwrapped, _optimizer.listed(models, nn.Module, "models")))
-    given = [] if optimizers is None else _optimizer.listed(optimizers, Optimizer, "optimizers")
+    roots = list(map(_without_ddp, listed(models, nn.Module, "models")))
+    given = [] if optimizers is None else listed(optimizers, Optimizer, "optimizers")
     modules = _modules_of(roots)
-    fresh = [optimizer for optimizer in given if _optimizer.find_state(optimizer) is None]
+    fresh = [optimizer for optimizer in given if find_state(optimizer) is None]
     settings = _reconciled(settings, modules, brings_optimizers=bool(given))
-    _check_modules(modules, settings)
-    _check_parallelism(modules, settings)
+    _check_modules(modules)
+    for strategy in STRATEGIES:
+        strategy.check_model(modules, settings)
     _check_optimizers(given, fresh, modules, settings)
     for optimizer in fresh:
-        _optimizer.require_attachable(optimizer, settings)
+        require_attachable(optimizer, settings)
     _tell_of_widening(modules, settings)  # Warnings may be errors.
 
     _prepare_modules(roots, modules, settings, for_optimizers=bool(fresh))
     if fresh:
-        _optimizer.attach(fresh, list(modules), settings)
+        attach_optimizers(fresh, list(modules), settings)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -94,7 +113,7 @@ def _modules_of(roots: list[nn.Module]) -> dict[nn.Module, str]:
     return paths
 
 
-def _unwrapped(root: nn.Module) -> nn.Module:
+def _without_ddp(root: nn.Module) -> nn.Module:
     """The wrapper is no part of the model, nor of the paths that scope rules match."""
     return root.module if isinstance(root, nn.parallel.DistributedDataParallel) else root
 
@@ -103,7 +122,7 @@ def _reconciled(
     settings: Settings, modules: dict[nn.Module, str], *, brings_optimizers: bool
 ) -> Settings:
     """`settings`, and what an earlier call without optimizers asked for on their behalf."""
-    for model in _model.models_among(modules):
+    for model in models_among(modules):
         earlier = model.settings
         settings.require_same(earlier, MODEL_FIELDS, "the model")
         waiting = {f: getattr(earlier, f) for f in OPTIMIZER_FIELDS if getattr(earlier, f)}
@@ -115,7 +134,8 @@ def _reconciled(
     return settings
 
 
-def _check_modules(modules: dict[nn.Module, str], settings: Settings) -> None:
+def _check_modules(modules: dict[nn.Module, str]) -> None:
+    require_patchable(modules)
     for module, path in modules.items():
         place = f'the module "{path}"' if path else "the model"
         if isinstance(module, nn.DataParallel):
@@ -125,20 +145,8 @@ def _check_modules(modules: dict[nn.Module, str], settings: Settings) -> None:
             )
         if isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"{place} is TorchScript; initialize the module that it was made from")
-        if any(nn.parameter.is_lazy(weight) for weight in _weights.own_weights(module).values()):
+        if any(nn.parameter.is_lazy(weight) for weight in own_weights(module).values()):
             raise ValueError(f"{place} is lazy and has no weights yet; run one forward pass first")
-
-
-def _check_parallelism(modules: dict[nn.Module, str], settings: Settings) -> None:
-    new = [w for m in modules if _model.state_of(m) is None for w in m.parameters(recurse=False)]
-    narrows = settings.opt_level in {"O2", "O3"}
-    _replicas.require_unwrapped(
-        [w for w in new if w.requires_grad and (narrows or w.dtype in NARROW)]
-    )
-    for wrapper in _replicas.wrappers_of(new):
-        _replicas.require_supported(wrapper)
-    _shards.reshard(modules)
-    _shards.require_supported(modules, settings)
 
 
 def _check_optimizers(
@@ -147,19 +155,19 @@ def _check_optimizers(
     modules: dict[nn.Module, str],
     settings: Settings,
 ) -> None:
-    weights = {id(weight) for module in modules for weight in module._parameters.values()}
+    weights = {id(weight) for module in modules for weight in own_weights(module).values()}
     for optimizer in given:
         name = type(optimizer).__name__
-        if not any(id(weight) in weights for weight in _optimizer.weights_of(optimizer)):
+        if not any(id(weight) in weights for weight in weights_of(optimizer)):
             raise ValueError(
                 f"the {name} optimizer holds none of the model's parameters, so it belongs to "
                 f"another model; make it from model.parameters(), or pass that model too"
             )
-        state = _optimizer.find_state(optimizer)
+        state = find_state(optimizer)
         if state is None:
             continue
         settings.require_same(state.settings, MODEL_FIELDS + OPTIMIZER_FIELDS, "the optimizer")
-        if fresh or state.control is not _optimizer.state_of(given[0]).control:
+        if fresh or state.control is not state_of(given[0]).control:
             raise ValueError(
                 f"the {name} optimizer was already initialized, apart from the others here; to "
                 f"share a loss scale, pass them together in the first call"
@@ -174,9 +182,9 @@ def _prepare_modules(
     for_optimizers: bool,
 ) -> None:
     # A model that was initialized before keeps its paths, also if only a part of it is passed.
-    kept: dict[nn.Module, tuple[_model.ModelState, str]] = {}
+    kept: dict[nn.Module, tuple[ModelState, str]] = {}
     for root in roots:
-        if (state := _model.state_of(root)) is not None:
+        if (state := module_state(root)) is not None:
             for path, module in module_paths(root):
                 kept[module] = (state.model, join_path(state.path, path).rstrip("."))
     # Optimizers that come later need not be like these.
@@ -185,27 +193,30 @@ def _prepare_modules(
         remembered = dataclasses.replace(
             settings, loss_scale=None, max_grad_norm=None, grad_dtype=None
         )
-    model = _model.ModelState(remembered)
+    model = ModelState(remembered)
     homes = {module: kept.get(module, (model, path)) for module, path in modules.items()}
     parameters = []  # Their masters must outlive the conversion.
     uses = []
     for module, (_, path) in homes.items():
         classes = [cls.__name__ for cls in type(module).__mro__]
         sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        for name, weight in _weights.own_weights(module).items():
-            parameters.append(_weights.parameter_of(weight, settings.exact))
-            if _weights.is_sharded(weight):
+        for name, weight in own_weights(module).items():
+            parameters.append(parameter_of(weight, settings.exact))
+            if is_sharded(weight):
                 parameters[-1].name = parameters[-1].name or join_path(path, name)
             else:
-                uses.append(native.ParameterUse(parameters[-1], classes, join_path(path, name), sparse))
+                uses.append(
+                    native.ParameterUse(parameters[-1], classes, join_path(path, name), sparse)
+                )
     with kept_flat(modules):
         native.convert_weights(uses, settings.options())
-    _shards.prepare({module: path for module, (_, path) in homes.items()}, settings)
+    for strategy in STRATEGIES:
+        strategy.prepare_model({module: path for module, (_, path) in homes.items()}, settings)
     for module, (home, path) in homes.items():
-        _model.attach(module, home, path)
+        attach_module(module, home, path)
 
 
 def _tell_of_widening(modules: dict[nn.Module, str], settings: Settings) -> None:
-    weights = (weight for module in modules for weight in _weights.own_weights(module).values())
+    weights = (weight for module in modules for weight in own_weights(module).values())
     if settings.opt_level != "O0" and any(weight.is_cpu for weight in weights):
         native.warn_once_of_widening(parse_16_bit_dtype(settings.dtype))

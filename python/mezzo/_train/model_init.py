@@ -15,14 +15,24 @@ from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.policy import Policy, PolicyLike, as_policy
 from mezzo._extension import TORCH_DTYPES
 from mezzo._masters.weights import own_weights
-from mezzo._regions import Region
+from mezzo._pickles import public_in
+from mezzo._regions import ReentrantContext
 from mezzo._train.fp32_draws import Fp32Draws
 
 
-class model_init(Region):  # noqa: N801
-    """A region in which modules are created directly in `dtype`.
+@public_in("mezzo")
+class model_init(ReentrantContext):  # noqa: N801
+    """A block in which modules are created directly in 16 bits, so that no fp32 model has to fit.
 
-    Parameters that `policy` keeps in fp32 are born in fp32, and buffers keep their type.
+    Parameters that the policy keeps in fp32 are created in fp32, and buffers keep their type.
+
+    Args:
+        dtype: "bf16" or "fp16", or the `torch.dtype`.
+        policy: The `Policy`, or the path of the policy file, that the model will be trained with.
+
+    Example:
+        with mezzo.model_init("bf16"):
+            model = Transformer()
     """
 
     def __init__(self, dtype: DtypeLike, policy: PolicyLike = None) -> None:
@@ -31,10 +41,10 @@ class model_init(Region):  # noqa: N801
         self._policy = as_policy(policy)
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
-        exits.enter_context(_Nursery(self._dtype, self._policy).active())
+        exits.enter_context(_InitHooks(self._dtype, self._policy).active())
 
 
-class _Nursery:
+class _InitHooks:
     """Gives each parameter its type when it is registered, which is before it is initialized.
 
     A module learns its path only as its ancestors take it in. So a weight that a scope rule keeps
@@ -53,8 +63,8 @@ class _Nursery:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        outer = getattr(self._threads, "nursery", None)
-        self._threads.nursery = self
+        outer = getattr(self._threads, "hooks", None)
+        self._threads.hooks = self
         try:
             with (
                 hooks.register_module_parameter_registration_hook(self._on_parameter),
@@ -63,11 +73,11 @@ class _Nursery:
             ):
                 yield
         finally:
-            self._threads.nursery = outer
+            self._threads.hooks = outer
             self._settle()
 
     def _is_active(self) -> bool:
-        return getattr(self._threads, "nursery", None) is self
+        return getattr(self._threads, "hooks", None) is self
 
     def _type_of(self, module: nn.Module, path: str, weight: torch.Tensor) -> torch.dtype:
         classes = [cls.__name__ for cls in type(module).__mro__]

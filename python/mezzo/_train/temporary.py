@@ -10,26 +10,26 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule
 from torch.utils._pytree import tree_map_only
 
 from mezzo._extension import NARROW
-from mezzo._modules import state as _model
-from mezzo._parallel import fsdp as _shards
+from mezzo._modules.state import detach_module
+from mezzo._parallel.fsdp import is_sharded_model
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, collections.deque, list, set)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
+def inner_module(module: nn.Module) -> nn.Module:
     """`module` without the wrappers of `torch.compile` and of data parallelism."""
-    while isinstance(module, (OptimizedModule, *_WRAPPERS)):
-        module = module._orig_mod if isinstance(module, OptimizedModule) else module.module
-    return module
+    inner = dict(module.named_children()).get(
+        "module" if isinstance(module, _WRAPPERS) else "_orig_mod"
+    )
+    return module if inner is None else inner_module(inner)
 
 
 def require_whole(model: nn.Module, job: str) -> None:
-    if _shards.groups_of(model.modules()):
+    if is_sharded_model(model):
         raise ValueError(
             f"{job} needs the whole model in one process, but this one is sharded by fully_shard; "
             f"load its checkpoint into a plain model first"
@@ -67,12 +67,12 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def make_plain(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
-    """Takes away mezzo's stand-ins, and seats `copies` by the `id` of their originals."""
-    _model.detach(module)
+    """Undoes mezzo's patches, and puts in `copies`, which go by the `id` of their originals."""
+    detach_module(module)
     vars(module).pop("_compiled_call_impl", None)
     for name, child in module._modules.items():
         if child is not None:
-            module._modules[name] = unwrapped(child)
+            module._modules[name] = inner_module(child)
     # Beside `_parameters` and `_buffers`, this reaches an RNN's list of its weights.
     for container in (vars(module), *vars(module).values()):
         if type(container) not in _CONTAINERS or isinstance(container, set | collections.deque):

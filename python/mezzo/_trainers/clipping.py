@@ -7,10 +7,9 @@ from typing import TypeAlias
 import torch
 from torch.optim import Optimizer
 
-from mezzo import _core
-from mezzo._config.policy import as_policy
 from mezzo._extension import native
-from mezzo._optim import state as _optimizer
+from mezzo._masters.weights import weights_of
+from mezzo._optim.state import state_of
 from mezzo._train.loop import master_params
 
 # Those that no optimizer holds are left out: nothing keeps track of their gradients' scale.
@@ -42,7 +41,7 @@ def _as_weights(optimizers: Sequence[Optimizer], given: _Weights) -> set[torch.T
     if all(isinstance(tensor, torch.nn.Parameter) for tensor in chosen):
         return chosen
     for optimizer in optimizers:
-        pairs = zip(_optimizer.weights_of(optimizer), master_params(optimizer), strict=True)
+        pairs = zip(weights_of(optimizer), master_params(optimizer), strict=True)
         chosen |= {weight for weight, master in pairs if master in chosen}
     return chosen
 
@@ -50,7 +49,7 @@ def _as_weights(optimizers: Sequence[Optimizer], given: _Weights) -> set[torch.T
 def _unscaled(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> list[torch.Tensor]:
     masters: dict[torch.Tensor, torch.Tensor] = {}
     for optimizer in optimizers:
-        if not chosen.isdisjoint(weights := _optimizer.weights_of(optimizer)):
+        if not chosen.isdisjoint(weights := weights_of(optimizer)):
             masters.update(zip(weights, master_params(optimizer), strict=True))
     return [master for weight, master in masters.items() if weight in chosen]
 
@@ -58,11 +57,7 @@ def _unscaled(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> lis
 def _l2_norm(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> float:
     """By the step's own scan, which unscales as it reads. torch's norm would have 16 bits."""
     parameters = {}
-    for state in map(_optimizer.state_of, optimizers):
+    for state in map(state_of, optimizers):
         state.synchronize()
         parameters.update({p.weight: p for p in state.parameters if p.weight in chosen})
-    plain = native.Options(0, _core.Dtype.bf16, as_policy(None)._native, None, None, None)
-    gauge = native.StepControl(plain, 1)
-    gauge.set_parameters(0, list(parameters.values()))
-    gauge.check_gradients(0)
-    return gauge.stats()[3]
+    return native.gradient_norm(list(parameters.values()))

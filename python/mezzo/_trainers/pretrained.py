@@ -4,15 +4,16 @@ import contextlib
 import functools
 import inspect
 import re
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-from mezzo._config.policy import Policy
+from mezzo._compat import patching, table
+from mezzo._config.policy import Policy, with_rules
 from mezzo._extension import NARROW
-from mezzo._masters import weights as _weights
+from mezzo._masters.weights import own_weights, parameter_of
+from mezzo._pickles import public_in
 
 
 def is_offloaded(model: nn.Module) -> bool:
@@ -25,14 +26,8 @@ def with_fp32_modules(policy: Policy, model: nn.Module, dtype: str) -> Policy:
     names = sorted({name for module in model.modules() for name in _fp32_names(module, dtype)})
     if not names:
         return policy
-    fields = tomllib.loads(policy._native.toml)
-    del fields["version"]
-    rules = fields.pop("rule", [])
-    # It wins over the user's general rules, and gives way to the scoped ones that follow them.
-    general = (i + 1 for i, rule in enumerate(rules) if "scope" not in rule)
     scopes = [*names, *(f"*.{name}" for name in names)]
-    rules.insert(max(general, default=0), {"scope": scopes, "class": "fp32"})
-    return Policy(**fields, rules=rules)
+    return with_rules(policy, [{"scope": scopes, "class": "fp32"}], before_scoped=True)
 
 
 def _fp32_names(module: nn.Module, dtype: str) -> Iterator[str]:
@@ -62,12 +57,12 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     places = [
         (module, name, weight)
         for module in model.modules()
-        for name, weight in _weights.own_weights(module).items()
+        for name, weight in own_weights(module).items()
         if weight.dtype in NARROW and type(weight) is nn.Parameter and not weight.is_meta
     ]
     copies = {}
     for weight in {weight for _, _, weight in places}:
-        parameter = _weights.parameter_of(weight, exact=False)
+        parameter = parameter_of(weight, exact=False)
         if not has_adapters or weight.requires_grad or parameter.master_storage() is not None:
             copies[weight] = nn.Parameter(parameter.value().cpu(), weight.requires_grad)
     try:
@@ -84,16 +79,19 @@ def guard_masters(model: nn.Module) -> None:
     if not any(weight.dtype in NARROW for weight in model.parameters()):
         return
     for module in model.modules():
-        if hasattr(type(module), "save_pretrained"):
-            vars(module).setdefault("save_pretrained", functools.partial(save_in_fp32, module))
+        if hasattr(type(module), "save_pretrained") and "save_pretrained" not in vars(module):
+            saving = functools.partial(save_in_fp32, module)
+            patching.patch_object(table.PRETRAINED, module, {"save_pretrained": saving})
         if hasattr(type(module), "_cast_adapter_dtype"):
-            vars(module)["_cast_adapter_dtype"] = keep_adapters
+            patching.patch_object(table.PEFT, module, {"_cast_adapter_dtype": keep_adapters})
 
 
+@public_in("mezzo.pickling")
 def save_in_fp32(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     with in_fp32(model):
         return type(model).save_pretrained(model, *args, **kwargs)
 
 
+@public_in("mezzo.pickling")
 def keep_adapters(*args: object, **kwargs: object) -> None:
     """After loading, PEFT would replace 16-bit adapters by fp32 ones that no optimizer holds."""

@@ -1,6 +1,7 @@
 """What mezzo does for any trainer, which hands over models and optimizers one at a time."""
 
 import contextlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -9,15 +10,19 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
+from mezzo._compat import patching, table
 from mezzo._config.policy import Policy
 from mezzo._config.settings import OPTIMIZER_FIELDS, Settings
-from mezzo._modules import state as _model
-from mezzo._optim import state as _optimizer
-from mezzo._parallel import fsdp as _shards
+from mezzo._masters.weights import weights_of
+from mezzo._modules.state import models_among
+from mezzo._optim.state import find_state, state_of
+from mezzo._parallel.fsdp import is_sharded_model
+from mezzo._pickles import public_in
 from mezzo._regions import autocast
 from mezzo._train.initialize import initialize
 from mezzo._train.loop import scale_loss, stats
-from mezzo._trainers import pretrained as _pretrained
+from mezzo._train.takeover import attach_optimizers, connect_models, require_attachable
+from mezzo._trainers import pretrained
 
 USE_DDP = "under a trainer, several processes need DistributedDataParallel"
 USE_O1 = 'it needs fp32 weights, so pass opt_level="O1"'
@@ -33,7 +38,7 @@ def check_device(device: torch.device) -> None:
 
 
 def is_scaled(optimizer: Optimizer) -> bool:
-    return _optimizer.state_of(optimizer).control.scales
+    return state_of(optimizer).control.scales
 
 
 def step_metrics(optimizer: Optimizer) -> dict[str, float]:
@@ -44,9 +49,7 @@ def step_metrics(optimizer: Optimizer) -> dict[str, float]:
 
 def has_fp16_weights(optimizer: Optimizer) -> bool:
     """Their `.grad` cannot hold a true gradient, so it stays scaled."""
-    return any(
-        w.dtype == torch.float16 and w.requires_grad for w in _optimizer.weights_of(optimizer)
-    )
+    return any(w.dtype == torch.float16 and w.requires_grad for w in weights_of(optimizer))
 
 
 def _moving_averages(model: nn.Module) -> Iterator[nn.Parameter]:
@@ -55,19 +58,27 @@ def _moving_averages(model: nn.Module) -> Iterator[nn.Parameter]:
     In 16 bits its small updates would be lost. It is a frozen module with the shapes of a trained
     one beside it. Layers that are stacked in a container do not count.
     """
-
-    def shapes(module: nn.Module) -> tuple[torch.Size, ...]:
-        return tuple(weight.shape for weight in module.parameters())
-
     for parent in model.modules():
         if not isinstance(parent, nn.Sequential | nn.ModuleList):
             children = set(parent.children())
             trained = {c for c in children if any(w.requires_grad for w in c.parameters())}
-            known = set(map(shapes, trained))
             for child in children - trained:
-                yield from child.parameters() if shapes(child) in known else ()
+                if any(_may_average(child, student) for student in trained):
+                    yield from child.parameters()
 
 
+def _may_average(teacher: nn.Module, student: nn.Module) -> bool:
+    ours, theirs = list(teacher.parameters()), list(student.parameters())
+    if not ours or [weight.shape for weight in ours] != [weight.shape for weight in theirs]:
+        return False
+    if list(teacher.children()) or ours[0].is_meta or theirs[0].is_meta:
+        return True
+    # Single layers of one shape are common, as in attention, so their values must be close too.
+    first, second = (weights[0].detach().to(ours[0].device).float() for weights in (ours, theirs))
+    return bool(torch.dist(first, second) <= first.norm() / 2)
+
+
+@public_in("mezzo.pickling")
 class Recipe:
     """The options of `initialize`, checked at once and applied later."""
 
@@ -76,10 +87,6 @@ class Recipe:
         if unknown := sorted(options.keys() - defaults.keys()):
             raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(defaults)}")
         self.settings = Settings.parse(**defaults | options)
-
-    @property
-    def narrows_weights(self) -> bool:
-        return self.settings.opt_level in {"O2", "O3"}
 
     def check_clipping(self, argument: str, limit: float | None) -> None:
         own = self.settings.max_grad_norm
@@ -94,38 +101,45 @@ class Recipe:
                 f"the optimizer {name}",
                 "it steps during backward, before an overflow is known; choose another",
             )
-        if "schedulefree" in letters and self.narrows_weights:
+        if "schedulefree" in letters and self.settings.narrows_weights:
             refuse(f"the optimizer {name} at {self.settings.opt_level}", USE_O1)
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
             self.check_optimizer_name(type(optimizer).__name__)
-            if (state := _optimizer.find_state(optimizer)) is not None:
+            if (state := find_state(optimizer)) is not None:
                 fields = ("opt_level", "dtype", *OPTIMIZER_FIELDS)
                 self.settings.require_same(state.settings, fields, "the optimizer")
             else:
-                _optimizer.require_attachable(optimizer, self.settings)
+                require_attachable(optimizer, self.settings)
 
     def prepare_model(self, model: nn.Module) -> None:
         """May be called again, as after layers were added."""
-        if _pretrained.is_offloaded(model):
+        if pretrained.is_offloaded(model):
             refuse("a model that device_map has offloaded", "load all of it onto one device")
-        if _shards.groups_of(model.modules()):
+        if is_sharded_model(model):
             refuse("FSDP", USE_DDP)
+        if (
+            any("peft_config" in vars(module) for module in model.modules())
+            and "peft" in sys.modules
+        ):
+            patching.require(table.PEFT)
         settings = self.settings
-        if self.narrows_weights and any(isinstance(m, AveragedModel) for m in model.modules()):
+        if self.settings.narrows_weights and any(
+            isinstance(m, AveragedModel) for m in model.modules()
+        ):
             refuse(f"an AveragedModel at {settings.opt_level}", USE_O1)
         averages = {w: w.data for w in _moving_averages(model) if w.dtype == torch.float32}
         initialize(
             model,
             opt_level=settings.opt_level,
             dtype=settings.dtype,
-            policy=_pretrained.with_fp32_modules(settings.policy, model, settings.dtype),
+            policy=pretrained.with_fp32_modules(settings.policy, model, settings.dtype),
             output_dtype=settings.output_dtype,
         )
         for weight, values in averages.items():
             weight.data = values
-        _pretrained.guard_masters(model)
+        pretrained.guard_masters(model)
 
     def prepare_optimizers(
         self, optimizers: Sequence[Optimizer], models: Iterable[nn.Module]
@@ -133,13 +147,13 @@ class Recipe:
         """Each gets a loss scale of its own. May be called again, with more of either."""
         self.check_optimizers(optimizers)
         for optimizer in optimizers:
-            if _optimizer.find_state(optimizer) is None:
-                _optimizer.attach([optimizer], [], self.settings)
+            if find_state(optimizer) is None:
+                attach_optimizers([optimizer], [], self.settings)
         for model in models:
             weights = set(model.parameters())
             for optimizer in optimizers:
-                if not weights.isdisjoint(_optimizer.weights_of(optimizer)):
-                    _optimizer.follow([optimizer], _model.models_among(model.modules()))
+                if not weights.isdisjoint(weights_of(optimizer)):
+                    connect_models([optimizer], models_among(model.modules()))
 
     def region(self, policy: Policy | None = None) -> contextlib.AbstractContextManager[Any]:
         """For the user's code around the models."""

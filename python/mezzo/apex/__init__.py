@@ -25,7 +25,12 @@ _ON_PATH = str(Path(__file__).with_name("_on_path"))
 
 
 def install() -> None:
-    """Makes `import apex` give this package, here and in processes from `multiprocessing`."""
+    """Makes `import apex` give this package, here and in processes from `multiprocessing`.
+
+    Example:
+        mezzo.apex.install()
+        from apex import amp
+    """
     imported = sys.modules.get("apex", sys.modules[__name__])
     if imported is not sys.modules[__name__]:
         raise RuntimeError(

@@ -17,9 +17,12 @@ from torch.optim import Optimizer
 
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, native
-from mezzo._modules import state as _model
-from mezzo._optim import state as _optimizer
-from mezzo._train import loop as _training
+from mezzo._masters.weights import weights_of
+from mezzo._modules.state import models_among
+from mezzo._optim.rules import may_reevaluate
+from mezzo._optim.state import find_state, state_of
+from mezzo._train.loop import master_params, widen
+from mezzo._train.takeover import attach_optimizers, connect_models, require_attachable
 from mezzo.apex._scaler import Scaler, unscaled_settings
 
 _ATTRIBUTE = "_mezzo_apex"
@@ -31,7 +34,7 @@ class Stepper:
     _wrapped_by_lr_sched = True
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.state = _optimizer.state_of(optimizer)
+        self.state = state_of(optimizer)
         self._engine_step = optimizer.step
         self.report: Callable[[str], None] = print
         self.overflow: tuple[native.GradientCheck, Scaler] | None = None
@@ -40,7 +43,7 @@ class Stepper:
         self._masters_are_out = False
 
     def __call__(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        if closure is not None and not _optimizer.may_reevaluate(self.state.optimizer):
+        if closure is not None and not may_reevaluate(self.state.local_optimizer):
             with torch.enable_grad():
                 loss = closure()
             self(**kwargs)
@@ -70,7 +73,7 @@ class Stepper:
         return self.state.control.scan(self.state.member)
 
     def weights(self) -> list[torch.Tensor]:
-        return _optimizer.weights_of(self.state.optimizer)
+        return weights_of(self.state.optimizer)
 
     def has_master(self, weight: torch.Tensor) -> bool:
         return weight.dtype in NARROW and self.state.settings.exact
@@ -83,7 +86,7 @@ class Stepper:
         if self.delayed is not None or self.is_plain():
             return self.weights()
         self._masters_are_out = True
-        return _training.master_params(self.state.optimizer)
+        return master_params(self.state.optimizer)
 
     def share_gradients(self) -> None:
         """A script may keep the list of masters, and expects their gradients in it."""
@@ -109,7 +112,7 @@ def find_stepper(optimizer: Optimizer) -> Stepper | None:
 
 
 def require_preparable(optimizer: Optimizer) -> None:
-    if find_stepper(optimizer) is None and _optimizer.find_state(optimizer) is not None:
+    if find_stepper(optimizer) is None and find_state(optimizer) is not None:
         raise ValueError(
             f"this {type(optimizer).__name__} optimizer has been through mezzo.initialize; "
             f"use mezzo.scale_loss with it, or make a new one"
@@ -125,11 +128,11 @@ def prepare(
     if stepper is None:
         if settings is None:  # Otherwise the caller has checked, before it changed the model.
             settings = unscaled_settings()
-            _optimizer.require_attachable(optimizer, settings)
-        _optimizer.attach([optimizer], list(modules), settings)
+            require_attachable(optimizer, settings)
+        attach_optimizers([optimizer], list(modules), settings)
         stepper = optimizer.__dict__[_ATTRIBUTE] = optimizer.__dict__["step"] = Stepper(optimizer)
     elif modules:
-        _optimizer.follow([optimizer], _model.models_among(modules))
+        connect_models([optimizer], models_among(modules))
     return stepper
 
 
@@ -141,11 +144,11 @@ def scaled_pass(
         raise TypeError(f"loss must be a tensor, but got {type(loss).__name__}")
     scale = scaler.loss_scale()
     if scale == 1 and not scaler.dynamic and all(stepper.is_plain() for stepper in steppers):
-        yield _training.widen(loss)
+        yield widen(loss)
         return
     sums = _begin(steppers, scale, scaler, delay=delay)
     try:
-        yield _training.widen(loss) * scale
+        yield widen(loss) * scale
     except BaseException:
         if not delay:
             _unscale(steppers, sums, scale)
@@ -202,7 +205,7 @@ def _unscale(steppers: list[Stepper], sums: dict[torch.Tensor, torch.Tensor], sc
             # A view may be of a bucket that DistributedDataParallel fills again, and a graph
             # may have saved the gradient.
             is_shared = new._is_view() or new.requires_grad
-            new = _training.widen(new.clone() if is_shared else new).div_(scale)
+            new = widen(new.clone() if is_shared else new).div_(scale)
             total = new if total is None else total + new if new.is_sparse else new.add_(total)
         if total is None:
             continue

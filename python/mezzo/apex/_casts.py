@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._config.policy import Policy
 from mezzo._extension import NARROW
+from mezzo._pickles import public_in
 from mezzo._regions import autocast, fp32
 from mezzo.apex._levels import POLICY
 
@@ -32,6 +33,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@public_in("mezzo.apex.amp")
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
     """Ops run in the types that they are given, and a model that is called here runs in fp32."""
@@ -66,16 +68,19 @@ def _in_type(
     return wrapper
 
 
+@public_in("mezzo.apex.amp")
 def half_function(fn: Callable[P, R]) -> Callable[P, R]:
     """At O1, `fn` gets its floating arguments in fp16."""
     return _in_type(fn, lambda types: torch.float16)
 
 
+@public_in("mezzo.apex.amp")
 def float_function(fn: Callable[P, R]) -> Callable[P, R]:
     """At O1, `fn` gets its floating arguments in fp32, and computes in fp32."""
     return _in_type(fn, lambda types: torch.float32)
 
 
+@public_in("mezzo.apex.amp")
 def promote_function(fn: Callable[P, R]) -> Callable[P, R]:
     """At O1, `fn` is a `float_function` whenever its arguments differ in type."""
     return _in_type(fn, lambda types: torch.float32 if len(types) > 1 else None)
@@ -90,16 +95,19 @@ def _register(decorator: _Decorator, module: object, name: str) -> None:
     setattr(module, name, wrapper)
 
 
+@public_in("mezzo.apex.amp")
 def register_half_function(module: object, name: str) -> None:
     """Replaces `module.name` by its `half_function`."""
     _register(half_function, module, name)
 
 
+@public_in("mezzo.apex.amp")
 def register_float_function(module: object, name: str) -> None:
     """Replaces `module.name` by its `float_function`."""
     _register(float_function, module, name)
 
 
+@public_in("mezzo.apex.amp")
 def register_promote_function(module: object, name: str) -> None:
     """Replaces `module.name` by its `promote_function`."""
     _register(promote_function, module, name)

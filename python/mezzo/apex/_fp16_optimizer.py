@@ -7,14 +7,15 @@ import torch
 from torch.optim import Optimizer
 
 from mezzo._extension import native
-from mezzo._masters.weights import parameter_of
-from mezzo._optim.state import weights_of
+from mezzo._masters.weights import parameter_of, weights_of
+from mezzo._pickles import public_in
 from mezzo.apex import _backward
 from mezzo.apex._scaler import Saved, Scaler
 
 _KEYS = ("loss_scaler", "dynamic_loss_scale", "optimizer_state_dict", "fp32_from_fp16")
 
 
+@public_in("mezzo.apex.fp16_utils")
 class FP16_Optimizer:  # noqa: N801
     """Wraps `init_optimizer`, which is untouched until first used, and is kept as `.optimizer`.
 
@@ -86,7 +87,7 @@ class FP16_Optimizer:  # noqa: N801
     ) -> None:
         """Takes the place of `loss.backward()`."""
         stepper = self._stepper
-        if stepper.overflow and stepper.inspect().finite:  # Those gradients have been cleared.
+        if stepper.overflow and stepper.scan().finite:  # Those gradients have been cleared.
             stepper.overflow = None
         delay = not update_master_grads
         with _backward.scaled_pass(loss, [stepper], self.loss_scaler, delay=delay) as scaled:

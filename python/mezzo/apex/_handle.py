@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from mezzo._optim.state import listed
 from mezzo._regions import autocast
+from mezzo._train.arguments import listed
 from mezzo.apex import _backward, _casts
 from mezzo.apex._levels import POLICY
 from mezzo.apex._scaler import Scaler, unscaled_settings

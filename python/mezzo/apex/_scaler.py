@@ -54,7 +54,7 @@ class Scaler:
         self._control = native.StepControl(options, 1)
 
     def loss_scale(self) -> float:
-        return self._control.stats()[0]
+        return self._control.stats().loss_scale
 
     @property
     def _loss_scale(self) -> float:

@@ -10,8 +10,11 @@ import torch
 from torch import distributed, nn
 from torch.optim import Optimizer
 
-from mezzo._optim.state import find_state, listed, require_attachable, weights_of
+from mezzo._masters.weights import weights_of
+from mezzo._optim.state import find_state
 from mezzo._train import initialize as _initialize
+from mezzo._train.arguments import listed
+from mezzo._train.takeover import require_attachable
 from mezzo.apex import _backward, _casts, _missing, _models
 from mezzo.apex._casts import (
     disable_casts,
@@ -77,6 +80,11 @@ def initialize(
     """Prepares models and optimizers in place, and returns them as they were passed.
 
     Each call starts the loss scales afresh, unless it has no optimizers and others are in use.
+
+    The arguments are those of `apex.amp.initialize`. docs/migration.md says where they differ.
+
+    Example:
+        model, optimizer = amp.initialize(model, optimizer, opt_level="O2")
     """
     if not enabled:
         _adopt(None, [], has_optimizers=optimizers is not None)

@@ -8,7 +8,8 @@ from torch.optim import SGD, Adam
 from torch.optim.optimizer import ParamsT
 
 from mezzo._extension import NARROW
-from mezzo._optim.state import weights_of
+from mezzo._masters.weights import weights_of
+from mezzo._optim.rules import inherit_rule
 from mezzo.apex import _backward, _missing
 
 __all__ = ["FusedAdam", "FusedSGD"]
@@ -47,9 +48,6 @@ class FusedAdam(Adam):
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)
-
-    def _steps_as_base(self) -> bool:
-        return all(group["bias_correction"] for group in self.param_groups)
 
     def _init_group(self, group: dict[str, Any], *lists: list[torch.Tensor]) -> Any:
         has_complex = super()._init_group(group, *lists)  # type: ignore[no-untyped-call]
@@ -95,8 +93,9 @@ class FusedSGD(SGD):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.defaults["set_grad_none"] if set_to_none is None else set_to_none)
 
-    def _steps_as_base(self) -> bool:
-        return True
+
+inherit_rule(FusedAdam, when=lambda adam: all(g["bias_correction"] for g in adam.param_groups))
+inherit_rule(FusedSGD)
 
 
 def _fill_groups(groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:

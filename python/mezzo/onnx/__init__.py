@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, overload
 from mezzo import _onnx
 from mezzo._config.dtypes import DtypeLike
 from mezzo._config.policy import PolicyLike
-from mezzo.onnx import _provider as _onnx_provider
+from mezzo.onnx import _provider
 from mezzo.onnx._arguments import (
     Data,
     ModelLike,
@@ -252,7 +252,7 @@ def session(
         session = mezzo.onnx.session("model-bf16.onnx")
         outputs = session.run(None, {"x": np.ones((1, 16), np.float32)})
     """
-    runtime = _onnx_provider.runtime()
+    runtime = _provider.runtime()
     options = runtime.SessionOptions() if options is None else options
     if not isinstance(options, runtime.SessionOptions):
         raise TypeError(f"options are onnxruntime.SessionOptions, but got {type(options).__name__}")
@@ -261,7 +261,7 @@ def session(
         staged, report = _onnx.stage(source, folder, runtime.__version__)
         _warn(report)
         if staged is not None:
-            _onnx_provider.add_to(options)
+            _provider.add_to(options)
         # Falling back would load the model without the provider, and hide the real error.
         return runtime.InferenceSession(staged or source, options, enable_fallback=False)
 

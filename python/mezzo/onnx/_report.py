@@ -7,8 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from mezzo import _onnx
+from mezzo._pickles import public_in
 
 
+@public_in("mezzo.onnx")
 class Report:
     """Its attributes are the keys of the JSON report, and so are theirs. It prints as a summary."""
 
@@ -54,6 +56,7 @@ class Report:
         return json.loads(self._native.json(), object_hook=_decode)
 
 
+@public_in("mezzo.onnx")
 class ToleranceError(RuntimeError):
     """The search found no plan within the tolerance. `report` is that of the closest one."""
 

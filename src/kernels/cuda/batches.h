@@ -115,19 +115,17 @@ void for_each_batch(std::span<const Job> jobs, const Launch& launch) {
 
 template <class Launch>
 void for_each_batch(std::span<const Update> updates, const Launch& launch) {
-  Batches<UpdateJob<SgdCoefficients>> by_sgd;
-  Batches<UpdateJob<AdamCoefficients>> by_adam;
-  for (const Update& update : updates) {
-    const Operands operands = operands_of(update);
-    if (const auto* sgd = std::get_if<Sgd>(&update.rule)) {
-      add_job(by_sgd, {.operands = operands, .coefficients = coefficients(*sgd, update)});
-    } else {
-      add_job(by_adam, {.operands = operands,
-                        .coefficients = coefficients(std::get<Adam>(update.rule), update)});
+  for_each_rule([&](const auto& kind) {
+    using Rule = std::decay_t<decltype(kind)>;
+    Batches<UpdateJob<typename Rule::Coefficients>> batches;
+    for (const Update& update : updates) {
+      if (const Rule* rule = std::get_if<Rule>(&update.rule)) {
+        add_job(batches,
+                {.operands = operands_of(update), .coefficients = coefficients_of(*rule, update)});
+      }
     }
-  }
-  for (const auto& batch : by_sgd) launch(batch);
-  for (const auto& batch : by_adam) launch(batch);
+    for (const auto& batch : batches) launch(batch);
+  });
 }
 
 template <class Launch>

@@ -3,8 +3,6 @@
 // An update as a kernel takes it: its arrays, and the part of its rule that is the same for all
 // elements, worked out in double precision.
 
-#include <cmath>
-
 #include "kernels/step/update.h"
 
 namespace mezzo::kernels {
@@ -12,7 +10,7 @@ namespace mezzo::kernels {
 struct Operands {
   Weights weights;
   const void* gradient = nullptr;
-  std::array<void*, 3> moments = {};
+  std::array<void*, kMostMoments> moments = {};
   const float* clip = nullptr;
   std::uint32_t noise_key = 0;
   Dtype gradient_type = Dtype::fp32;
@@ -27,54 +25,10 @@ inline Operands operands_of(const Update& update) {
           .gradient_type = update.gradient.values.dtype};
 }
 
-struct SgdCoefficients {
-  float gradient_scale;
-  float weight_decay;
-  float momentum;
-  float gradient_share;
-  float lr;
-  bool nesterov;
-};
-
-struct AdamCoefficients {
-  float gradient_scale;
-  float weight_decay;
-  float weight_kept;
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float root_correction;
-  float eps;
-  float step_size;
-  bool amsgrad;
-};
-
-inline SgdCoefficients coefficients(const Sgd& rule, const Update& update) {
-  return {
-      .gradient_scale = static_cast<float>(update.gradient.multiplier * (rule.maximize ? -1 : 1)),
-      .weight_decay = static_cast<float>(rule.weight_decay),
-      .momentum = static_cast<float>(rule.momentum),
-      .gradient_share = static_cast<float>(update.step == 1 ? 1 : 1 - rule.dampening),
-      .lr = static_cast<float>(rule.lr),
-      .nesterov = rule.nesterov,
-  };
-}
-
-inline AdamCoefficients coefficients(const Adam& rule, const Update& update) {
-  const auto step = static_cast<double>(update.step);
-  const bool decoupled = rule.decoupled_weight_decay;
-  return {
-      .gradient_scale = static_cast<float>(update.gradient.multiplier * (rule.maximize ? -1 : 1)),
-      .weight_decay = static_cast<float>(decoupled ? 0 : rule.weight_decay),
-      .weight_kept = static_cast<float>(decoupled ? 1 - (rule.lr * rule.weight_decay) : 1),
-      .one_minus_beta1 = static_cast<float>(1 - rule.beta1),
-      .beta2 = static_cast<float>(rule.beta2),
-      .one_minus_beta2 = static_cast<float>(1 - rule.beta2),
-      .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(rule.beta2, step))),
-      .eps = static_cast<float>(rule.eps),
-      .step_size = static_cast<float>(rule.lr / (1 - std::pow(rule.beta1, step))),
-      .amsgrad = rule.amsgrad,
-  };
+template <class Rule>
+Rule::Coefficients coefficients_of(const Rule& rule, const Update& update) {
+  const double gradient_scale = update.gradient.multiplier * (rule.maximize ? -1 : 1);
+  return rule.coefficients(static_cast<float>(gradient_scale), update.step);
 }
 
 // Returns whether the update takes place.

@@ -30,14 +30,19 @@ constexpr std::array<Kind, 9> kKinds = {{
     {.weights = Dtype::fp16, .has_master = false, .gradient = Dtype::fp32},
 }};
 
-constexpr std::array<UpdateRule, 4> kRules = {
-    Sgd{.lr = 0.1, .maximize = true},
-    Sgd{.lr = 0.01, .momentum = 0.9, .weight_decay = 0.1, .nesterov = true},
-    Adam{.lr = 1e-3, .weight_decay = 0.1, .decoupled_weight_decay = true},
-    Adam{.lr = 1e-2, .beta2 = 0.5, .weight_decay = 0.1, .amsgrad = true},
-};
+// The first has no moments.
+const std::vector<UpdateRule>& rules() {
+  static const std::vector<UpdateRule> all = [] {
+    std::vector<UpdateRule> examples;
+    for_each_rule([&]<class Rule>(const Rule&) {
+      for (const Rule& example : Rule::examples()) examples.emplace_back(example);
+    });
+    return examples;
+  }();
+  return all;
+}
 
-constexpr std::size_t kArrays = 6;  // Weights, master, gradient and moments.
+constexpr std::size_t kArrays = 3 + kMostMoments;  // Weights, master, gradient and moments.
 constexpr std::size_t kGap = 16;
 
 // What jobs read from the device's memory beside arrays. It lies at the memory's start.
@@ -170,7 +175,7 @@ bool SelfTest::Outcome::agrees_with(const Outcome& other) const {
 SelfTest::SelfTest(std::span<const std::size_t> sizes) {
   std::size_t bytes = 0;
   for (const std::size_t size : sizes) bytes += room_for(size) * kKinds.size();
-  spares_ = sizeof(Scalars) + (bytes * kArrays * kRules.size());
+  spares_ = sizeof(Scalars) + (bytes * kArrays * rules().size());
   memory_.resize(spares_ + (bytes * kSpares));
   const Scalars scalars;
   std::memcpy(memory_.data(), &scalars, sizeof scalars);
@@ -179,7 +184,7 @@ SelfTest::SelfTest(std::span<const std::size_t> sizes) {
   std::byte* next_spares = memory_.data() + spares_;
   for (const std::size_t size : sizes) {
     for (const Kind& kind : kKinds) {
-      for (const UpdateRule& rule : kRules) {
+      for (const UpdateRule& rule : rules()) {
         const std::size_t shift = updates_.size() % 3 == 2 ? sizeof(float) : 0;
         updates_.emplace_back(made_up(next + shift, size, kind, random)).rule = rule;
         next += kArrays * room_for(size);
@@ -208,13 +213,13 @@ double SelfTest::run_in(void* copy, const StepKernels& kernels) const {
     if (const std::size_t turn = gradients.size() % 7; turn < scalars->clips.size()) {
       update.clip = &scalars->clips[turn];
     }
-    if (gradients.size() % kRules.size() == 0) others.add(update.weights);
-    // In place, or into the moment that only one rule has.
+    if (gradients.size() % rules().size() == 0) others.add(update.weights);
+    // In place, or into a moment that the rule does not have.
     const auto [values, size, dtype] = update.gradient.values;
     const Span own = {.data = const_cast<void*>(values), .size = size, .dtype = dtype};
     const Span wide = {.data = update.moments[2], .size = size, .dtype = Dtype::fp32};
     unscalings.push_back({.gradient = update.gradient,
-                          .result = gradients.size() % kRules.size() == 0 ? wide : own});
+                          .result = gradients.size() % rules().size() == 0 ? wide : own});
     gradients.push_back(update.gradient);
   }
   kernels.run(updates);

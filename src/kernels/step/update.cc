@@ -23,16 +23,14 @@ HWY_NOINLINE HWY_FLATTEN void update_elements(const auto c, const Operands& give
 
 void update_chunk(const Update& update, const Chunk& chunk) {
   const Operands operands = operands_of(update);
-  const auto run = [&](auto c) HWY_ATTR {
+  for_each_rule([&]<class Rule>(const Rule&) HWY_ATTR {
+    const Rule* rule = std::get_if<Rule>(&update.rule);
+    if (rule == nullptr) return;
+    auto c = coefficients_of(*rule, update);
     if (!apply_clip(operands, c)) return;
     with_types(operands, [&]<class Storage, class Gradient>(Storage, Gradient)
                              HWY_ATTR { update_elements<Storage, Gradient>(c, operands, chunk); });
-  };
-  if (const auto* sgd = std::get_if<Sgd>(&update.rule)) {
-    run(coefficients(*sgd, update));
-  } else {
-    run(coefficients(std::get<Adam>(update.rule), update));
-  }
+  });
 }
 
 }  // namespace

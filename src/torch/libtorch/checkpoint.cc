@@ -36,14 +36,9 @@ std::optional<Extras> read_extras(InputArchive& archive, const Parameters& param
     return value;
   };
   require_checkpoint_version(read("version").toInt());
-  Extras extras = {.state = {.scaler = {.scale = read("scale").toDouble(),
-                                        .clean_steps = read("clean_steps").toInt(),
-                                        .skips_at_floor = read("skips_at_floor").toInt(),
-                                        .skipped_steps = read("skipped_steps").toInt(),
-                                        .skipped = read("skipped").toBool(),
-                                        .scales = read("scales").toBool()},
-                             .steps = read("steps").toInt()},
-                   .storage = std::vector<at::Tensor>(parameters.size())};
+  Extras extras = {.storage = std::vector<at::Tensor>(parameters.size())};
+  extras.state.for_each_field(
+      [&]<class T>(const char* key, T& field) { field = read(key).template to<T>(); });
   validate(extras.state.scaler);
   for (size_t i = 0; i < parameters.size(); ++i) {
     own.try_read(master_key(i), extras.storage[i], /*is_buffer=*/true);
@@ -57,7 +52,9 @@ void require_fitting_state(torch::optim::Optimizer& optimizer, const Parameters&
     const at::Tensor& weight = parameters[i]->weight();
     const auto found = optimizer.state().find(weight.unsafeGetTensorImpl());
     if (found == optimizer.state().end()) continue;
-    for (const at::Tensor* moment : moments_in(*found->second)) require_shape(*moment, weight, i);
+    for (const auto& [name, moment] : fields_of(*found->second).moments) {
+      require_shape(*moment, weight, i);
+    }
   }
 }
 
@@ -91,15 +88,9 @@ void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& opti
                      StepControl& control) {
   optimizer.save(archive);
   OutputArchive own(archive.compilation_unit());
-  const auto [scaler, steps] = control.state();
   own.write("version", c10::IValue(kCheckpointVersion));
-  own.write("scale", c10::IValue(scaler.scale));
-  own.write("clean_steps", c10::IValue(scaler.clean_steps));
-  own.write("skips_at_floor", c10::IValue(scaler.skips_at_floor));
-  own.write("skipped_steps", c10::IValue(scaler.skipped_steps));
-  own.write("skipped", c10::IValue(scaler.skipped));
-  own.write("scales", c10::IValue(scaler.scales));
-  own.write("steps", c10::IValue(steps));
+  control.state().for_each_field(
+      [&](const char* key, auto field) { own.write(key, c10::IValue(field)); });
   const Parameters& parameters = control.parameters(0);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor storage = parameters[i]->master().storage();

@@ -7,8 +7,10 @@
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
-#include "torch/step/fused_step.h"
-#include "torch/tensors.h"
+#include <numeric>
+#include <typeindex>
+
+#include "torch/step/driver.h"
 
 namespace mezzo {
 namespace {
@@ -34,182 +36,194 @@ kernels::UpdateRule rule_of(const AdamOptions& o) {
                        .amsgrad = o.amsgrad()};
 }
 
-template <class State>
-void add_update(FusedStep& step, size_t index, const kernels::UpdateRule& rule,
-                std::unique_ptr<optim::OptimizerParamState>& entry) {
-  if (!entry) entry = std::make_unique<State>();
-  auto& state = dynamic_cast<State&>(*entry);
-  const std::vector<at::Tensor*> homes = moments_in(state);
-  FusedStep::Moments moments;
-  for (size_t i = 0; i < homes.size(); ++i) moments.at(i) = *homes[i];
-  if constexpr (std::is_same_v<State, optim::SGDParamState>) {
-    step.add(index, rule, moments, moments[0].defined() ? 1 : 0);
-  } else {
-    step.add(index, rule, moments, state.step()++);
-  }
-  for (size_t i = 0; i < homes.size(); ++i) *homes[i] = moments.at(i);
-}
+struct Fusion {
+  kernels::UpdateRule (*rule)(const optim::OptimizerOptions&);
+  std::unique_ptr<optim::OptimizerParamState> (*new_state)();
+};
 
 template <class Options, class State>
-void fused_update(optim::Optimizer& optimizer, StepControl& control, const GradientCheck& check) {
-  FusedStep step(control, 0, check);
-  size_t next = 0;
-  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    const kernels::UpdateRule rule = rule_of(dynamic_cast<const Options&>(group.options()));
-    for (const at::Tensor& weight : group.params()) {
-      const size_t index = next++;
-      if (!control.parameters(0)[index]->gradient().values.defined()) continue;
-      std::unique_ptr<optim::OptimizerParamState> stateless;
-      add_update<State>(
-          step, index, rule,
-          count_moments(rule) == 0 ? stateless : optimizer.state()[weight.unsafeGetTensorImpl()]);
-    }
-  }
-  step.run();
-}
+constexpr Fusion kFusion = {
+    .rule =
+        [](const optim::OptimizerOptions& o) { return rule_of(dynamic_cast<const Options&>(o)); },
+    .new_state =
+        [] { return std::unique_ptr<optim::OptimizerParamState>(std::make_unique<State>()); }};
 
 // A subclass may have changed the rule, so only these exact types are fused.
-auto fused_update_for(const optim::Optimizer& optimizer) {
-  const std::type_info& type = typeid(optimizer);
-  if (type == typeid(optim::SGD)) return &fused_update<optim::SGDOptions, optim::SGDParamState>;
-  if (type == typeid(optim::Adam)) return &fused_update<optim::AdamOptions, optim::AdamParamState>;
-  return type == typeid(optim::AdamW) ? &fused_update<optim::AdamWOptions, optim::AdamWParamState>
-                                      : nullptr;
+const Fusion* fusion_for(const optim::Optimizer& optimizer) {
+  static const std::map<std::type_index, Fusion> table = {
+      {typeid(optim::Adam), kFusion<optim::AdamOptions, optim::AdamParamState>},
+      {typeid(optim::AdamW), kFusion<optim::AdamWOptions, optim::AdamWParamState>},
+      {typeid(optim::SGD), kFusion<optim::SGDOptions, optim::SGDParamState>},
+  };
+  const auto found = table.find(typeid(optimizer));
+  return found == table.end() ? nullptr : &found->second;
 }
 
-// Puts `tensors` in the places of the optimizer's parameters, and hands them their state.
-void seat(optim::Optimizer& optimizer, const std::vector<at::Tensor>& tensors) {
-  auto next = tensors.begin();
-  auto& states = optimizer.state();
-  for (optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    for (at::Tensor& place : group.params()) {
-      const at::Tensor old = std::exchange(place, *next++);
-      const auto found = states.find(old.unsafeGetTensorImpl());
-      if (found == states.end() || old.is_same(place)) continue;
-      auto state = std::move(found->second);
-      states.erase(found);
-      states[place.unsafeGetTensorImpl()] = std::move(state);
-    }
-  }
+template <class AdamState>
+StateFields adam_fields(AdamState& s) {
+  return {.moments = {{"exp_avg", &s.exp_avg()},
+                      {"exp_avg_sq", &s.exp_avg_sq()},
+                      {"max_exp_avg_sq", &s.max_exp_avg_sq()}},
+          .steps = &s.step()};
 }
 
-// While it lives, the optimizer holds fp32 master parameters with true gradients.
-class StandIns {
+class LibTorchOptimizer final : public OptimizerView {
  public:
-  StandIns(optim::Optimizer& optimizer, StepControl& control)
-      : optimizer_(&optimizer), control_(&control) {}
-  StandIns(const StandIns&) = delete;
-  StandIns& operator=(const StandIns&) = delete;
-  ~StandIns() { seat_weights(); }
+  LibTorchOptimizer(optim::Optimizer& optimizer, const Parameters& parameters,
+                    optim::Optimizer::LossClosure closure)
+      : optimizer_(&optimizer), fusion_(fusion_for(optimizer)), closure_(std::move(closure)) {
+    for (const auto& parameter : parameters) weights_.push_back(parameter->weight());
+  }
 
-  void lend(const GradientCheck& check) {
-    const std::vector<at::Tensor> tensors =
-        Parameter::expose_master_params(control_->parameters(0), check.clip);
-    for (const auto& [key, state] : optimizer_->state()) {
-      for (at::Tensor* moment : moments_in(*state)) *moment = widen(*moment);
+  void evaluate() override {
+    const at::AutoGradMode record(true);
+    if (closure_) loss_ = closure_();
+  }
+
+  bool reevaluates() override {
+    return closure_ && dynamic_cast<optim::LBFGS*>(optimizer_) != nullptr;
+  }
+
+  std::vector<std::optional<kernels::UpdateRule>> rules() override {
+    std::vector<std::optional<kernels::UpdateRule>> rules;
+    if (fusion_ == nullptr) return rules;
+    for (const optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
+      rules.insert(rules.end(), group.params().size(), fusion_->rule(group.options()));
     }
-    seat(*optimizer_, tensors);
+    return rules;
   }
 
-  void take_back() {
-    control_->copy_back_master_params(0);
-    seat_weights();
+  RuleState read_state(size_t parameter, const kernels::UpdateRule& rule) override {
+    const StateFields fields = fields_at(parameter);
+    if (fields.moments.empty()) return {};
+    RuleState state = {.steps = fields.steps != nullptr ? *fields.steps : 0};
+    const kernels::MomentList wanted = kernels::moments_of(rule);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted.at(i).is_used) state.moments.at(i) = *fields.moments.at(wanted.at(i).name);
+    }
+    return state;
   }
+
+  void write_moments(size_t parameter, const kernels::UpdateRule& rule,
+                     const FusedStep::Moments& moments) override {
+    const kernels::MomentList wanted = kernels::moments_of(rule);
+    if (std::ranges::none_of(wanted, &kernels::Moment::is_used)) return;
+    auto& state = optimizer_->state()[weights_.at(parameter).unsafeGetTensorImpl()];
+    if (!state) state = fusion_->new_state();
+    const StateFields fields = fields_of(*state);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted.at(i).is_used) *fields.moments.at(wanted.at(i).name) = moments.at(i);
+    }
+    if (fields.steps != nullptr) counts_.push_back(fields.steps);
+  }
+
+  // `Optimizer::step` returns the check's result, and so would wait for it at once.
+  bool can_defer() override { return false; }
+
+  void count_step(DeferredCheck* /*deferred*/) override {
+    for (std::int64_t* count : counts_) ++*count;
+  }
+
+  std::vector<size_t> local_parameters() override {
+    std::vector<size_t> all(weights_.size());
+    std::iota(all.begin(), all.end(), 0);
+    return all;
+  }
+
+  void swap_parameters(const std::vector<at::Tensor>& tensors) override {
+    auto next = tensors.begin();
+    auto& states = optimizer_->state();
+    for (optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
+      for (at::Tensor& place : group.params()) {
+        const at::Tensor old = std::exchange(place, *next++);
+        const auto found = states.find(old.unsafeGetTensorImpl());
+        if (found == states.end() || old.is_same(place)) continue;
+        auto state = std::move(found->second);
+        states.erase(found);
+        states[place.unsafeGetTensorImpl()] = std::move(state);
+      }
+    }
+  }
+
+  void restore_parameters() override { swap_parameters(weights_); }
+
+  std::vector<StateTensor> state_tensors() override {
+    std::vector<StateTensor> tensors;
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      for (const auto& [name, moment] : fields_at(i).moments) {
+        if (!moment->defined()) continue;
+        tensors.push_back({.parameter = i, .name = std::string(name), .tensor = *moment});
+      }
+    }
+    return tensors;
+  }
+
+  void replace_state_tensors(const std::vector<StateTensor>& tensors) override {
+    for (const auto& [index, name, tensor] : tensors) *fields_at(index).moments.at(name) = tensor;
+  }
+
+  void own_step(const std::function<bool()>& reevaluate) override {
+    struct Overflow : std::exception {};
+    const auto closure = [&] { return reevaluate() ? loss_ : throw Overflow(); };
+    try {
+      reevaluate ? optimizer_->step(closure) : optimizer_->step();
+    } catch (const Overflow&) {
+      return;
+    }
+  }
+
+  // Only LBFGS evaluates again.
+  void save_state() override {
+    for (const auto& [key, state] : optimizer_->state()) {
+      auto copy =
+          std::make_unique<optim::LBFGSParamState>(dynamic_cast<optim::LBFGSParamState&>(*state));
+      // The only tensor there that the step changes in place.
+      if (copy->prev_flat_grad().defined()) copy->prev_flat_grad(copy->prev_flat_grad().clone());
+      saved_[key] = std::move(copy);
+    }
+  }
+
+  void restore_state() override { optimizer_->state() = std::move(saved_); }
 
  private:
-  void seat_weights() {
-    std::vector<at::Tensor> weights;
-    for (const auto& parameter : control_->parameters(0)) weights.push_back(parameter->weight());
-    seat(*optimizer_, weights);
+  StateFields fields_at(size_t parameter) {
+    const auto found = optimizer_->state().find(weights_.at(parameter).unsafeGetTensorImpl());
+    return found == optimizer_->state().end() ? StateFields() : fields_of(*found->second);
   }
 
   optim::Optimizer* optimizer_;
-  StepControl* control_;
+  const Fusion* fusion_;
+  optim::Optimizer::LossClosure closure_;
+  std::vector<at::Tensor> weights_;
+  std::vector<std::int64_t*> counts_;
+  at::Tensor loss_;
+  ska::flat_hash_map<void*, std::unique_ptr<optim::OptimizerParamState>> saved_;
 };
-
-struct Overflow : std::exception {};
-
-// LBFGS moves the weights between evaluations, so an overflow in any of them undoes the step.
-void step_with_evaluations(optim::Optimizer& optimizer, StepControl& control,
-                           const optim::Optimizer::LossClosure& closure) {
-  std::vector<at::Tensor> values;
-  for (const auto& parameter : control.parameters(0)) {
-    values.push_back(parameter->master().value().clone());
-  }
-  std::remove_reference_t<decltype(optimizer.state())> states;
-  for (const auto& [key, state] : optimizer.state()) {
-    auto copy =
-        std::make_unique<optim::LBFGSParamState>(dynamic_cast<optim::LBFGSParamState&>(*state));
-    // The only tensor there that the step changes in place.
-    if (copy->prev_flat_grad().defined()) copy->prev_flat_grad(copy->prev_flat_grad().clone());
-    states[key] = std::move(copy);
-  }
-  GradientCheck check;
-  try {
-    StandIns stand_ins(optimizer, control);
-    stand_ins.lend(check);
-    optimizer.step([&] {
-      stand_ins.take_back();
-      const at::Tensor loss = closure();
-      check = control.scan(0);
-      if (!check.finite) throw Overflow();
-      stand_ins.lend(check);
-      return loss;
-    });
-    stand_ins.take_back();
-  } catch (const Overflow&) {
-    for (size_t i = 0; i < values.size(); ++i) control.parameters(0)[i]->master().load(values[i]);
-    optimizer.state() = std::move(states);
-  }
-  control.update_scale(0, check);
-}
-
-void step_once(optim::Optimizer& optimizer, StepControl& control) {
-  const GradientCheck check = control.check_gradients(0);
-  if (!check.finite) return;
-  if (const auto update = fused_update_for(optimizer);
-      update != nullptr && can_fuse(control.parameters(0))) {
-    update(optimizer, control, check);
-    return;
-  }
-  StandIns stand_ins(optimizer, control);
-  stand_ins.lend(check);
-  {
-    const NoAutocast no_autocast;
-    optimizer.step();
-  }
-  stand_ins.take_back();
-}
 
 }  // namespace
 
-std::vector<at::Tensor*> moments_in(optim::OptimizerParamState& state) {
-  if (auto* s = dynamic_cast<optim::SGDParamState*>(&state)) return {&s->momentum_buffer()};
-  if (auto* s = dynamic_cast<optim::AdamParamState*>(&state)) {
-    return {&s->exp_avg(), &s->exp_avg_sq(), &s->max_exp_avg_sq()};
+StateFields fields_of(optim::OptimizerParamState& state) {
+  if (auto* s = dynamic_cast<optim::AdamParamState*>(&state)) return adam_fields(*s);
+  if (auto* s = dynamic_cast<optim::AdamWParamState*>(&state)) return adam_fields(*s);
+  if (auto* s = dynamic_cast<optim::SGDParamState*>(&state)) {
+    return {.moments = {{"momentum_buffer", &s->momentum_buffer()}}};
   }
-  if (auto* s = dynamic_cast<optim::AdamWParamState*>(&state)) {
-    return {&s->exp_avg(), &s->exp_avg_sq(), &s->max_exp_avg_sq()};
+  if (auto* s = dynamic_cast<optim::AdagradParamState*>(&state)) {
+    return {.moments = {{"sum", &s->sum()}}, .steps = &s->step()};
   }
-  if (auto* s = dynamic_cast<optim::AdagradParamState*>(&state)) return {&s->sum()};
   if (auto* s = dynamic_cast<optim::RMSpropParamState*>(&state)) {
-    return {&s->square_avg(), &s->momentum_buffer(), &s->grad_avg()};
+    return {.moments = {{"square_avg", &s->square_avg()},
+                        {"momentum_buffer", &s->momentum_buffer()},
+                        {"grad_avg", &s->grad_avg()}},
+            .steps = &s->step()};
   }
   return {};
 }
 
 void take_step(optim::Optimizer& optimizer, StepControl& control,
                const optim::Optimizer::LossClosure& closure) {
-  if (closure && dynamic_cast<optim::LBFGS*>(&optimizer) != nullptr) {
-    step_with_evaluations(optimizer, control, closure);
-  } else {
-    if (closure) {
-      const at::AutoGradMode record(true);
-      closure();
-    }
-    step_once(optimizer, control);
-  }
-  control.end_step(0);
+  LibTorchOptimizer view(optimizer, control.parameters(0), closure);
+  take_step(view, control, 0);
 }
 
 }  // namespace mezzo

@@ -1,19 +1,27 @@
 #pragma once
 
-// A step of one of LibTorch's optimizers, which is member 0 of `control`.
+// LibTorch's optimizers, as the driver of a step sees them.
 
 #include <torch/optim/optimizer.h>
+
+#include <map>
+#include <string_view>
 
 #include "torch/step/step_control.h"
 
 namespace mezzo {
 
-// Judges, updates and finishes: fused for SGD, Adam and AdamW, and else by the optimizer's own
-// step on fp32 master parameters.
+// The optimizer is member 0 of `control`.
 void take_step(torch::optim::Optimizer& optimizer, StepControl& control,
                const torch::optim::Optimizer::LossClosure& closure);
 
-// The tensors in a parameter's state that have its shape, for the optimizers that LibTorch ships.
-std::vector<at::Tensor*> moments_in(torch::optim::OptimizerParamState& state);
+// Where a parameter's state has its moments, under Python's names for them, and its count of steps.
+struct StateFields {
+  std::map<std::string_view, at::Tensor*> moments;
+  std::int64_t* steps = nullptr;
+};
+
+// Empty for an optimizer that LibTorch does not ship.
+StateFields fields_of(torch::optim::OptimizerParamState& state);
 
 }  // namespace mezzo

@@ -1,7 +1,7 @@
 #include "torch/step/fused_step.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/zeros_like.h>
+#include <ATen/ops/full_like.h>
 
 #include <algorithm>
 
@@ -28,11 +28,6 @@ at::ScalarType moment_type(Parameter& parameter) {
   return dtype ? scalar_type(kernels::moment_type(*dtype, parameter.master().exact())) : type;
 }
 
-size_t count_moments(const kernels::UpdateRule& rule) {
-  if (const auto* adam = std::get_if<kernels::Adam>(&rule)) return adam->amsgrad ? 3 : 2;
-  return std::get<kernels::Sgd>(rule).momentum != 0 ? 1 : 0;
-}
-
 FusedStep::FusedStep(const StepControl& control, size_t member, GradientCheck check)
     : control_(&control), member_(member), check_(std::move(check)) {}
 
@@ -44,14 +39,17 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   kernels::Update update = {
       .rule = rule, .step = steps + 1, .noise_key = control_->noise_key(member_, index)};
   const at::ScalarType type = moment_type(parameter);
-  for (size_t i = 0; i < count_moments(rule); ++i) {
+  const kernels::MomentList wanted = kernels::moments_of(rule);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (!wanted.at(i).is_used) continue;
     at::Tensor& moment = moments.at(i);
     if (moment.defined() && moment.sizes() != weight.sizes()) {
       throw InputError(c10::str("the optimizer's state for parameter ", index, " has shape ",
                                 moment.sizes(), ", but the parameter has ", weight.sizes(),
                                 "; after resizing a model, make a new optimizer"));
     }
-    moment = moment.defined() ? laid_out_like(moment, weight, type) : at::zeros_like(weight, type);
+    moment = moment.defined() ? laid_out_like(moment, weight, type)
+                              : at::full_like(weight, wanted.at(i).initial_value, type);
     update.moments.at(i) = mutable_span(moment).data;
   }
   const auto [values, multiplier] = parameter.gradient();

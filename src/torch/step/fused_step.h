@@ -15,12 +15,10 @@ bool can_fuse(const Parameters& parameters);
 // The type of a moment, and of any other state of the weight's shape, between steps.
 at::ScalarType moment_type(Parameter& parameter);
 
-std::size_t count_moments(const kernels::UpdateRule& rule);
-
 // Collects the updates of one optimizer's step, and applies them in one pass over memory.
 class FusedStep {
  public:
-  using Moments = std::array<at::Tensor, 3>;
+  using Moments = std::array<at::Tensor, kernels::kMostMoments>;
 
   FusedStep(const StepControl& control, std::size_t member, GradientCheck check);
 

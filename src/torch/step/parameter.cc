@@ -35,33 +35,6 @@ bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hoo
   });
 }
 
-using Unscalings = JobQueue<kernels::Unscaling>;
-
-void queue_unscaling(const Gradient& gradient, const at::Tensor& result, Unscalings& queue) {
-  queue.add(result.device(),
-            {.gradient = {.values = const_span(gradient.values), .multiplier = gradient.multiplier},
-             .result = mutable_span(result)},
-            {gradient.values, result});
-}
-
-void multiply_in_place(const Gradient& gradient, Unscalings& queue) {
-  if (fits_jobs(gradient.values)) {
-    queue_unscaling(gradient, gradient.values, queue);
-  } else {
-    gradient.values.mul_(gradient.multiplier);
-  }
-}
-
-at::Tensor multiplied_in_fp32(const Gradient& gradient, Unscalings& queue) {
-  const auto& [values, multiplier] = gradient;
-  if (!fits_jobs(values)) {
-    return values.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
-  }
-  at::Tensor result = at::empty_like(values, at::kFloat);
-  queue_unscaling(gradient, result, queue);
-  return result;
-}
-
 }  // namespace
 
 struct Parameter::Queues {
@@ -402,18 +375,6 @@ void use_fp32_gradients(const at::Tensor& weight) {
   const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
   weight.set_grad_dtype(at::kFloat);
   weight.mutable_grad() = widen(gradient);
-}
-
-std::vector<at::Tensor> widen_all(const std::vector<at::Tensor>& tensors) {
-  const NoAutocast no_autocast;
-  Unscalings queue;
-  std::vector<at::Tensor> copies;
-  copies.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    copies.push_back(multiplied_in_fp32({.values = tensor}, queue));
-  }
-  queue.run();
-  return copies;
 }
 
 }  // namespace mezzo

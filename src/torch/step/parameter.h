@@ -9,14 +9,9 @@
 #include <vector>
 
 #include "torch/step/master.h"
+#include "torch/step/unscaling.h"
 
 namespace mezzo {
-
-// The true gradient is `values` times `multiplier`. Without a gradient, `values` is undefined.
-struct Gradient {
-  at::Tensor values;
-  double multiplier = 1;
-};
 
 class Parameter;
 using Parameters = std::vector<std::shared_ptr<Parameter>>;
@@ -156,8 +151,5 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
 };
 
 void use_fp32_gradients(const at::Tensor& weight);
-
-// Copies in fp32, made in one launch on each device.
-std::vector<at::Tensor> widen_all(const std::vector<at::Tensor>& tensors);
 
 }  // namespace mezzo

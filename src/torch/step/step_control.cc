@@ -1,16 +1,12 @@
 #include "torch/step/step_control.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linalg_vector_norm.h>
-#include <ATen/ops/scalar_tensor.h>
-#include <ATen/ops/stack.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
 #include <cmath>
 #include <format>
 #include <limits>
-#include <ranges>
 #include <unordered_set>
 
 #include "core/formats.h"
@@ -27,41 +23,11 @@ LossScale scaler_settings(const Options& options) {
   return options.loss_scale.value_or(needs_scale ? LossScale{} : LossScale::fixed(1));
 }
 
-// In double precision, where no square of a finite number overflows.
-at::Tensor general_sum_of_squares(const Gradient& gradient) {
-  at::Tensor values = gradient.values.detach();
-  if (values.is_sparse()) values = widen(values).coalesce();
-  if (values.layout() != at::kStrided) values = values.values();
-  if (values.is_complex()) values = values.abs();
-  return at::linalg_vector_norm(values, 2, std::nullopt, false, at::kDouble)
-      .mul(gradient.multiplier)
-      .square();
-}
-
-bool has_overflowed(const Parameters& parameters) {
-  return !std::isfinite(sum_of_squares(parameters).item<double>());
-}
-
 // Whether they have gradients, but only ones that a step has used already.
 bool is_spent(const Parameters& parameters) {
   const auto has_gradient = [](const auto& p) { return p->gradient().values.defined(); };
   return std::ranges::none_of(parameters, &Parameter::pending) &&
          std::ranges::any_of(parameters, has_gradient);
-}
-
-// The last ones come first: an overflow spreads from its source towards the model's inputs.
-std::string name_overflowed(const Parameters& parameters) {
-  constexpr size_t kMostNames = 5;
-  std::string names;
-  size_t count = 0;
-  for (size_t i = parameters.size(); i-- > 0;) {
-    if (!has_overflowed({parameters[i]}) || count++ >= kMostNames) continue;
-    const std::string& name = parameters[i]->name();
-    names += std::format("{}{}", count > 1 ? ", " : ": ",
-                         name.empty() ? std::format("number {}", i) : name);
-  }
-  return std::format("{} of {} parameters{}{}", count, parameters.size(), names,
-                     count > kMostNames ? " and more" : "");
 }
 
 void require_scaled(const Parameters& parameters) {
@@ -70,16 +36,6 @@ void require_scaled(const Parameters& parameters) {
       "backward was called on a loss that was not scaled for this optimizer, so small gradients "
       "may have been lost. No step was taken. Clear the gradients, then call backward on what "
       "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches");
-}
-
-void refuse_capture(const Parameters& parameters) {
-  const auto on_gpu = std::ranges::find_if(
-      parameters, [](const auto& p) { return p->weight().is_cuda() && is_plain(p->weight()); });
-  if (on_gpu == parameters.end() || !is_capturing((*on_gpu)->weight().device())) return;
-  throw TrainingError(
-      "the optimizer's step and master_params cannot be captured in a CUDA graph, where the "
-      "learning rate, the loss scale and the count of steps would stay frozen. Capture the forward "
-      "and backward passes, and step after each replay");
 }
 
 // The reducers finish in callbacks of their own, and that of a static graph queues one more.
@@ -91,32 +47,6 @@ void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
 }
 
 }  // namespace
-
-at::Tensor sum_of_squares(const Parameters& parameters) {
-  const NoAutocast no_autocast;
-  std::unordered_map<at::Device, std::vector<kernels::ScaledGradient>> spans;
-  std::unordered_map<at::Device, std::vector<at::Tensor>> others;
-  for (const auto& parameter : parameters) {
-    if (parameter->overflowed()) return at::scalar_tensor(INFINITY, at::kDouble);
-    const Gradient gradient = parameter->gradient();
-    if (!gradient.values.defined()) continue;
-    if (fits_jobs(gradient.values)) {
-      spans[gradient.values.device()].push_back(
-          {.values = const_span(gradient.values), .multiplier = gradient.multiplier});
-    } else {
-      others[gradient.values.device()].push_back(general_sum_of_squares(gradient));
-    }
-  }
-  std::vector<at::Tensor> parts;
-  parts.reserve(spans.size() + others.size());
-  for (const auto& [device, gradients] : spans) parts.push_back(queue_scan(device, gradients));
-  for (const auto& [device, sums] : others) parts.push_back(at::stack(sums).sum());
-  at::Tensor sum = parts.empty() ? at::scalar_tensor(0, at::kDouble) : parts[0];
-  for (const at::Tensor& part : parts | std::views::drop(1)) {
-    sum = part.device() == sum.device() ? sum.add(part) : sum.cpu().add(part.cpu());
-  }
-  return sum;
-}
 
 StepControl::StepControl(const Options& options, size_t members)
     : scaler_(scaler_settings(options)),

@@ -13,7 +13,7 @@
 #include "mezzo/options.h"
 #include "torch/step/buffer_backup.h"
 #include "torch/step/deferred_check.h"
-#include "torch/step/parameter.h"
+#include "torch/step/gradient_scan.h"
 
 namespace mezzo {
 
@@ -28,10 +28,6 @@ struct GradientCheck {
   std::shared_ptr<DeferredCheck> deferred;
 };
 
-// Of the true gradients in this process. It is finite exactly if none has overflowed. It is a
-// double without dimensions, on the gradients' device if they have one and the same.
-at::Tensor sum_of_squares(const Parameters& parameters);
-
 // Takes the place of `sum_of_squares` where several processes have to agree on a step. Minus
 // infinity says that their loss scales differ.
 using Measure = std::function<at::Tensor(const Parameters&)>;
@@ -43,6 +39,17 @@ class StepControl {
   struct State {
     LossScaler::State scaler;
     std::int64_t steps = 0;  // Skipped ones too. Keys the random rounding.
+
+    // Calls `visit` with the key of each field in a checkpoint, and the field.
+    void for_each_field(const auto& visit) {
+      visit("scale", scaler.scale);
+      visit("clean_steps", scaler.clean_steps);
+      visit("skips_at_floor", scaler.skips_at_floor);
+      visit("skipped_steps", scaler.skipped_steps);
+      visit("skipped", scaler.skipped);
+      visit("scales", scaler.scales);
+      visit("steps", steps);
+    }
   };
 
   StepControl(const Options& options, std::size_t members);

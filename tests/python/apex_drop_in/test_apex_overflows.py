@@ -127,6 +127,7 @@ CLEARINGS = (
 
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
 @pytest.mark.parametrize("mix", MIXES.values(), ids=MIXES)
+@pytest.mark.slow
 def test_every_mix_follows_the_rules(mix, level):
     # A skip that is wrong moves a weight by 0.01 or more; O3 also rounds them, at each step.
     tolerance = {"O0": 1e-6, "O1": 3e-4, "O2": 3e-4, "O3": 2e-3}[level]

@@ -188,3 +188,21 @@ SCRIPT = """
 def test_inductors_cache_on_disk_serves_only_the_same_policy(tmp_path):
     hits = run_python(SCRIPT, cwd=tmp_path).stdout.split()
     assert hits == ["0", "2"]
+
+
+def test_the_first_region_of_a_process_may_be_made_in_a_graph():
+    run_python("""
+        import torch
+        from mezzo import Policy, autocast
+
+        POLICY = Policy(fp32=["relu"])
+
+        @torch.compile(backend="aot_eager", fullgraph=True)
+        def function(x):
+            with autocast("bf16", POLICY):
+                product = x @ x
+                return product.dtype, product.relu()
+
+        dtype, result = function(torch.ones(2, 2))
+        assert (dtype, result.dtype) == (torch.bfloat16, torch.float32)
+    """)

@@ -127,6 +127,7 @@ def test_the_default_policy_breaks_none(dtype):
     assert failures(check) == {}
 
 
+@pytest.mark.slow
 def test_with_every_op_in_fp16_all_load_and_most_are_right():
     right = []
 
@@ -140,6 +141,7 @@ def test_with_every_op_in_fp16_all_load_and_most_are_right():
     assert sum(right) >= 0.85 * len(right)
 
 
+@pytest.mark.slow
 def test_with_every_op_in_bf16_all_are_valid_and_verify_runs_them():
     def check(sample):
         converted = convert(sample.model, "bf16", policy=ALL_LOW)

@@ -33,14 +33,14 @@ def deferred():
 @pytest.fixture
 def checks(monkeypatch):
     """Whether each one was deferred."""
-    seen, original = [], native.StepControl.check_gradients
+    seen, original = [], native.take_step
 
     def spy(*args, **kwargs):
         check = original(*args, **kwargs)
         seen.append(check.is_deferred)
         return check
 
-    monkeypatch.setattr(native.StepControl, "check_gradients", spy)
+    monkeypatch.setattr(native, "take_step", spy)
     return seen
 
 

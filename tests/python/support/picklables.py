@@ -1,6 +1,6 @@
 """One of each thing that holds a part of mezzo and can be pickled whole.
 
-`python picklables.py FILE` writes them as a fixture, with the mezzo that is installed.
+Run as a script with a file's name, it writes them as a fixture with the mezzo that is installed.
 """
 
 import contextlib

@@ -1,5 +1,8 @@
 """Whatever users can pickle whole opens again: from this release, and from each earlier one."""
 
+import io
+
+import lightning
 import pytest
 import torch
 from torch import nn
@@ -106,3 +109,20 @@ def test_an_old_pickle_opens_in_a_process_that_has_not_imported_mezzo():
         data = torch.load("{RELEASED}")["model"]
         assert torch.load(io.BytesIO(data), weights_only=False)(torch.ones(1)).item() == 255 / 256
     """)
+
+
+def test_new_pickles_name_only_public_modules(current):
+    files = map(io.BytesIO, current.values())
+    names = {
+        n for file in files for n in torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    }
+    modules = {name.rpartition(".")[0] for name in names if name.startswith("mezzo")}
+    assert "mezzo.pickling" in modules
+    assert [module for module in modules if "._" in module] == []
+
+
+def test_a_fabric_module_can_be_pickled():
+    fabric = lightning.Fabric(accelerator="cpu", plugins=mezzo.lightning.Precision())
+    module = unpickled(picklables.pickled(fabric.setup(picklables.layer())))
+    assert masters(module) == pytest.approx([MASTER], abs=1e-7)
+    assert module(torch.ones(1)).item() == 255 / 256

@@ -174,6 +174,23 @@ def test_only_the_strict_fp32_modules_hold_for_bf16_as_in_from_pretrained(dtype)
     assert fp32_matrices(model.network) == {"transformer.wpe.weight"} | loose
 
 
+def test_fp32_modules_join_a_policy_file_with_a_single_rule(tmp_path):
+    (tmp_path / "policy.toml").write_text('[rule]\nop = "embedding"\nclass = "fp32"\n')
+    options = {"dtype": "fp16", "policy": tmp_path / "policy.toml"}
+    model = mezzo.hf.enable(accelerate.Accelerator(cpu=True), **options).prepare(t5())
+    expected = {"shared.weight", "encoder.block.0.layer.1.DenseReluDense.wo.weight"}
+    assert fp32_matrices(model) >= expected
+
+
+def test_a_frozen_layer_is_a_teacher_only_if_it_resembles_a_trained_one():
+    model = nn.ModuleDict({name: nn.Linear(16, 16) for name in ("q", "k", "v", "o", "teacher")})
+    model.teacher.weight.data = model.q.weight.data + 0.01
+    for name in ("k", "o", "teacher"):
+        model[name].requires_grad_(False)
+    mezzo.hf.enable(accelerate.Accelerator(cpu=True)).prepare(model)
+    assert fp32_matrices(model) == {"teacher.weight"}
+
+
 def test_fp32_modules_beat_the_users_general_rules_but_not_their_scopes():
     rules = [{"op": "matmul", "class": "low"}, {"scope": "decoder.*.wo", "class": "low"}]
     policy = mezzo.Policy(fp32=["embedding"], rules=rules)

@@ -7,7 +7,7 @@ that it is entered again when the backend traces or runs the graph.
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._dynamo.bytecode_transformation import create_instruction
@@ -18,15 +18,14 @@ from torch._dynamo.source import AttrSource, CallFunctionNoArgsSource, Synthetic
 from torch._dynamo.variables import BuiltinVariable
 from torch._guards import Source
 
-from mezzo._casting.activation_checkpoint import carry_regions_into_checkpoints
+from mezzo._casting.entry import Entry
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat.marks import starts_no_graph
 from mezzo._compile import facts, switches
 from mezzo._core import Dtype
 from mezzo._extension import native
 
-if TYPE_CHECKING:
-    from mezzo._modules.state import ModuleState
+ModuleState: TypeAlias = Any  # Its module imports this package.
 
 _ATTRIBUTE = "_mezzo_trace"
 # Dynamo recurses some 15 frames deeper for each function that it inlines, and a module's entry
@@ -35,13 +34,13 @@ _FRAMES_FOR_AN_ENTRY = 100
 
 
 @starts_no_graph
-def begin_pass(state: "ModuleState") -> "ModuleState":
+def begin_pass(state: ModuleState) -> ModuleState:
     state.before_training_pass()
     return state
 
 
 @starts_no_graph
-def end_pass(state: "ModuleState") -> None:
+def end_pass(state: ModuleState) -> None:
     state.after_training_pass()
 
 
@@ -66,7 +65,7 @@ def _scope_class() -> str:
     return "" if region is None else native.scope_class(region.policy, region.scope)
 
 
-class Trace:
+class RegionTracer:
     """The arguments of its `enter` methods are Dynamo's variables."""
 
     def __init__(self, output: Any) -> None:
@@ -79,14 +78,14 @@ class Trace:
         output.add_cleanup_hook(self._abandon)
 
     @classmethod
-    def of(cls, output: Any) -> "Trace":
-        trace: Trace | None = vars(output).get(_ATTRIBUTE)
+    def of(cls, output: Any) -> "RegionTracer":
+        trace: RegionTracer | None = vars(output).get(_ATTRIBUTE)
         if trace is None:
             trace = vars(output)[_ATTRIBUTE] = cls(output)
         return trace
 
     def enter_module(self, variable: Any, model_variable: Any) -> torch.dtype | None:
-        """Does what `ModuleState._run` does. Returns the type to cast the outputs to, if any."""
+        """Returns the type to cast the outputs to, if any."""
         state: ModuleState = variable.value
         source, model = _source_of(variable), state.model
         model_variable.realize()  # By which Dynamo guards that two modules share a model.
@@ -96,18 +95,18 @@ class Trace:
         sys.setrecursionlimit(sys.getrecursionlimit() + _FRAMES_FOR_AN_ENTRY)
         self._modules.append(source)
         exits.callback(self._modules.pop)
-        region = native.current_region()
-        if region is None or native.current_model() != model.id:
-            output_dtype = state.output_dtype_here()
+        entry = state.entry()
+        if entry is Entry.MODEL:
+            output_dtype: torch.dtype | None = state.output_dtype_here()
             if state.leads_to_backward():
                 self._note_pass(source)
             exits.callback(state.enter_model().restore)
             self._switch(switches.to_model, model.dtype.name, model.policy.toml, state.path)
             return output_dtype
-        if state.needs_casts_that_are_off():
+        if entry is Entry.FOLLOWING:
             exits.callback(native.enter_following().restore)
             self._switch(switches.to_following)
-        elif region.policy.has_scopes:
+        elif entry is Entry.SCOPE and (region := native.current_region()):
             if region.policy.toml != model.policy.toml:
                 _guard_value(AttrSource(source, "path"))
             with self._following_scope():
@@ -116,7 +115,6 @@ class Trace:
 
     def enter_region(self, dtype_variable: Any, policy_variable: Any) -> None:
         dtype = getattr(Dtype, dtype_variable.as_python_constant())
-        carry_regions_into_checkpoints()
         if dtype == Dtype.fp32:
             self._open().callback(native.enter_fp32().restore)
             self._switch(switches.to_fp32)

@@ -1,4 +1,4 @@
-"""Lends a model to one run after another, and takes back whatever a run does to it."""
+"""Gives one run after another the model with copies of its tensors, and then undoes the run."""
 
 import contextlib
 import dataclasses
@@ -16,25 +16,25 @@ from mezzo._config.policy import Policy
 from mezzo._config.settings import Settings
 from mezzo._diagnose.record import Site
 from mezzo._extension import NARROW, native
-from mezzo._masters import weights as _weights
-from mezzo._modules import state as _model
+from mezzo._masters.weights import own_buffers, own_weights, parameter_of
+from mezzo._modules.state import ModelState, models_among, module_state
 from mezzo._train.initialize import initialize
-from mezzo._train.temporary import make_plain, restoring, unwrapped
+from mezzo._train.temporary import inner_module, make_plain, restoring
 
 
 @dataclasses.dataclass
-class Loan:
+class Copies:
     model_id: int
     weights: dict[Site, nn.Parameter]  # The copies that the model holds meanwhile.
 
 
-class Subject:
+class Original:
     """A user's model, with what its training is known to be like."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = unwrapped(model)
-        state = _model.state_of(self.model)
-        models = [state.model] if state else _model.models_among(self.model.modules())[:1]
+        self.model = inner_module(model)
+        state = module_state(self.model)
+        models = [state.model] if state else models_among(self.model.modules())[:1]
         self.settings: Settings | None = models[0].settings if models else None
         self.optimizers = [each for model in models for each in model.optimizers]
         level = self.settings.opt_level if self.settings else "O0"
@@ -45,13 +45,13 @@ class Subject:
         homes = {
             weight: Site(path, name)
             for path, module in reversed(self.owners.items())
-            for name, weight in _weights.own_weights(module).items()
+            for name, weight in own_weights(module).items()
             if type(weight) is nn.Parameter and weight.is_floating_point()
         }
         self.weights = {homes[w]: w for w in self.model.parameters() if w in homes}
         # Unlike `detach`, `data` shares no version counter with a graph that waits for backward.
         self.masters = {
-            site: _weights.parameter_of(w, exact=False).value() if w.dtype in NARROW else w.data
+            site: parameter_of(w, exact=False).value() if w.dtype in NARROW else w.data
             for site, w in self.weights.items()
         }
 
@@ -65,30 +65,30 @@ class Subject:
         return given.loss_scale if given else None
 
     @contextlib.contextmanager
-    def lent(self, dtype: str, policy: Policy, *, mixed: bool) -> Iterator[Loan]:
+    def with_copies(self, dtype: str, policy: Policy, *, mixed: bool) -> Iterator[Copies]:
         """Meanwhile the model holds copies of its tensors, and is initialized anew.
 
-        Each loan starts from the caller's random state.
+        Each run starts from the caller's random state.
         """
         modules = list(self.model.modules())
-        states = [(module, state) for module in modules if (state := _model.state_of(module))]
+        states = [(module, state) for module in modules if (state := module_state(module))]
         with contextlib.ExitStack() as undo:
             undo.callback(native.leave_regions().restore)
             undo.enter_context(_keeping_random_state(self.model))
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.enable_grad())
             undo.enter_context(restoring([*modules, *(state for _, state in states)]))
-            weights = self._seat_copies(modules, mixed=mixed)
+            weights = self._put_in_copies(modules, mixed=mixed)
             model = self._initialize(dtype, policy, mixed=mixed)
             for module, state in states:  # Someone's wrapper of `forward` may still call it.
-                state.model, state.path = model, getattr(_model.state_of(module), "path", "")
+                state.model, state.path = model, getattr(module_state(module), "path", "")
             self._own_memory(weights)
-            yield Loan(model.id, weights)
+            yield Copies(model.id, weights)
 
-    def _seat_copies(self, modules: list[nn.Module], *, mixed: bool) -> dict[Site, nn.Parameter]:
+    def _put_in_copies(self, modules: list[nn.Module], *, mixed: bool) -> dict[Site, nn.Parameter]:
         copies: dict[int, torch.Tensor] = {}
         for module in modules:
-            for value in (*module._buffers.values(), *vars(module).values()):
+            for value in (*own_buffers(module).values(), *vars(module).values()):
                 if isinstance(value, torch.Tensor) and id(value) not in copies:
                     copy = value.detach().clone().requires_grad_(value.requires_grad)
                     copies[id(value)] = copy
@@ -103,7 +103,7 @@ class Subject:
             make_plain(module, copies)
         return weights
 
-    def _initialize(self, dtype: str, policy: Policy, *, mixed: bool) -> _model.ModelState:
+    def _initialize(self, dtype: str, policy: Policy, *, mixed: bool) -> ModelState:
         root = self.model
         for name in reversed(self._prefix.split(".")) if self._prefix else ():
             parent = nn.Module()
@@ -112,7 +112,7 @@ class Subject:
         level = "O3" if mixed and self.level != "O1" else "O1"
         output_dtype: Any = self.settings.output_dtype if self.settings and mixed else "fp32"
         initialize(root, opt_level=level, dtype=dtype, policy=policy, output_dtype=output_dtype)
-        return _model.models_among([self.model])[0]
+        return models_among([self.model])[0]
 
     def _own_memory(self, weights: dict[Site, nn.Parameter]) -> None:
         """Copies the weights that `initialize` has not, since a forward pass may write to one."""

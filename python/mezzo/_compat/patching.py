@@ -1,0 +1,119 @@
+"""Makes the patches that `table` lists, and refuses a feature whose names a library lacks."""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from mezzo._compat import marks
+from mezzo._compat.after_import import after_import
+from mezzo._compat.table import Feature
+
+# It gets the function that it replaces, and then that function's arguments.
+Wrapper: TypeAlias = Callable[..., Any]
+
+_lock = threading.RLock()
+_installed: set[Feature] = set()
+
+
+class Target(NamedTuple):
+    owner: Any
+    attribute: str
+
+
+def find(name: str) -> Target | None:
+    for spelling in name.split("|"):
+        module, _, path = spelling.partition(":")
+        *parents, attribute = path.split(".")
+        try:
+            owner: Any = importlib.import_module(module)
+            for parent in parents:
+                owner = owner[parent] if isinstance(owner, dict) else getattr(owner, parent)
+            getattr(owner, attribute)
+        except (AttributeError, ImportError, KeyError):
+            continue
+        return Target(owner, attribute)
+    return None
+
+
+def _attribute_in(name: str) -> str:
+    return name.replace(":", ".").rpartition(".")[2]
+
+
+@functools.cache
+def missing_name(feature: Feature) -> str | None:
+    return next((name for name in feature.names if find(name) is None), None)
+
+
+def require(feature: Feature) -> None:
+    if name := missing_name(feature):
+        _refuse(feature, name)
+
+
+def _refuse(feature: Feature, name: str) -> NoReturn:
+    library = name.replace(":", ".").partition(".")[0]
+    ours, theirs = map(importlib.metadata.version, ("mezzo", library))
+    raise RuntimeError(
+        f"mezzo {ours} cannot serve {feature.name} with {library} {theirs}, which lacks "
+        f"{name.rpartition('|')[2].replace(':', '.')}; upgrade mezzo, or go back to an earlier "
+        f"{library}"
+    )
+
+
+def patch_object(feature: Feature, target: object, methods: Mapping[str, object]) -> None:
+    """The caller has checked the feature, before it changed anything."""
+    assert methods.keys() <= set(map(_attribute_in, feature.object_patches)), "not in the table"
+    vars(target).update(methods)
+
+
+def install(
+    feature: Feature, wrappers: Callable[[], Mapping[str, Wrapper]], concerns: Callable[..., object]
+) -> None:
+    """Makes the feature's patches once, now or as soon as its module is imported.
+
+    `wrappers` returns them by the names of the attributes. If the library lacks something, the
+    patches that can still be made refuse each call for which `concerns(*args)` is true. So a use
+    of the feature is noticed, and all else works.
+    """
+    with _lock:
+        if feature not in _installed:
+            _installed.add(feature)
+            after_import(feature.module, lambda: _patch_all(feature, wrappers, concerns))
+
+
+def _patch_all(
+    feature: Feature, make: Callable[[], Mapping[str, Wrapper]], concerns: Callable[..., object]
+) -> None:
+    lacking = missing_name(feature)
+    try:
+        wrappers = {} if lacking else make()
+    except ImportError as error:
+        lacking = f"{error.name}:{getattr(error, 'name_from', None) or '*'}"
+
+    def refusal(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if lacking and concerns(*args):
+            _refuse(feature, lacking)
+        return original(*args, **kwargs)
+
+    for name in feature.patches:
+        if target := find(name):
+            _wrap(target, refusal if lacking else wrappers[_attribute_in(name)])
+
+
+def _wrap(target: Target, wrapper: Wrapper) -> None:
+    """Of a property, it wraps the setter."""
+    stored = inspect.getattr_static(*target)
+    original: Any = stored.fset if isinstance(stored, property) else getattr(*target)
+
+    @functools.wraps(original)
+    @marks.passes_through
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    if isinstance(stored, property):
+        setattr(*target, stored.setter(patched))
+    else:
+        setattr(*target, staticmethod(patched) if isinstance(stored, staticmethod) else patched)

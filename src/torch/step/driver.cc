@@ -1,0 +1,200 @@
+#include "torch/step/driver.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+
+#include "torch/cast/region.h"
+#include "torch/step/unscaling.h"
+#include "torch/tensors.h"
+
+namespace mezzo {
+namespace {
+
+using Rules = std::vector<std::optional<kernels::UpdateRule>>;
+
+bool lacks_moments(const kernels::UpdateRule& rule, const FusedStep::Moments& moments) {
+  const auto is_there = [](const kernels::Moment& wanted, const at::Tensor& moment) {
+    return !wanted.is_used || moment.defined();
+  };
+  return !std::ranges::equal(kernels::moments_of(rule), moments, is_there);
+}
+
+// Without masters, these are stored as the fused step stores them. Returns a number from 1 on, or
+// 0 for other state, which stays in fp32 because nothing says that it can bear rounding.
+size_t number_among_rounded_moments(std::string_view name) {
+  size_t number = 0;
+  for (const kernels::MomentList& list : {kernels::Adam().moments(), kernels::Sgd().moments()}) {
+    for (const kernels::Moment& moment : list) {
+      ++number;
+      if (moment.name != nullptr && name == moment.name) return number;
+    }
+  }
+  return 0;
+}
+
+class Driver {
+ public:
+  Driver(OptimizerView& optimizer, StepControl& control, size_t member, const Measure& measure)
+      : optimizer_(&optimizer), control_(&control), member_(member), measure_(&measure) {}
+
+  GradientCheck step_once() {
+    const Rules rules = can_fuse(parameters()) ? optimizer_->rules() : Rules();
+    const bool may_defer = !rules.empty() && optimizer_->can_defer();
+    GradientCheck check;
+    optimizer_->without_lock(
+        [&] { check = control_->check_gradients(member_, *measure_, may_defer); });
+    if (check.finite) rules.empty() ? own_step(check.clip, {}) : fused_step(rules, check);
+    return check;
+  }
+
+  // The weights may move between evaluations, so an overflow in any of them undoes the step.
+  GradientCheck step_with_evaluations() {
+    GradientCheck check = scan();
+    if (check.finite) {
+      std::vector<std::pair<Master*, at::Tensor>> before;
+      for (const auto& parameter : parameters()) {
+        if (!parameter->weight().requires_grad()) continue;
+        before.emplace_back(&parameter->master(), parameter->master().value().clone());
+      }
+      optimizer_->save_state();
+      const ThreadState caller = ThreadState::capture();
+      bool is_first = true;  // That evaluation has been made.
+      own_step(check.clip, [&] {
+        if (!std::exchange(is_first, false)) check = reevaluate(caller);
+        return check.finite;
+      });
+      if (!check.finite) {
+        for (const auto& [master, values] : before) master->load(values);
+        optimizer_->restore_state();
+      }
+    }
+    control_->update_scale(member_, check);
+    return check;
+  }
+
+ private:
+  struct Due {
+    size_t parameter;
+    const kernels::UpdateRule* rule;
+    OptimizerView::RuleState state;
+  };
+
+  [[nodiscard]] const Parameters& parameters() const { return control_->parameters(member_); }
+
+  GradientCheck scan() {
+    GradientCheck check;
+    optimizer_->without_lock([&] { check = control_->scan(member_, *measure_); });
+    return check;
+  }
+
+  std::vector<Due> updates_due(const Rules& rules) {
+    std::vector<Due> due;
+    for (size_t i = 0; i < rules.size(); ++i) {
+      const std::optional<kernels::UpdateRule>& rule = rules[i];
+      if (!rule || !parameters().at(i)->gradient().values.defined()) continue;
+      due.push_back({.parameter = i, .rule = &*rule, .state = optimizer_->read_state(i, *rule)});
+    }
+    return due;
+  }
+
+  void fused_step(const Rules& rules, GradientCheck check) {
+    std::vector<Due> due = updates_due(rules);
+    const auto is_new = [](const Due& each) {
+      return lacks_moments(*each.rule, each.state.moments);
+    };
+    if (check.deferred && std::ranges::any_of(due, is_new)) {
+      // A skipped step must not leave new moments behind.
+      optimizer_->without_lock([&] { check = control_->await_check(); });
+      if (!check.finite) return;
+    }
+    FusedStep step(*control_, member_, check);
+    for (Due& each : due) {
+      const std::int64_t has_stepped = is_new(each) ? 0 : 1;
+      step.add(each.parameter, *each.rule, each.state.moments,
+               kernels::counts_steps(*each.rule) ? each.state.steps : has_stepped);
+      optimizer_->write_moments(each.parameter, *each.rule, each.state.moments);
+    }
+    optimizer_->without_lock([&] { step.run(); });
+    optimizer_->count_step(check.deferred.get());
+  }
+
+  void own_step(double clip, const std::function<bool()>& reevaluate) {
+    // An optimizer's own products are not the model's.
+    const auto leave = c10::make_scope_exit([caller = leave_regions()] { caller.restore(); });
+    try {
+      expose_masters(clip);
+      optimizer_->own_step(reevaluate);
+      control_->copy_back_master_params(member_);
+    } catch (...) {
+      optimizer_->restore_parameters();
+      throw;
+    }
+    optimizer_->restore_parameters();
+    round_moments();
+  }
+
+  GradientCheck reevaluate(const ThreadState& caller) {
+    control_->copy_back_master_params(member_);
+    optimizer_->restore_parameters();
+    {
+      const auto leave = c10::make_scope_exit([inner = caller.resume()] { inner.restore(); });
+      optimizer_->evaluate();
+    }
+    GradientCheck check = scan();
+    if (check.finite) expose_masters(check.clip);
+    return check;
+  }
+
+  // State has 16 bits at O3, or if the optimizer made it from weights that had.
+  void expose_masters(double clip) {
+    std::vector<StateTensor> narrow = optimizer_->state_tensors();
+    std::erase_if(narrow, [](const auto& each) { return !is_16_bit(each.tensor.scalar_type()); });
+    Unscalings copies;
+    for (StateTensor& each : narrow)
+      each.tensor = multiplied_in_fp32({.values = each.tensor}, copies);
+    copies.run();
+    optimizer_->replace_state_tensors(narrow);
+    Parameters local;
+    for (const size_t index : optimizer_->local_parameters())
+      local.push_back(parameters().at(index));
+    optimizer_->swap_parameters(Parameter::expose_master_params(local, clip));
+  }
+
+  void round_moments() {
+    if (std::ranges::all_of(parameters(), [](auto& each) { return each->master().exact(); }))
+      return;
+    std::vector<StateTensor> rounded;
+    MasterCopies copies;
+    for (const auto& [index, name, wide] : optimizer_->state_tensors()) {
+      const size_t number = number_among_rounded_moments(name);
+      const at::ScalarType type = moment_type(*parameters().at(index));
+      if (number == 0 || !is_16_bit(type) || wide.scalar_type() == type || wide.is_sparse())
+        continue;
+      rounded.push_back({.parameter = index, .name = name, .tensor = at::empty_like(wide, type)});
+      round_at_random(wide, rounded.back().tensor,
+                      control_->noise_key(member_, index + (number << 32)), copies);
+    }
+    copies.run();
+    optimizer_->replace_state_tensors(rounded);
+  }
+
+  OptimizerView* optimizer_;
+  StepControl* control_;
+  size_t member_;
+  const Measure* measure_;
+};
+
+}  // namespace
+
+GradientCheck take_step(OptimizerView& optimizer, StepControl& control, size_t member,
+                        const Measure& measure) {
+  Driver driver(optimizer, control, member, measure);
+  optimizer.evaluate();
+  GradientCheck check =
+      optimizer.reevaluates() ? driver.step_with_evaluations() : driver.step_once();
+  control.end_step(member);
+  return check;
+}
+
+}  // namespace mezzo
