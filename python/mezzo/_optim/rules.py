@@ -7,8 +7,10 @@ from torch import optim
 
 # By exact class, because a subclass may have changed the rule.
 _RULES: dict[type[optim.Optimizer], str] = {
+    optim.Adagrad: "Adagrad",
     optim.Adam: "Adam",
     optim.AdamW: "Adam",
+    optim.RMSprop: "RMSprop",
     optim.SGD: "SGD",
 }
 _CONDITIONS: dict[type[optim.Optimizer], Callable[[Any], bool]] = {}

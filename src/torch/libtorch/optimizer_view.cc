@@ -25,6 +25,23 @@ kernels::UpdateRule rule_of(const optim::SGDOptions& o) {
                       .nesterov = o.nesterov()};
 }
 
+kernels::UpdateRule rule_of(const optim::AdagradOptions& o) {
+  return kernels::Adagrad{.lr = o.lr(),
+                          .lr_decay = o.lr_decay(),
+                          .weight_decay = o.weight_decay(),
+                          .initial_accumulator_value = o.initial_accumulator_value(),
+                          .eps = o.eps()};
+}
+
+kernels::UpdateRule rule_of(const optim::RMSpropOptions& o) {
+  return kernels::RmsProp{.lr = o.lr(),
+                          .alpha = o.alpha(),
+                          .eps = o.eps(),
+                          .weight_decay = o.weight_decay(),
+                          .momentum = o.momentum(),
+                          .centered = o.centered()};
+}
+
 template <class AdamOptions>
 kernels::UpdateRule rule_of(const AdamOptions& o) {
   return kernels::Adam{.lr = o.lr(),
@@ -51,8 +68,10 @@ constexpr Fusion kFusion = {
 // A subclass may have changed the rule, so only these exact types are fused.
 const Fusion* fusion_for(const optim::Optimizer& optimizer) {
   static const std::map<std::type_index, Fusion> table = {
+      {typeid(optim::Adagrad), kFusion<optim::AdagradOptions, optim::AdagradParamState>},
       {typeid(optim::Adam), kFusion<optim::AdamOptions, optim::AdamParamState>},
       {typeid(optim::AdamW), kFusion<optim::AdamWOptions, optim::AdamWParamState>},
+      {typeid(optim::RMSprop), kFusion<optim::RMSpropOptions, optim::RMSpropParamState>},
       {typeid(optim::SGD), kFusion<optim::SGDOptions, optim::SGDParamState>},
   };
   const auto found = table.find(typeid(optimizer));

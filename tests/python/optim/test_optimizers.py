@@ -43,6 +43,14 @@ OPTIMIZERS = {name: kind for name, kind in OPTIMIZERS.items() if name not in SPE
     "Adam decoupled": functools.partial(optim.Adam, weight_decay=0.1, decoupled_weight_decay=True),
     "AdamW fused": functools.partial(optim.AdamW, fused=True, maximize=True),
     "AdamW with a tensor for lr": lambda weights, lr: optim.AdamW(weights, torch.tensor(lr)),
+    "Adagrad with decays": functools.partial(
+        optim.Adagrad, lr_decay=0.1, weight_decay=0.1, initial_accumulator_value=0.3, maximize=True
+    ),
+    "RMSprop centered": functools.partial(optim.RMSprop, alpha=0.9, centered=True, maximize=True),
+    # With the usual eps its buffer sums terms near 10, whose last bit is above the tolerance.
+    "RMSprop with momentum": functools.partial(
+        optim.RMSprop, eps=0.1, momentum=0.8, weight_decay=0.1
+    ),
     "a subclass": CustomAdamW,
 }
 
@@ -108,6 +116,32 @@ def test_at_o3_the_second_moment_decays(optimizer_type, dense, dtype):
     assert moment.float().mean().item() == pytest.approx(0.001 * 0.999**200, rel=5e-3)
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "Adagrad", "RMSprop"])
+def test_these_optimizers_never_run_their_own_step(name, monkeypatch):
+    model, optimizer = prepared(Weight(torch.ones(1)), OPTIMIZERS[name])
+    monkeypatch.setattr(OPTIMIZERS[name], "step", None)
+    step(model(), optimizer)
+    assert mezzo.fp32_state_dict(model)["weight"].item() < 1
+
+
+def test_adagrad_starts_a_later_group_from_its_initial_accumulator():
+    model = nn.ParameterList([torch.ones(1), torch.ones(1)])
+    optimizer = optim.Adagrad([model[0]], lr=0.5, initial_accumulator_value=3)
+    mezzo.initialize(model, optimizer)
+    optimizer.add_param_group({"params": [model[1]]})
+    step(model[1].sum(), optimizer)
+    assert model[1].item() == 1 - 0.5 / math.sqrt(3 + 1)
+
+
+def test_at_o3_centered_rmsprop_bears_a_constant_gradient():
+    """Its variance falls below the rounding of the two moments that it is the difference of."""
+    centered = functools.partial(optim.RMSprop, alpha=0.5, centered=True)
+    model, optimizer = prepared(Weight(torch.zeros(999)), centered, lr=1e-3, opt_level="O3")
+    for _ in range(30):
+        step(model() * 0.3, optimizer)
+    assert -30 * 1e-3 * 2**3.5 < model.weight.min() <= model.weight.max() < 0
+
+
 def test_at_o3_weights_that_no_kernel_can_read_move_on_average(dtype):
     model = Weight(torch.ones(20000))
     model, optimizer = prepared(
@@ -164,7 +198,7 @@ def test_lbfgs_converges_and_an_overflow_in_any_evaluation_undoes_its_step(line_
     assert loss_of(model) < start / 10
 
 
-@pytest.mark.parametrize("optimizer_type", [optim.AdamW, optim.RMSprop, CustomAdamW])
+@pytest.mark.parametrize("optimizer_type", [optim.AdamW, optim.Adamax, CustomAdamW])
 def test_a_closure_is_the_same_as_a_loop(optimizer_type, dtype):
     looped, closed = (prepared(mlp(), optimizer_type, dtype=dtype, loss_scale=8) for _ in range(2))
     train(*looped, [0, 0])
@@ -174,7 +208,7 @@ def test_a_closure_is_the_same_as_a_loop(optimizer_type, dtype):
     assert_identical(snapshot(*closed), snapshot(*looped))
 
 
-@pytest.mark.parametrize("optimizer_type", [optim.AdamW, optim.RMSprop])
+@pytest.mark.parametrize("optimizer_type", [optim.AdamW, optim.Adamax])
 def test_step_hooks_run_once_and_see_the_models_own_weights(optimizer_type):
     model, optimizer = prepared(Weight(torch.ones(1)), optimizer_type, lr=0.05)
     seen = []

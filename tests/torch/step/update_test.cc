@@ -3,8 +3,10 @@
 #include "kernels/step/update.h"
 
 #include <gmock/gmock.h>
+#include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
+#include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
 #include "../../kernels/targets.h"
@@ -29,6 +31,17 @@ std::unique_ptr<optim::Optimizer> oracle_for(const UpdateRule& rule, const at::T
                                                      .dampening(sgd->dampening)
                                                      .weight_decay(sgd->weight_decay)
                                                      .nesterov(sgd->nesterov));
+  }
+  if (const auto* r = std::get_if<Adagrad>(&rule)) {
+    return std::make_unique<optim::Adagrad>(
+        weights, optim::AdagradOptions(r->lr).lr_decay(r->lr_decay).weight_decay(r->weight_decay));
+  }
+  if (const auto* r = std::get_if<RmsProp>(&rule)) {
+    return std::make_unique<optim::RMSprop>(weights, optim::RMSpropOptions(r->lr)
+                                                         .alpha(r->alpha)
+                                                         .weight_decay(r->weight_decay)
+                                                         .momentum(r->momentum)
+                                                         .centered(r->centered));
   }
   const Adam& adam = std::get<Adam>(rule);
   const auto configured = [&](auto options) {
@@ -97,7 +110,11 @@ std::vector<UpdateRule> all_rules() {
       Adam{.lr = 0.01},
       Adam{
           .lr = 0.01, .beta1 = 0.8, .beta2 = 0.5, .eps = 0.1, .weight_decay = 0.1, .amsgrad = true},
-      Adam{.lr = 0.01, .weight_decay = 0.3, .decoupled_weight_decay = true, .maximize = true}};
+      Adam{.lr = 0.01, .weight_decay = 0.3, .decoupled_weight_decay = true, .maximize = true},
+      Adagrad{.lr = 0.01},
+      Adagrad{.lr = 0.01, .lr_decay = 0.2, .weight_decay = 0.1, .maximize = true},
+      RmsProp{.lr = 0.001},
+      RmsProp{.lr = 0.001, .alpha = 0.9, .weight_decay = 0.1, .momentum = 0.8, .centered = true}};
 }
 
 TEST_P(FusedUpdate, MastersFollowTheFp32Optimizer) {

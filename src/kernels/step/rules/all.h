@@ -1,6 +1,8 @@
 // The list of update rules. update-inl.h includes it again for their arithmetic.
 
+#include "kernels/step/rules/adagrad.h"
 #include "kernels/step/rules/adam.h"
+#include "kernels/step/rules/rmsprop.h"
 #include "kernels/step/rules/sgd.h"
 
 #ifndef MEZZO_KERNELS_RULES_ALL_H
@@ -10,7 +12,7 @@
 
 namespace mezzo::kernels {
 
-using UpdateRule = std::variant<Sgd, Adam>;
+using UpdateRule = std::variant<Sgd, Adam, Adagrad, RmsProp>;
 
 // Calls `body` with a rule of each type.
 template <std::size_t kFirst = 0, class Body>
