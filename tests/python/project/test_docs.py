@@ -39,7 +39,23 @@ def test_the_example_policy_loads(tmp_path):
     assert "with fp32 output" in mezzo.Policy.load(tmp_path / "policy.toml").explain("aten::bmm")
 
 
-def test_links_lead_to_files():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {file}#{anchor}"
+
+
+@pytest.mark.parametrize("name", ["architecture.md", "design.md"])
+def test_the_files_that_the_map_names_exist(name):
+    text = (REPOSITORY / "docs" / name).read_text()
+    folders = ("include", "policies", "python", "scripts", "src", "tests")
+    paths = [path.as_posix() for folder in folders for path in (REPOSITORY / folder).rglob("*")]
+    named = re.findall(r"`([\w/]+\.(?:cc|h|py|toml)|(?:src|tests)/[\w/]+)`", text)
+    assert [each for each in named if not any(p.endswith(f"/{each}") for p in paths)] == []
