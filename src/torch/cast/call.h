@@ -32,6 +32,10 @@ class Call {
   [[nodiscard]] bool has_dtype_argument() const {
     return facts_->dtype_argument && !arguments()[*facts_->dtype_argument].isNone();
   }
+  // Whether it is a look-up in an embedding with `sparse=True`.
+  [[nodiscard]] bool has_sparse_gradient() const {
+    return facts_->sparse_argument && arguments()[*facts_->sparse_argument].toBool();
+  }
   [[nodiscard]] std::span<c10::IValue> results() const {
     return std::span(*stack_).last(op_.schema().returns().size());
   }

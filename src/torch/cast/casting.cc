@@ -159,6 +159,7 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
     return saturated(tensor, dtype);
   }
+  if (call.has_sparse_gradient()) return cast_for_sparse_gradient(tensor, type);
   // An einsum of one operand may return a view of it.
   const bool reorders =
       call.facts().name == "aten::einsum" && call.arguments()[1].toListRef().size() == 1;

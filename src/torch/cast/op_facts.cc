@@ -106,7 +106,7 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::_fused_rms_norm", {.cpu = run_recomputed, .cuda = run_fused_rms_norm}},
     // Their backward kernels sum in 16 bits.
     {"aten::embedding", {.cpu = run_embedding, .cuda = run_embedding_on_gpu}},
-    {"aten::embedding_bag", on_both(run_widened_for_backward)},
+    {"aten::embedding_bag", on_both(run_embedding_bag)},
     {"aten::index", on_both(run_index)},
     {"aten::_unsafe_index", on_both(run_index)},
     {"aten::_unsafe_masked_index", on_both(run_widened_for_backward)},
@@ -236,6 +236,7 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   facts->routes = routes_of(op, *facts);
   facts->fused = fused_of(op, *facts);
   if (!facts->custom) facts->dtype_argument = schema.argumentIndexWithName("dtype");
+  if (family == "embedding") facts->sparse_argument = schema.argumentIndexWithName("sparse");
   for (const c10::Argument& argument : schema.arguments()) {
     facts->roles.push_back(role_of(argument, *facts, family));
     facts->keeps_statistics |= facts->roles.back() == Role::statistic;

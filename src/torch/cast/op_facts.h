@@ -48,6 +48,7 @@ struct OpFacts {
   std::string name;       // As the policy knows it.
   std::vector<Role> roles;
   std::optional<std::size_t> dtype_argument;
+  std::optional<std::size_t> sparse_argument;
   bool custom = false;
   bool promotes = false;     // Takes inputs of different types as they are.
   bool multiplies = false;   // A matrix product at heart, so slow without 16-bit instructions.

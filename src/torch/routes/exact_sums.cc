@@ -41,6 +41,18 @@ struct Embedding : Function<Embedding> {
   }
 };
 
+// Autograd itself gives the gradient the type of the input, in any layout.
+struct Cast : Function<Cast> {
+  static at::Tensor forward(AutogradContext* /*context*/, const at::Tensor& tensor,
+                            at::ScalarType type) {
+    return tensor.to(type);
+  }
+
+  static variable_list backward(AutogradContext* /*context*/, variable_list gradients) {
+    return {gradients[0], {}};
+  }
+};
+
 // Autograd rounds the node's result to the type of the op's input, once.
 struct WidenGradient final : torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
@@ -85,7 +97,7 @@ void run_widened_for_backward(Call& call) {
 // (weight, indices, padding_idx, scale_grad_by_freq, sparse)
 void run_embedding(Call& call) {
   const at::Tensor& weight = call.arguments()[0].toTensor();
-  if (!records_gradient(weight) || call.arguments()[4].toBool() || weight.dim() != 2) {
+  if (!records_gradient(weight) || call.has_sparse_gradient() || weight.dim() != 2) {
     call.run();
     return;
   }
@@ -96,7 +108,16 @@ void run_embedding(Call& call) {
 
 // The CPU's way would wait for the GPU to count the rows. A sparse gradient holds no sums.
 void run_embedding_on_gpu(Call& call) {
-  call.arguments()[4].toBool() ? call.run() : run_with_fp32_gradient(call);
+  call.has_sparse_gradient() ? call.run() : run_with_fp32_gradient(call);
+}
+
+void run_embedding_bag(Call& call) {
+  call.has_sparse_gradient() ? call.run() : run_widened_for_backward(call);
+}
+
+at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type) {
+  return records_gradient(tensor) && allows_functions(tensor) ? Cast::apply(tensor, type)
+                                                              : tensor.to(type);
 }
 
 // (self, indices)

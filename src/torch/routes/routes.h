@@ -3,6 +3,8 @@
 // Ways to run a call whose data has 16 bits. Each returns results in the type of its first
 // floating argument. See Note [The widened route].
 
+#include <ATen/core/Tensor.h>
+
 namespace mezzo {
 
 class Call;
@@ -35,6 +37,7 @@ void run_with_fp32_gradient(Call& call);    // Any op whose backward takes its g
 void run_widened_for_backward(Call& call);  // Any other op: between casts, if it has a backward.
 void run_embedding(Call& call);
 void run_embedding_on_gpu(Call& call);
+void run_embedding_bag(Call& call);
 void run_index(Call& call);
 void run_gather(Call& call);
 void run_pad(Call& call);
@@ -43,5 +46,8 @@ void run_max_pool3d(Call& call);
 
 // Any op that adds into its first argument, in place or not. Sums in fp32.
 void run_accumulation(Call& call);
+
+// As `tensor.to(type)`, whose backward would refuse a sparse gradient.
+at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type);
 
 }  // namespace mezzo
