@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mezzo import _pickles
+from mezzo import pickling as pickling  # cloudpickle looks only among the imported modules.
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
 
@@ -37,7 +38,7 @@ __all__ = [
     "stats",
 ]
 
-_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx", "pickling")
+_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx")
 
 # These need torch, which is imported when one of them is first asked for.
 _MODULE_OF = {

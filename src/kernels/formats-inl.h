@@ -82,7 +82,6 @@ HWY_INLINE Bits bits_of(Floats value) { return hn::BitCast(kU32, value); }
 // probability that makes the expected result exact, given 16 random bits in each lane of `noise`.
 
 struct Fp32 {
-  static constexpr Dtype kDtype = Dtype::fp32;
   using Element = float;
 
   static HWY_INLINE Floats load(const void* array, auto at) { return at.load(kF32, array); }
@@ -95,7 +94,6 @@ struct Fp32 {
 
 // The top half of a float32. Highway leaves the rounding of its own conversion unspecified.
 struct Bf16 {
-  static constexpr Dtype kDtype = Dtype::bf16;
   using Element = std::uint16_t;
 
   static HWY_INLINE Floats load(const void* array, auto at) {
@@ -126,7 +124,6 @@ struct Bf16 {
 };
 
 struct Fp16 {
-  static constexpr Dtype kDtype = Dtype::fp16;
   using Element = std::uint16_t;
 
   static HWY_INLINE Floats widen(hn::Vec<decltype(kF16)> narrow) {

@@ -39,8 +39,12 @@ def find(name: str) -> Target | None:
     return None
 
 
+def _dotted(name: str) -> str:
+    return name.rpartition("|")[2].replace(":", ".")
+
+
 def _attribute_in(name: str) -> str:
-    return name.replace(":", ".").rpartition(".")[2]
+    return _dotted(name).rpartition(".")[2]
 
 
 @functools.cache
@@ -50,16 +54,15 @@ def missing_name(feature: Feature) -> str | None:
 
 def require(feature: Feature) -> None:
     if name := missing_name(feature):
-        _refuse(feature, name)
+        _refuse(feature, _dotted(name))
 
 
-def _refuse(feature: Feature, name: str) -> NoReturn:
-    library = name.replace(":", ".").partition(".")[0]
+def _refuse(feature: Feature, lacking: str) -> NoReturn:
+    library = _dotted(feature.names[0]).partition(".")[0]
     ours, theirs = map(importlib.metadata.version, ("mezzo", library))
     raise RuntimeError(
         f"mezzo {ours} cannot serve {feature.name} with {library} {theirs}, which lacks "
-        f"{name.rpartition('|')[2].replace(':', '.')}; upgrade mezzo, or go back to an earlier "
-        f"{library}"
+        f"{lacking}; upgrade mezzo, or go back to an earlier {library}"
     )
 
 
@@ -75,8 +78,8 @@ def install(
     """Makes the feature's patches once, now or as soon as its module is imported.
 
     `wrappers` returns them by the names of the attributes. If the library lacks something, the
-    patches that can still be made refuse each call for which `concerns(*args)` is true. So a use
-    of the feature is noticed, and all else works.
+    patches that can still be made refuse each call for whose arguments `concerns` is true. So a
+    use of the feature is noticed, and all else works.
     """
     with _lock:
         if feature not in _installed:
@@ -87,14 +90,14 @@ def install(
 def _patch_all(
     feature: Feature, make: Callable[[], Mapping[str, Wrapper]], concerns: Callable[..., object]
 ) -> None:
-    lacking = missing_name(feature)
+    lacking = _dotted(missing_name(feature) or "")
     try:
         wrappers = {} if lacking else make()
-    except ImportError as error:
-        lacking = f"{error.name}:{getattr(error, 'name_from', None) or '*'}"
+    except Exception as error:  # Whatever a library's change causes must not break other features.
+        lacking = f"something that mezzo relies on ({error})"
 
     def refusal(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if lacking and concerns(*args):
+        if lacking and concerns(*args, *kwargs.values()):
             _refuse(feature, lacking)
         return original(*args, **kwargs)
 

@@ -106,7 +106,7 @@ FSDP = Feature(
     needs=(
         f"{_FSDP}._fsdp_param_group:FSDPParamGroup._to_sharded",
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
-        "torch.distributed.tensor:DTensor._local_tensor",
+        *_in("torch.distributed.tensor:DTensor", "_local_tensor _spec"),
     ),
 )
 # Only torch 2.11 gets this patch, which later versions do not need.

@@ -18,7 +18,7 @@ from mezzo._extension import native
 
 
 def install() -> None:
-    """Dynamo may be in the middle of a trace."""
+    """May be called in the middle of a trace, whose remaining steps then get the patches."""
     patching.install(table.COMPILE, _wrappers, _concerns_mezzo)
 
 

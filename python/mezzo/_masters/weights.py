@@ -46,8 +46,8 @@ def sharded_like(weight: Any, part: torch.Tensor) -> Any:
     """`part` as this process's part of a tensor that is cut as `weight` is, if that is."""
     if not is_sharded(weight):
         return part
-    layout = {"shape": weight.shape, "stride": weight.stride()}
-    return type(weight).from_local(part, weight.device_mesh, weight.placements, **layout)
+    # The public `from_local` would move the state of a weight that FSDP has offloaded to the CPU.
+    return type(weight)(part, weight._spec, requires_grad=False)
 
 
 def own_weights(module: nn.Module) -> dict[str, nn.Parameter]:

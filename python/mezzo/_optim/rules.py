@@ -13,7 +13,13 @@ _RULES: dict[type[optim.Optimizer], str] = {
     optim.RMSprop: "RMSprop",
     optim.SGD: "SGD",
 }
-_CONDITIONS: dict[type[optim.Optimizer], Callable[[Any], bool]] = {}
+_CONDITIONS: dict[type[optim.Optimizer], Callable[[Any], bool]] = {
+    # torch starts each sum from the constructor's value, and the rule from the group's.
+    optim.Adagrad: lambda adagrad: all(
+        group["initial_accumulator_value"] == adagrad.defaults["initial_accumulator_value"]
+        for group in adagrad.param_groups
+    ),
+}
 
 
 def inherit_rule(

@@ -23,7 +23,7 @@ class Fusion(NamedTuple):
 
 
 def take_step(
-    state: OptimizerState, closure: Callable[[], Any] | None = None, **kwargs: Any
+    state: OptimizerState, /, closure: Callable[[], Any] | None = None, **kwargs: Any
 ) -> Any:
     """Returns what the optimizer's `step` would."""
     state.synchronize()
@@ -102,12 +102,12 @@ class OptimizerView:
             tensors.append(weight if is_sharded(weight) else master)
             vars(tensors[-1]).update(vars(weight))  # Such as a multiplier of the learning rate.
         self._place_counters()
-        self._hold(tensors)
+        self._put_in_groups(tensors)
 
     def restore_parameters(self) -> None:
-        self._hold(self._local_weights())
+        self._put_in_groups(self._local_weights())
 
-    def _hold(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _put_in_groups(self, tensors: Sequence[torch.Tensor]) -> None:
         remaining, entries = iter(tensors), self._optimizer.state
         for group in self._optimizer.param_groups:
             places = group["params"]  # Changed in place: LBFGS keeps this very list.
@@ -145,7 +145,9 @@ class OptimizerView:
             return
 
         def closure() -> Any:
-            if not reevaluate():
+            if reevaluate is None:  # The optimizer has kept it past this step.
+                self.evaluate()
+            elif not reevaluate():
                 raise _OverflowError
             return self.loss
 
@@ -154,6 +156,8 @@ class OptimizerView:
             self.loss = self._state.original_step(closure=closure, **self._kwargs)
         except _OverflowError:
             self.loss = first_loss
+        finally:
+            reevaluate = None
 
     def save_state(self) -> None:
         entries = self._optimizer.state

@@ -89,7 +89,7 @@ def _require_supported(wrapper: DistributedDataParallel) -> None:
         )
     if wrapper._use_python_reducer and any(w.dtype in NARROW for w in wrapper.parameters()):
         raise ValueError(
-            'mezzo cannot _serve optimize_ddp="python_reducer" on 16-bit weights, whose sums of '
+            'mezzo cannot serve optimize_ddp="python_reducer" on 16-bit weights, whose sums of '
             'gradients it would miss; use the default reducer, or pass opt_level="O1"'
         )
 
@@ -158,8 +158,9 @@ def _enrol_earlier_wrappers() -> None:
             _enrol(each)
 
 
-def _has_known_weights(module: object = None, *rest: object) -> bool:
-    return not isinstance(module, nn.Module) or any(map(is_known, module.parameters()))
+def _has_known_weights(*arguments: object) -> bool:
+    modules = (each for each in arguments if isinstance(each, nn.Module))
+    return any(is_known(weight) for module in modules for weight in module.parameters())
 
 
 def _then(sequel: Callable[[DistributedDataParallel], None]) -> patching.Wrapper:

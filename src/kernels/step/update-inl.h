@@ -16,9 +16,6 @@ namespace mezzo::kernels::HWY_NAMESPACE {
 // The moments of one vector of elements.
 template <class Format, class At>
 struct Moments {
-  // Of the format in which they are stored.
-  static constexpr auto kUnitRoundoff = static_cast<float>(unit_roundoff(Format::kDtype));
-
   std::array<void*, kMostMoments> arrays;
   At at;
   Noise noise;

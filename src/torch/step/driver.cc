@@ -39,7 +39,7 @@ class Driver {
       : optimizer_(&optimizer), control_(&control), member_(member), measure_(&measure) {}
 
   GradientCheck step_once() {
-    const Rules rules = can_fuse(parameters()) ? optimizer_->rules() : Rules();
+    const Rules rules = fused_rules();
     const bool may_defer = !rules.empty() && optimizer_->can_defer();
     GradientCheck check;
     optimizer_->without_lock(
@@ -86,6 +86,19 @@ class Driver {
     GradientCheck check;
     optimizer_->without_lock([&] { check = control_->scan(member_, *measure_); });
     return check;
+  }
+
+  // Empty if the optimizer's own step has to run.
+  Rules fused_rules() {
+    Rules rules = can_fuse(parameters()) ? optimizer_->rules() : Rules();
+    for (size_t i = 0; i < rules.size(); ++i) {
+      const std::optional<kernels::UpdateRule>& rule = rules[i];
+      if (rule && is_16_bit(moment_type(*parameters().at(i))) &&
+          std::ranges::any_of(kernels::moments_of(*rule), &kernels::Moment::needs_fp32)) {
+        return {};
+      }
+    }
+    return rules;
   }
 
   std::vector<Due> updates_due(const Rules& rules) {

@@ -67,13 +67,14 @@ class OptimizerView {
   virtual std::vector<StateTensor> state_tensors() = 0;
   virtual void replace_state_tensors(const std::vector<StateTensor>& tensors) = 0;
   // With `reevaluate`, the optimizer gets a closure that calls it. If that returns false, the step
-  // is left at once.
+  // is left at once. It must not be called once this has returned.
   virtual void own_step(const std::function<bool()>& reevaluate) = 0;
   virtual void save_state() = 0;
   virtual void restore_state() = 0;
 };
 
-// The optimizer is number `member` in `control`.
+// The optimizer is number `member` in `control`. Returns the check as the update got it, which
+// may be a deferred one.
 GradientCheck take_step(OptimizerView& optimizer, StepControl& control, std::size_t member,
                         const Measure& measure = {});
 

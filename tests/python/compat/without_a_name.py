@@ -61,6 +61,11 @@ def checkpointed():
         checkpoint(torch.sin, X.clone().requires_grad_(), use_reentrant=True)
 
 
+def replicated():
+    assert ending_of(lambda: nn.parallel.DistributedDataParallel(Layer())) == "passed"
+    nn.parallel.DistributedDataParallel(train()[0])
+
+
 def sharded():
     model = fully_shard(Layer())
     mezzo.initialize(model)
@@ -69,7 +74,7 @@ def sharded():
 USES = {
     "CHECKPOINTING": checkpointed,
     "COMPILE": lambda: torch.compile(train()[0], backend="eager")(X),
-    "DDP": in_a_group(lambda: nn.parallel.DistributedDataParallel(train()[0])),
+    "DDP": in_a_group(replicated),
     "DISTRIBUTED_CHECKPOINT": lambda: get_optimizer_state_dict(*train()),
     "FSDP": in_a_group(sharded),
     "MODULE_HOOKS": with_a_hook,

@@ -1,5 +1,6 @@
 """Every optimizer's step, against the same optimizer in fp32 on the same true gradients."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -133,13 +134,32 @@ def test_adagrad_starts_a_later_group_from_its_initial_accumulator():
     assert model[1].item() == 1 - 0.5 / math.sqrt(3 + 1)
 
 
-def test_at_o3_centered_rmsprop_bears_a_constant_gradient():
-    """Its variance falls below the rounding of the two moments that it is the difference of."""
+def test_adagrad_passes_over_a_later_groups_own_initial_accumulator_as_torch_does():
+    sums = []
+    for prepare in (mezzo.initialize, lambda *_: None):
+        model = nn.ParameterList([torch.ones(1), torch.ones(1)])
+        optimizer = optim.Adagrad([model[0]], initial_accumulator_value=3)
+        prepare(model, optimizer)
+        optimizer.add_param_group({"params": [model[1]], "initial_accumulator_value": 8})
+        model[1].sum().backward()
+        try:
+            optimizer.step()
+            sums.append(optimizer.state[model[1]]["sum"].item())
+        except KeyError:  # torch 2.11 makes no state for such a group.
+            sums.append(None)
+    assert sums[0] == sums[1]
+
+
+def test_at_o3_centered_rmsprop_sees_a_variance_below_the_rounding_of_bf16():
     centered = functools.partial(optim.RMSprop, alpha=0.5, centered=True)
     model, optimizer = prepared(Weight(torch.zeros(999)), centered, lr=1e-3, opt_level="O3")
-    for _ in range(30):
-        step(model() * 0.3, optimizer)
-    assert -30 * 1e-3 * 2**3.5 < model.weight.min() <= model.weight.max() < 0
+    twin = nn.Parameter(torch.zeros(1))
+    oracle = centered([twin], lr=1e-3)
+    for gradient in [1, 1 + 2**-6] * 15:
+        step(model() * gradient, optimizer)
+        twin.grad = torch.full([1], float(gradient))
+        oracle.step()
+    assert model.weight.float().mean().item() == pytest.approx(twin.item(), rel=2e-3)
 
 
 def test_at_o3_weights_that_no_kernel_can_read_move_on_average(dtype):
@@ -172,6 +192,21 @@ def test_sparse_gradients(optimizer_type, dtype):
             each.zero_grad()
     assert mezzo.stats(optimizer).grad_norm == pytest.approx(math.hypot(1000, 1000, 2, 2))
     torch.testing.assert_close(mezzo.fp32_state_dict(model), twin.state_dict())
+
+
+@pytest.mark.parametrize("way", ["plain", "weighted", "in fp32"])
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.not_simulated
+def test_sparse_gradients_of_a_bag_also_pass_a_cast_of_its_table(way, dtype):
+    twin = nn.EmbeddingBag.from_pretrained(torch.ones(5, 2), freeze=False, mode="sum", sparse=True)
+    model, optimizer = prepared(copy.deepcopy(twin), optim.SGD, dtype=dtype, loss_scale=1)
+    rows = torch.tensor([[3, 1]] + [[3, 3]] * 500)
+    weights = torch.full(rows.shape, 0.5) if way == "weighted" else None
+    twin(rows, per_sample_weights=weights).sum().backward()
+    with mezzo.fp32() if way == "in fp32" else contextlib.nullcontext():
+        loss = model(rows, per_sample_weights=weights).sum()
+    backward(loss, optimizer)
+    assert_identical(model.weight.grad.to_dense(), twin.weight.grad.to_dense())
 
 
 def closure_for(model, optimizer, gains):
@@ -258,3 +293,15 @@ def test_a_custom_optimizer_sees_the_attributes_of_the_weights():
     model.weight.multiplier = 3
     step(model(), optimizer)
     assert model.weight.item() == -3
+
+
+def test_a_custom_optimizer_may_keep_its_closure_and_take_any_keyword():
+    class Keeping(optim.SGD):
+        def step(self, closure=None, state=None):
+            self.kept = closure, state
+            return closure()
+
+    model, optimizer = prepared(mlp(), Keeping)
+    loss = optimizer.step(closure_for(model, optimizer, iter([1, 2])), state=3)
+    closure, state = optimizer.kept
+    assert (closure(), state) == (2 * loss, 3)

@@ -126,3 +126,12 @@ def test_a_fabric_module_can_be_pickled():
     module = unpickled(picklables.pickled(fabric.setup(picklables.layer())))
     assert masters(module) == pytest.approx([MASTER], abs=1e-7)
     assert module(torch.ones(1)).item() == 255 / 256
+
+
+def test_the_modules_that_a_pickle_names_are_imported_already():
+    """cloudpickle, which Ray and joblib use, would otherwise try to pickle the classes whole."""
+    run_python("""
+        import sys, torch, mezzo
+        model = mezzo.initialize(torch.nn.Linear(1, 1))
+        assert type(model.forward).__module__ in sys.modules
+    """)

@@ -29,10 +29,11 @@ struct RmsProp {
     read("maximize", maximize);
   }
 
+  // The variance is the difference of two moments, and may be far below their rounding in bf16.
   [[nodiscard]] MomentList moments() const {
     return {{{.name = "square_avg", .is_used = true},
              {.name = "momentum_buffer", .is_used = momentum != 0},
-             {.name = "grad_avg", .is_used = centered}}};
+             {.name = "grad_avg", .is_used = centered, .needs_fp32 = centered}}};
   }
 
   struct Coefficients {
@@ -79,9 +80,7 @@ HWY_INLINE Floats apply_rule(const RmsProp::Coefficients& c, Floats weight, Floa
     Floats mean = moments.template load<2>();
     mean = hn::MulAdd(hn::Sub(gradient, mean), splat(c.one_minus_alpha), mean);
     moments.template store<2>(mean);
-    // A variance below the rounding of the two moments is noise, and a negative one would give NaN.
-    const Floats floor = hn::Mul(square, splat(2 * std::decay_t<decltype(moments)>::kUnitRoundoff));
-    square = hn::Max(hn::NegMulAdd(mean, mean, square), floor);
+    square = hn::Max(hn::NegMulAdd(mean, mean, square), splat(0));
   }
   Floats direction = hn::Div(gradient, hn::Add(hn::Sqrt(square), splat(c.eps)));
   if (c.momentum != 0) {

@@ -26,6 +26,7 @@ struct Moment {
   const char* name = nullptr;  // Its key in torch's state.
   bool is_used = false;        // With the options at hand.
   double initial_value = 0;
+  bool needs_fp32 = false;  // Where moments have 16 bits, the optimizer's own step runs instead.
 };
 
 inline constexpr std::size_t kMostMoments = 3;
