@@ -36,7 +36,12 @@ _thread = _Thread()
 @public_in("mezzo.apex.amp")
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
-    """Ops run in the types that they are given, and a model that is called here runs in fp32."""
+    """Ops run in the types that they are given, and a model that is called here runs in fp32.
+
+    Example:
+        with amp.disable_casts():
+            logits = head(features.float())
+    """
     outer, _thread.disabled = _thread.disabled, True
     try:
         with fp32(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -70,19 +75,40 @@ def _in_type(
 
 @public_in("mezzo.apex.amp")
 def half_function(fn: Callable[P, R]) -> Callable[P, R]:
-    """At O1, `fn` gets its floating arguments in fp16."""
+    """At O1, `fn` gets its floating arguments in fp16.
+
+    Args:
+        fn: The function to wrap.
+
+    Example:
+        kernel = amp.half_function(kernel)
+    """
     return _in_type(fn, lambda types: torch.float16)
 
 
 @public_in("mezzo.apex.amp")
 def float_function(fn: Callable[P, R]) -> Callable[P, R]:
-    """At O1, `fn` gets its floating arguments in fp32, and computes in fp32."""
+    """At O1, `fn` gets its floating arguments in fp32, and computes in fp32.
+
+    Args:
+        fn: The function to wrap.
+
+    Example:
+        kernel = amp.float_function(kernel)
+    """
     return _in_type(fn, lambda types: torch.float32)
 
 
 @public_in("mezzo.apex.amp")
 def promote_function(fn: Callable[P, R]) -> Callable[P, R]:
-    """At O1, `fn` is a `float_function` whenever its arguments differ in type."""
+    """At O1, `fn` is a `float_function` whenever its arguments differ in type.
+
+    Args:
+        fn: The function to wrap.
+
+    Example:
+        kernel = amp.promote_function(kernel)
+    """
     return _in_type(fn, lambda types: torch.float32 if len(types) > 1 else None)
 
 
@@ -97,17 +123,41 @@ def _register(decorator: _Decorator, module: object, name: str) -> None:
 
 @public_in("mezzo.apex.amp")
 def register_half_function(module: object, name: str) -> None:
-    """Replaces `module.name` by its `half_function`."""
+    """Replaces `module.name` by its `half_function`.
+
+    Args:
+        module: The object that has the function.
+        name: The name of the function in it.
+
+    Example:
+        amp.register_half_function(my_ops, "kernel")
+    """
     _register(half_function, module, name)
 
 
 @public_in("mezzo.apex.amp")
 def register_float_function(module: object, name: str) -> None:
-    """Replaces `module.name` by its `float_function`."""
+    """Replaces `module.name` by its `float_function`.
+
+    Args:
+        module: The object that has the function.
+        name: The name of the function in it.
+
+    Example:
+        amp.register_float_function(my_ops, "kernel")
+    """
     _register(float_function, module, name)
 
 
 @public_in("mezzo.apex.amp")
 def register_promote_function(module: object, name: str) -> None:
-    """Replaces `module.name` by its `promote_function`."""
+    """Replaces `module.name` by its `promote_function`.
+
+    Args:
+        module: The object that has the function.
+        name: The name of the function in it.
+
+    Example:
+        amp.register_promote_function(my_ops, "kernel")
+    """
     _register(promote_function, module, name)

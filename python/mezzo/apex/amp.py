@@ -169,10 +169,22 @@ def scale_loss(
     delay_unscale: bool = False,
     delay_overflow_check: bool = False,
 ) -> contextlib.AbstractContextManager[torch.Tensor]:
-    """Yields the loss to call `backward` on. Name every optimizer whose weights it reaches.
+    """Yields the loss times its loss scale, to call `backward` on.
 
-    On exit the gradients are unscaled and the scale of `loss_id` moves. After an overflow, each of
-    `optimizers` skips its next step. `delay_unscale` leaves all that to a later pass.
+    On exit the gradients are unscaled and the scale moves. After an overflow, each of
+    `optimizers` skips its next step.
+
+    Args:
+        loss: The loss.
+        optimizers: Every optimizer whose weights the loss reaches.
+        loss_id: Which of the `num_losses` loss scales to use.
+        model: Has no effect.
+        delay_unscale: Leaves the unscaling and the check for overflow to a later pass.
+        delay_overflow_check: Is not supported.
+
+    Example:
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
     """
     if _amp_state.enabled is None:
         raise RuntimeError("call amp.initialize(model, optimizer) before amp.scale_loss")
@@ -201,14 +213,28 @@ def _stepper_of(optimizer: Optimizer) -> _backward.Stepper:
 
 
 def master_params(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    """The tensors that the optimizer updates, with their true gradients: at O2 the masters."""
+    """Yields the tensors that the optimizer updates, with true gradients. At O2 they are masters.
+
+    Args:
+        optimizer: Any optimizer, or an `FP16_Optimizer`.
+
+    Example:
+        torch.nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1.0)
+    """
     inner = optimizer.optimizer if isinstance(optimizer, FP16_Optimizer) else optimizer
     stepper = _backward.find_stepper(inner)
     yield from weights_of(optimizer) if stepper is None else stepper.master_params()
 
 
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The scale of each loss, and its count of clean passes."""
+    """Returns the scale of each loss, and its count of passes without an overflow.
+
+    Args:
+        destination: A dict to add the entries to, in place of a new one.
+
+    Example:
+        torch.save({"model": model.state_dict(), "amp": amp.state_dict()}, "checkpoint.pt")
+    """
     stored = collections.OrderedDict() if destination is None else destination
     for index, scaler in enumerate(_amp_state.loss_scalers):
         stored[f"loss_scaler{index}"] = scaler.save()
@@ -216,7 +242,14 @@ def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
-    """Takes back what `state_dict` gave, here or under apex. Call it after `initialize`."""
+    """Restores the loss scales. Call it after `initialize`.
+
+    Args:
+        state_dict: What `state_dict` returned, here or under apex.
+
+    Example:
+        amp.load_state_dict(checkpoint["amp"])
+    """
     if _amp_state.enabled is None:
         raise RuntimeError("call amp.initialize(model, optimizer) before amp.load_state_dict")
     if strangers := [key for key in state_dict if "loss_scaler" not in str(key)]:
@@ -239,7 +272,20 @@ def init(
     verbose: bool = False,
     allow_banned: bool = False,
 ) -> Handle:
-    """Casts all ops on this thread from now on, as at O1. The handle scales the losses."""
+    """Casts all ops on this thread from now on, as at O1. The handle scales the losses.
+
+    Args:
+        enabled: False gives a handle that does nothing.
+        loss_scale: A number, or "dynamic".
+        enable_caching: Has no effect.
+        verbose: Has no effect.
+        allow_banned: Has no effect.
+
+    Example:
+        handle = amp.init()
+        with handle.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+    """
     _amp_state.handle._deactivate()
     _amp_state.handle = Handle(enabled=enabled, loss_scale=loss_scale)
     return _amp_state.handle

@@ -143,7 +143,16 @@ def _buckets(
 def convert_syncbn_model(
     module: nn.Module, process_group: Any = None, channel_last: bool = False
 ) -> nn.Module:
-    """`module` with a `torch.nn.SyncBatchNorm` for each batch norm, on the same weights."""
+    """Returns `module` with a `torch.nn.SyncBatchNorm` for each batch norm, on the same weights.
+
+    Args:
+        module: The model.
+        process_group: The processes that share their statistics. By default all of them.
+        channel_last: Is not supported.
+
+    Example:
+        model = convert_syncbn_model(model)
+    """
     if channel_last:
         raise NotImplementedError(
             "channel_last is not supported; keep the channels in dimension 1, and use "
