@@ -3,6 +3,7 @@
 // A torch.optim optimizer, as the driver of a step sees it. The fused step reads its groups and its
 // state here, because that happens for each parameter. The rest is in mezzo/_optim/view.py.
 
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/torch_parts.h"
