@@ -62,20 +62,26 @@ def _moving_averages(model: nn.Module) -> Iterator[nn.Parameter]:
         if not isinstance(parent, nn.Sequential | nn.ModuleList):
             children = set(parent.children())
             trained = {c for c in children if any(w.requires_grad for w in c.parameters())}
-            for child in children - trained:
-                if any(_may_average(child, student) for student in trained):
-                    yield from child.parameters()
+            shapes = set(map(_shapes, trained))
+            teachers = [child for child in children - trained if _shapes(child) in shapes]
+            # Several single layers of one shape are common, as in attention.
+            if len(teachers) > 1 and not any(list(each.children()) for each in teachers):
+                teachers = [t for t in teachers if any(_resembles(t, each) for each in trained)]
+            for teacher in teachers:
+                yield from teacher.parameters()
 
 
-def _may_average(teacher: nn.Module, student: nn.Module) -> bool:
-    ours, theirs = list(teacher.parameters()), list(student.parameters())
-    if not ours or [weight.shape for weight in ours] != [weight.shape for weight in theirs]:
+def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:
+    return tuple(weight.shape for weight in module.parameters())
+
+
+def _resembles(teacher: nn.Module, student: nn.Module) -> bool:
+    if _shapes(teacher) != _shapes(student):
         return False
-    if list(teacher.children()) or ours[0].is_meta or theirs[0].is_meta:
+    ours, theirs = (next(each.parameters()).detach() for each in (teacher, student))
+    if ours.is_meta or theirs.is_meta:
         return True
-    # Single layers of one shape are common, as in attention, so their values must be close too.
-    first, second = (weights[0].detach().to(ours[0].device).float() for weights in (ours, theirs))
-    return bool(torch.dist(first, second) <= first.norm() / 2)
+    return bool(torch.dist(ours.float(), theirs.to(ours.device).float()) <= ours.float().norm() / 2)
 
 
 @public_in("mezzo.pickling")
