@@ -13,20 +13,20 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# For each private module of that release: the public module that has its names now, and the names.
+# For each private module of that release: where in `mezzo` its names are now.
 _RELEASED = {
-    "_initialize": ("", "initialize"),
-    "_loss_scale": ("", "LossScale"),
-    "_model": ("pickling.", "ModelState ModuleState before_load"),
-    "_model_init": ("", "model_init"),
-    "_onnx_report": ("onnx.", "Report ToleranceError"),
-    "_policy": ("", "Policy"),
-    "_pretrained": ("pickling.", "keep_adapters save_in_fp32"),
-    "_recipe": ("pickling.", "Recipe"),
-    "_replicas": ("pickling.", "count_pass"),
-    "_settings": ("pickling.", "Settings"),
-    "_training": ("", "grad master_params scale_loss stats pickling.Stats"),
-    "_weights": ("", "fp32_state_dict"),
+    "_initialize": "initialize",
+    "_loss_scale": "LossScale",
+    "_model": "pickling.ModelState pickling.ModuleState pickling.before_load",
+    "_model_init": "model_init",
+    "_onnx_report": "onnx.Report onnx.ToleranceError",
+    "_policy": "Policy",
+    "_pretrained": "pickling.keep_adapters pickling.save_in_fp32",
+    "_recipe": "pickling.Recipe",
+    "_replicas": "pickling.count_pass",
+    "_settings": "pickling.Settings",
+    "_training": "grad master_params scale_loss stats pickling.Stats",
+    "_weights": "fp32_state_dict",
 }
 
 
@@ -41,10 +41,9 @@ def public_in(module: str) -> Callable[[T], T]:
 
 
 def _find_released(module: str, name: str) -> object:
-    prefix, paths = _RELEASED[module]
-    for path in paths.split():
+    for path in _RELEASED[module].split():
         if path.rpartition(".")[2] == name:
-            return operator.attrgetter(prefix + path)(sys.modules["mezzo"])
+            return operator.attrgetter(path)(sys.modules["mezzo"])
     raise AttributeError(f"module 'mezzo.{module}' has no attribute {name!r}")
 
 

@@ -143,8 +143,9 @@ class autocast(_CastingRegion):  # noqa: N801
         super().__init__()
         self._dtype = _name_of(dtype)
         self._policy = as_policy(policy)
-        _install_patches()
-        if not _in_graph():
+        if _in_graph():
+            _install_patches()
+        else:
             prepare_for(self._policy)
 
     def _enter(self, exits: contextlib.ExitStack) -> None:

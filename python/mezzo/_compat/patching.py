@@ -43,7 +43,8 @@ def _dotted(name: str) -> str:
     return name.rpartition("|")[2].replace(":", ".")
 
 
-def _attribute_in(name: str) -> str:
+@functools.cache
+def attribute_in(name: str) -> str:
     return _dotted(name).rpartition(".")[2]
 
 
@@ -68,7 +69,7 @@ def _refuse(feature: Feature, lacking: str) -> NoReturn:
 
 def patch_object(feature: Feature, target: object, methods: Mapping[str, object]) -> None:
     """The caller has checked the feature, before it changed anything."""
-    assert methods.keys() <= set(map(_attribute_in, feature.object_patches)), "not in the table"
+    assert methods.keys() <= set(map(attribute_in, feature.object_patches)), "not in the table"
     vars(target).update(methods)
 
 
@@ -103,7 +104,7 @@ def _patch_all(
 
     for name in feature.patches:
         if target := find(name):
-            _wrap(target, refusal if lacking else wrappers[_attribute_in(name)])
+            _wrap(target, refusal if lacking else wrappers[attribute_in(name)])
 
 
 def _wrap(target: Target, wrapper: Wrapper) -> None:

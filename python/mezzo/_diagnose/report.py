@@ -114,7 +114,7 @@ def _notes(runner: Runner, outcome: Outcome, story: _Story) -> Iterator[str]:
         )
     if any(runner.work.values()):
         yield f"Products in 16 bits: {percent(_low_arithmetic(runner, last))} of their work."
-    if runner.has_gradients and runner.dtype == _core.Dtype.fp16:
+    if runner.has_gradients and runner.dtype.has_narrow_range:
         before, after = _scales(runner, outcome.first), _scales(runner, last)
         yield f"Loss scales that fit: {before}{f' before, {after} after' * (before != after)}."
     yield from _note_on_updates(runner, last)

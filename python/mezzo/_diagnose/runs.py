@@ -80,7 +80,7 @@ class Runner:
         self.format = torch.finfo(TORCH_DTYPES[dtype])
         self.runs = 0
         unscaled = LossScale(1, min_scale=1, max_scale=1)
-        self.scaling = original.loss_scale or (LossScale() if dtype == Dtype.fp16 else unscaled)
+        self.scaling = original.loss_scale or (LossScale() if dtype.has_narrow_range else unscaled)
         self._headroom = 1  # For gradients inside ops, which the trace does not show.
         self._run_reference(policy)
         self.tolerance = tolerance or _DEFAULT_TOLERANCES[dtype]

@@ -21,6 +21,10 @@ def is_offloaded(model: nn.Module) -> bool:
     return hooked and any(weight.is_meta for weight in model.parameters())
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any("peft_config" in vars(module) for module in model.modules())
+
+
 def with_fp32_modules(policy: Policy, model: nn.Module, dtype: str) -> Policy:
     """`policy` and a rule for what the models inside `model` ask to keep in fp32."""
     names = sorted({name for module in model.modules() for name in _fp32_names(module, dtype)})
@@ -53,7 +57,7 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     A state dict would not do: `save_pretrained` writes the weights' type into the config, and
     `from_pretrained` rounds to that. The frozen base under adapters is large, and stays as it is.
     """
-    has_adapters = any("peft_config" in vars(module) for module in model.modules())
+    keeps_base = has_adapters(model)
     places = [
         (module, name, weight)
         for module in model.modules()
@@ -63,7 +67,7 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     copies = {}
     for weight in {weight for _, _, weight in places}:
         parameter = parameter_of(weight, exact=False)
-        if not has_adapters or weight.requires_grad or parameter.master_storage() is not None:
+        if not keeps_base or weight.requires_grad or parameter.master_storage() is not None:
             copies[weight] = nn.Parameter(parameter.value().cpu(), weight.requires_grad)
     try:
         for module, name, weight in places:

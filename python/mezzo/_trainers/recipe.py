@@ -125,10 +125,7 @@ class Recipe:
             refuse("a model that device_map has offloaded", "load all of it onto one device")
         if is_sharded_model(model):
             refuse("FSDP", USE_DDP)
-        if (
-            any("peft_config" in vars(module) for module in model.modules())
-            and "peft" in sys.modules
-        ):
+        if "peft" in sys.modules and pretrained.has_adapters(model):
             patching.require(table.PEFT)
         settings = self.settings
         if self.settings.narrows_weights and any(

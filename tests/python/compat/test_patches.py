@@ -14,7 +14,7 @@ FEATURES = {name: each for name, each in vars(table).items() if isinstance(each,
 
 
 def is_private(name):
-    attribute = name.replace(":", ".").rpartition(".")[2]
+    attribute = patching.attribute_in(name)
     return name.startswith("torch._") or (
         attribute.startswith("_") and not attribute.endswith("__")
     )
@@ -39,7 +39,7 @@ def test_the_installed_libraries_have_every_name_in_the_table():
 def test_the_manual_lists_every_patch():
     page = (REPOSITORY / "docs/architecture.md").read_text()
     patched = (name for each in FEATURES.values() for name in each.patches + each.object_patches)
-    attributes = {name.replace(":", ".").rpartition(".")[2] for name in patched}
+    attributes = {patching.attribute_in(name) for name in patched}
     assert {name for name in attributes if f"{name}`" not in page} == set()
 
 
