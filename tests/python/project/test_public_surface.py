@@ -7,6 +7,8 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import subprocess
+import sys
 from pathlib import Path
 
 import mezzo
@@ -64,7 +66,10 @@ def surface():
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
-    assert surface() == PINNED.read_text().splitlines()
+    """In a process of its own, because torch may add a `step` to an optimizer's class in use."""
+    code = f"import {__name__} as module; print(*module.surface(), sep='\\n')"
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent)
+    assert found.decode().splitlines() == PINNED.read_text().splitlines()
 
 
 if __name__ == "__main__":
