@@ -27,6 +27,7 @@ mezzo_add_library(torch
   routes/norm.cc
   routes/product.cc
   routes/recomputation.cc
+  routes/table.cc
   routes/widening.cc
   step/buffer_backup.cc
   step/deferred_check.cc

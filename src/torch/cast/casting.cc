@@ -16,6 +16,7 @@
 #include "torch/cast/observer.h"
 #include "torch/cast/operand_casts.h"
 #include "torch/routes/routes.h"
+#include "torch/routes/table.h"
 #include "torch/routes/widening.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
@@ -197,19 +198,6 @@ void cast_results(Call& call, at::ScalarType type) {
       return is_castable(tensor, call) ? tensor.to(type) : tensor;
     });
   }
-}
-
-void run_on_route(Call& call, at::ScalarType type) {
-  const OpFacts& facts = call.facts();
-  const bool on_cpu = call.device() == at::kCPU;
-  const Route route = on_cpu ? facts.routes.cpu : facts.routes.cuda;
-  const bool is_cpu_product = on_cpu && facts.multiplies;
-  if (route == nullptr || !is_16_bit(type) || (is_cpu_product && !widens(type))) {
-    call.run();
-    return;
-  }
-  if (is_cpu_product) warn_once_of_widening(type);
-  route(call);
 }
 
 // A norm's kernel updates its statistics in fp32. Narrower ones get the result afterwards.
