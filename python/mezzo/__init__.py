@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mezzo._train.initialize import initialize
     from mezzo._train.loop import grad, master_params, scale_loss, stats
     from mezzo._train.model_init import model_init
+    from mezzo._train.restore import restore
 
 __all__ = [
     "LossScale",
@@ -34,6 +35,7 @@ __all__ = [
     "initialize",
     "master_params",
     "model_init",
+    "restore",
     "scale_loss",
     "stats",
 ]
@@ -51,6 +53,7 @@ _MODULE_OF = {
     "initialize": "_train.initialize",
     "master_params": "_train.loop",
     "model_init": "_train.model_init",
+    "restore": "_train.restore",
     "scale_loss": "_train.loop",
     "stats": "_train.loop",
 }

@@ -17,7 +17,6 @@ from mezzo._train.loop import master_params, stats
 from mezzo._trainers import clipping, pretrained
 from mezzo._trainers.recipe import (
     USE_DDP,
-    USE_O1,
     Recipe,
     check_device,
     has_fp16_weights,
@@ -34,8 +33,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Precision"]
 
-# These keep or swap copies of the visible weights, and would drop the masters.
-_AVERAGERS = frozenset({"StochasticWeightAveraging", "WeightAveraging"})
 _CONFIGURE = "Lightning through configure_optimizers"
 
 
@@ -99,9 +96,6 @@ class Precision(_Plugin, pytorch.plugins.Precision):
         check_device(trainer.strategy.root_device)
         recipe.check_clipping("gradient_clip_val", trainer.gradient_clip_val)
         recipe.check_optimizers(optimizers)
-        for callback in trainer.callbacks if recipe.settings.narrows_weights else ():
-            if any(cls.__name__ in _AVERAGERS for cls in type(callback).__mro__):
-                refuse(f"{type(callback).__name__} at {recipe.settings.opt_level}", USE_O1)
         recipe.prepare_model(model)
         recipe.prepare_optimizers(optimizers, [model])
 

@@ -100,6 +100,10 @@ void bind_policy(py::module_& module) {
                                return kOnUnknownNames.at(static_cast<size_t>(on_unknown(policy)));
                              })
       .def_property_readonly("has_scopes", &has_scopes);
+  module.def("is_constant", [](const std::vector<std::string>& classes, std::string_view path,
+                               const std::vector<std::int64_t>& shape) {
+    return is_constant(classes, path, shape);
+  });
   module.def("known_ops", [] {
     std::map<std::string, std::string> families;
     for (const KnownOp& op : known_ops()) families[op.name] = op.family;

@@ -6,6 +6,8 @@
 #include "bindings/python_optimizer.h"
 #include "bindings/torch_parts.h"
 #include "torch/step/preparation.h"
+#include "torch/step/restoration.h"
+#include "torch/step/scaled_gradients.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -28,24 +30,35 @@ void bind_options(py::module_& module) {
   py::class_<ParameterUse>(module, "ParameterUse")
       .def(py::init<std::shared_ptr<Parameter>, std::vector<std::string>, std::string, bool>());
   module.def("require_fp16_range", &require_fp16_range);
-  module.def("convert_weights", [](const std::vector<ParameterUse>& uses, const Options& options) {
-    convert_weights(uses, options);
-  });
+  py::class_<Retyping>(module, "Retyping")
+      .def(py::init())
+      .def("convert", [](Retyping& retyping, const std::vector<ParameterUse>& uses,
+                         const Options& options) { convert_weights(uses, options, retyping); })
+      .def("widen",
+           [](Retyping& retyping, const Parameters& parameters, const Parameters& released) {
+             widen_weights(parameters, released, retyping);
+           })
+      .def("commit", &Retyping::commit)
+      .def_property_readonly("committed", &Retyping::committed)
+      .def("undo", &Retyping::undo);
 }
 
 void bind_parameter(py::module_& module) {
-  py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter")
+  py::class_<Parameter, std::shared_ptr<Parameter>>(module, "Parameter", py::dynamic_attr())
       .def(py::init<at::Tensor, bool>())
       .def_property_readonly("weight", &Parameter::weight)
       .def_property("name", &Parameter::name, &Parameter::set_name)
       .def_property("reduced", &Parameter::reduced, &Parameter::set_reduced)
+      .def_property_readonly("watched", &Parameter::watched)
+      .def_property_readonly("scale_of_pass", &Parameter::scale_of_pass)
+      .def_property_readonly("pending_scale", &Parameter::pending_scale)
+      .def("borrow_weight", [](Parameter& p) { p.master().borrow_weight(); })
+      .def("unwatch", &Parameter::unwatch)
       .def("note_arrival", &Parameter::note_arrival)
       .def("settle", &Parameter::settle)
       .def("value", [](Parameter& p) { return p.master().value(); })
       .def("load", [](Parameter& p, const at::Tensor& values) { p.master().load(values); })
       .def("master_storage", [](Parameter& p) { return p.master().storage(); })
-      .def("restore_master_storage",
-           [](Parameter& p, const at::Tensor& t) { p.master().restore_storage(t); })
       .def("follow_weight", &Parameter::follow_weight)
       .def(py::pickle(
           [](Parameter& p) {
@@ -57,6 +70,12 @@ void bind_parameter(py::module_& module) {
             if (!state[2].is_none()) p->master().adopt_storage(state[2].cast<at::Tensor>());
             return p;
           }));
+  module.def("has_master", &has_master);
+  module.def("with_master", &with_master);
+  module.def("scaled_again", &scaled_again);
+  module.def("unscale",
+             [](const Parameters& parameters) { return Parameter::unscale(parameters); });
+  module.def("sweep_masters", &sweep_masters);
 }
 
 // Null for any other object. pybind11's cast would ask the class's metaclass, which is slow for
@@ -103,6 +122,7 @@ void bind_buffer_backup(py::module_& module) {
              backup.follow(
                  {.module = owner.ptr(), .name = std::move(name), .tensor = std::move(moved)});
            })
+      .def("end_pass", &BufferBackup::end_pass)
       .def("clear", &BufferBackup::clear);
 }
 
@@ -147,10 +167,12 @@ void bind_step_control(py::module_& module) {
       .def_readonly("skipped_steps", &Stats::skipped_steps)
       .def_readonly("grad_norm", &Stats::grad_norm);
   py::class_<StepControl::State>(module, "ControlState").def(py::init(&state_from_dict));
-  py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl")
+  py::class_<StepControl, std::shared_ptr<StepControl>>(module, "StepControl", py::dynamic_attr())
       .def(py::init<const Options&, size_t>())
       .def("set_parameters", &StepControl::set_parameters)
       .def("renew_parameters", &renew_parameters)
+      .def("hooked_parameters", &StepControl::hooked_parameters)
+      .def("set_bystanders", &StepControl::set_bystanders)
       .def("add_backup", &StepControl::add_backup)
       .def("check_gradients", &StepControl::check_gradients, py::arg("member"),
            py::arg("measure") = py::none(), py::arg("may_defer") = false, ReleaseGil())
@@ -159,6 +181,10 @@ void bind_step_control(py::module_& module) {
            ReleaseGil())
       .def("update_scale", &StepControl::update_scale)
       .def("end_step", &StepControl::end_step)
+      .def("adopt_gradients",
+           [](const StepControl& control, size_t member) { control.adopt_gradients(member); })
+      .def("note_clearing", &StepControl::note_clearing)
+      .def("forget_clearing", &StepControl::forget_clearing)
       .def("forget_gradients", &StepControl::forget_gradients)
       .def("master_params", &StepControl::master_params, ReleaseGil())
       .def_property_readonly("scales", &StepControl::scales)
@@ -168,6 +194,11 @@ void bind_step_control(py::module_& module) {
         await_check(control);
         return control.stats();
       });
+  py::class_<Restoration>(module, "Restoration")
+      .def(py::init())
+      .def("add", &Restoration::add)
+      .def("finish", &Restoration::finish)
+      .def_property_readonly("finished", &Restoration::finished);
   module.def("take_step",
              [](py::object view, StepControl& control, size_t member, const Measure& measure) {
                PythonOptimizer optimizer(std::move(view));

@@ -1,5 +1,6 @@
 #include "core/weight_type.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -37,17 +38,30 @@ constexpr auto kOpOfModule = std::to_array<std::pair<std::string_view, std::stri
     {"PReLU", "aten::prelu"},
 });
 
-std::string_view reader_of(std::span<const std::string> classes, std::int64_t dimensions) {
+std::string_view known_reader(std::span<const std::string> classes) {
   for (const std::string& name : classes) {
     for (const auto& [glob, op] : kOpOfModule) {
       if (glob_matches(glob, name)) return op;
     }
   }
+  return {};
+}
+
+std::string_view reader_of(std::span<const std::string> classes, std::int64_t dimensions) {
+  if (const std::string_view op = known_reader(classes); !op.empty()) return op;
   // In any other module a matrix is most likely multiplied, and a vector is a gain or a bias.
   return dimensions >= 2 ? "aten::matmul" : "aten::mul";
 }
 
 }  // namespace
+
+bool is_constant(std::span<const std::string> classes, std::string_view path,
+                 std::span<const std::int64_t> shape) {
+  const auto is_norm = [](const std::string& name) { return glob_matches("*Norm*", name); };
+  const bool is_vector = shape.size() <= 2 && std::ranges::count(shape, 1) + 1 >= std::ssize(shape);
+  return is_vector && !path.ends_with("bias") && known_reader(classes).empty() &&
+         std::ranges::none_of(classes, is_norm);
+}
 
 Dtype weight_type(const Policy& policy, Dtype dtype, std::span<const std::string> classes,
                   std::string_view path, std::int64_t dimensions) {

@@ -15,4 +15,10 @@ namespace mezzo {
 Dtype weight_type(const Policy& policy, Dtype dtype, std::span<const std::string> classes,
                   std::string_view path, std::int64_t dimensions);
 
+// Whether a parameter that is frozen serves as a buffer would, and so keeps its type. Such are the
+// frequencies of Fourier features and of rotary embeddings: vectors that are no layer's gain or
+// bias.
+bool is_constant(std::span<const std::string> classes, std::string_view path,
+                 std::span<const std::int64_t> shape);
+
 }  // namespace mezzo

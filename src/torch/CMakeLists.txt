@@ -19,6 +19,10 @@ mezzo_add_library(torch
   libtorch/checkpoint.cc
   libtorch/optimizer.cc
   libtorch/optimizer_view.cc
+  masters/edit_kernels.cc
+  masters/edits.cc
+  masters/storage.cc
+  masters/values.cc
   routes/attention.cc
   routes/convolution.cc
   routes/convolution_methods.cc
@@ -36,7 +40,11 @@ mezzo_add_library(torch
   step/gradient_scan.cc
   step/master.cc
   step/parameter.cc
+  step/parameter_hooks.cc
   step/preparation.cc
+  step/retyping.cc
+  step/scale_loss.cc
+  step/scaled_gradients.cc
   step/step_control.cc)
 target_link_libraries(mezzo_torch
   PUBLIC mezzo_core mezzo::libtorch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)

@@ -8,3 +8,8 @@ set_source_files_properties(kernels.cc PROPERTIES
 target_link_libraries(simulated_cuda PRIVATE mezzo::libtorch)
 mezzo_set_warnings(simulated_cuda)
 add_dependencies(mezzo_tests simulated_cuda)
+
+add_library(failing_allocator MODULE failing_allocator.cc)
+target_link_libraries(failing_allocator PRIVATE mezzo::libtorch)
+mezzo_set_warnings(failing_allocator)
+add_dependencies(mezzo_tests failing_allocator)

@@ -31,15 +31,22 @@ def _in(owner: str, names: str) -> tuple[str, ...]:
 MODELS = Feature(
     "training",
     object_patches=_in("torch.nn:Module", "forward"),
-    needs=("torch:Tensor._cdata", "torch._C:_is_fwd_grad_enabled"),
+    needs=(*_in("torch:Tensor", "_cdata _backward_hooks"), "torch._C:_is_fwd_grad_enabled"),
 )
 MODULE_HOOKS = Feature(
     "forward hooks on an initialized model",
     object_patches=_in("torch.nn:Module", "_call_impl _compiled_call_impl"),
 )
 MOVING = Feature("moving an initialized model", object_patches=_in("torch.nn:Module", "_apply"))
+COPYING = Feature("copy.copy of a module", patches=("torch.nn:Module.__setstate__",))
+PARAMETRIZE = Feature("parametrizations", patches=("torch.nn.utils.parametrize:_maybe_set",))
 OPTIMIZERS = Feature(
-    "optimizers", object_patches=_in("torch.optim:Optimizer", "step zero_grad __getstate__")
+    "optimizers",
+    object_patches=_in("torch.optim:Optimizer", "step zero_grad load_state_dict __getstate__"),
+)
+CLIPPING = Feature(
+    "clipping scaled gradients",
+    patches=("torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",),
 )
 SCOPES = Feature(
     "scope rules in mezzo.autocast",

@@ -4,6 +4,7 @@ Dynamo has no hooks for these. Outside regions, all that a graph gets from here 
 """
 
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
 from mezzo._compile import facts, switches
+from mezzo._compile.edits import edits_masters
 from mezzo._compile.tracer import RegionTracer
 from mezzo._extension import native
 
@@ -50,6 +52,13 @@ def _end_frame(original: Any, output: Any, tx: Any, values: Any, code: Any, *res
 
 def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
     has_switches = RegionTracer.of(output).has_switches
+    if edits_masters(graph, inputs):
+        warnings.warn(
+            "this graph writes to a 16-bit weight, so it runs uncompiled, which keeps the weight's "
+            "master. To compile the rest, put @torch.compiler.disable on the function that writes",
+            stacklevel=2,
+        )
+        return _leaving_regions(graph.forward)
     if not has_switches and native.current_region() is None:
         return original(output, graph, inputs)
     backend, outer = output.compiler_fn, native.ThreadState.capture()

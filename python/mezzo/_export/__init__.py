@@ -22,7 +22,7 @@ from torch import nn
 
 from mezzo._compat import patching, table
 from mezzo._core import Dtype
-from mezzo._export.model import as_plain_fp32
+from mezzo._export.model import run_as_plain_fp32
 from mezzo._export.recorder import Recorder
 from mezzo._modules.state import models_among
 from mezzo._pickles import public_in
@@ -80,9 +80,12 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".mezzo-", dir=output.parent) as folder, _quiet(kwargs):
         draft = Path(folder, output.name)
         recorder = Recorder(model, casts=casts)
-        with as_plain_fp32(model) as copies:
+
+        def write_draft(copies: dict[int, torch.Tensor]) -> None:
             recorder.copies = copies
             _trace(model, args, recorder, kwargs).save(draft, **saving)
+
+        run_as_plain_fp32(model, write_draft)
         _finish(draft, output, recorder)
 
 

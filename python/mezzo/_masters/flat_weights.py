@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from mezzo._masters.weights import own_weights
+from mezzo._masters.weights import find_parameter, own_weights
 
 
 @contextlib.contextmanager
@@ -46,3 +46,5 @@ class _Block:
         block = first.new_zeros(self.size)
         for weight, offset in self.offsets.items():
             weight.data = block[offset : offset + weight.numel()].view_as(weight).copy_(weight.data)
+            if (parameter := find_parameter(weight)) is not None:
+                parameter.follow_weight()

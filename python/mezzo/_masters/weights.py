@@ -21,13 +21,19 @@ _successors = WeakIdKeyDictionary()
 
 
 def register(parameter: native.Parameter) -> native.Parameter:
-    return _by_tensor.setdefault(parameter.weight._cdata, parameter)
+    vars(parameter)["kept"] = weight = parameter.weight  # Where the collector can see it.
+    parameter.borrow_weight()
+    return _by_tensor.setdefault(weight._cdata, parameter)
 
 
 def parameter_of(weight: torch.Tensor, exact: bool) -> native.Parameter:
     """The one record of `weight`, or of its local part, however many modules share it."""
     weight = local_part(weight)
     return _by_tensor.get(weight._cdata) or register(native.Parameter(weight, exact))
+
+
+def find_parameter(weight: torch.Tensor) -> native.Parameter | None:
+    return _by_tensor.get(weight._cdata)
 
 
 def is_known(weight: torch.Tensor) -> bool:
@@ -133,6 +139,7 @@ def load_weights(
         target = _successor(weight, stored) if assign else weight
         if assign or (target.dtype in NARROW and not target.is_meta):
             loaded[name] = parameter_of(target, exact)
+            loaded[name].follow_weight()
             if not (assign and target.is_set_to(stored)):
                 loaded[name].load(stored)
             state[prefix + name] = target

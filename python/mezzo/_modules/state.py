@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from mezzo import _core
 from mezzo._casting.entry import Entry, plan_entry
@@ -17,21 +18,22 @@ from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_dtype
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._masters.parametrizations import follow_parametrizations
 from mezzo._masters.weights import (
     load_weights,
     own_buffers,
     own_weights,
-    parameter_of,
     register,
     require_fit,
 )
 from mezzo._modules.plain_calls import allow_plain_calls
+from mezzo._optim.outsiders import watch_outsiders
 from mezzo._optim.state import OptimizerState
 from mezzo._parallel import STRATEGIES
 from mezzo._pickles import public_in
 from mezzo._regions import prepare_for
 
-_ATTRIBUTE = "_mezzo"
+ATTRIBUTE = "_mezzo"
 
 public_in("mezzo.pickling")(native.call_module)
 
@@ -45,6 +47,9 @@ class ModelState:
     def __init__(self, settings: Settings) -> None:
         prepare_for(settings.policy)
         allow_plain_calls()
+        follow_parametrizations()
+        watch_outsiders()
+        patching.install(table.COPYING, lambda: {"__setstate__": _set_state}, lambda *_: False)
         for strategy in STRATEGIES:
             strategy.install()
         self.settings = settings
@@ -57,6 +62,7 @@ class ModelState:
         self.facts = (self.dtype.name, self.policy.toml, str(self.output_dtype))
         self.casts_parts = True  # Whether a submodule that is called directly casts its outputs.
         self.backup = native.BufferBackup()
+        self.passing_backup = native.BufferBackup()  # For passes that lead to no step.
         self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,15 +197,20 @@ class ModuleState:
     def _run_as_outermost(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         output_dtype = self.output_dtype_here()
         trains = self.leads_to_backward()
+        guards_buffers = not trains and self._may_spoil_buffers()
         if trains:
             self.before_training_pass()
-        outer = self.enter_model()
+        elif guards_buffers:
+            self._snapshot_passing()
+        outer = self._enter_outermost()
         try:
             output = function(*args, **kwargs)
         finally:
             outer.restore()
         if trains:
             self.after_training_pass()
+        elif guards_buffers:
+            self._snapshot_passing(ends=True)
         return output if output_dtype is None else cast_outputs(output, output_dtype)
 
     @marks.starts_no_graph
@@ -223,9 +234,19 @@ class ModuleState:
         return native.enter_model(model.dtype, model.policy, self.path, model.id)
 
     @marks.starts_no_graph
+    def _enter_outermost(self) -> native.ThreadState:
+        """Outside a pass, a parametrized weight is computed from the masters."""
+        is_weight = isinstance(self.module, ParametrizationList) and not native.current_model()
+        if not is_weight or torch.is_grad_enabled():
+            return self.enter_model()
+        outer = native.enter_fp32()
+        self.enter_model()
+        return outer
+
+    @marks.starts_no_graph
     def before_training_pass(self) -> None:
         for optimizer in self.model.optimizers:
-            optimizer.take_parameters()
+            optimizer.before_call(self)
         self._snapshot_buffers()
 
     @marks.starts_no_graph
@@ -236,6 +257,18 @@ class ModuleState:
         if self.model.optimizers:
             self.model.backup.snapshot(self.module)
 
+    @marks.starts_no_graph
+    def _may_spoil_buffers(self) -> bool:
+        """A teacher's BatchNorm keeps statistics under `no_grad` too, and fp16 may overflow."""
+        model = self.model
+        return self.module.training and (model.dtype == _core.Dtype.fp16 or bool(model.optimizers))
+
+    @marks.starts_no_graph
+    def _snapshot_passing(self, *, ends: bool = False) -> None:
+        self.model.passing_backup.snapshot(self.module)
+        if ends:
+            self.model.passing_backup.end_pass()
+
     def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
         """Replaces `_apply`, so that what belongs to a weight moves with it in `to`."""
         module = self.module
@@ -245,6 +278,7 @@ class ModuleState:
         finally:
             for parameter in self.parameters.values():
                 parameter.follow_weight()
+            native.sweep_masters()
             for name, buffer in own_buffers(module).items():
                 if buffer is not buffers.get(name):
                     self.model.backup.follow(module, name, buffer)
@@ -256,11 +290,13 @@ class ModuleState:
 
     def __setstate__(self, parameters: dict[str, native.Parameter]) -> None:
         self.parameters = {name: register(p) for name, p in parameters.items()}
-        _follow_moves(self.module, self)  # Older pickles lack that.
+        for parameter in self.parameters.values():
+            parameter.follow_weight()
+        follow_moves(self.module, self)  # Older pickles lack that.
 
 
 def module_state(module: nn.Module) -> ModuleState | None:
-    return module.__dict__.get(_ATTRIBUTE)
+    return module.__dict__.get(ATTRIBUTE)
 
 
 def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
@@ -268,34 +304,28 @@ def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
     return list(dict.fromkeys(state.model for state in states if state is not None))
 
 
-def attach_module(module: nn.Module, model: ModelState, path: str) -> None:
+def _set_state(original: Any, module: nn.Module, attributes: Any) -> None:
+    """`copy.copy` hands a new module the methods that are bound to the old one."""
+    original(module, attributes)
     state = module_state(module)
-    if state is None:
-        state = ModuleState(module, model, path, module.__dict__.get("forward"))
-        module.__dict__[_ATTRIBUTE] = state
-        patching.patch_object(table.MODELS, module, {"forward": state})
-        _follow_hooks(module, state)
-        _follow_moves(module, state)
-        module.register_load_state_dict_pre_hook(before_load)
-    state.model, state.path = model, path
-    state.parameters = {
-        name: parameter_of(weight, model.settings.exact)
-        for name, weight in own_weights(module).items()
-    }
+    if state is None or state._module() is module:
+        return
+    own = ModuleState(module, state.model, state.path, state._forward)
+    own.parameters = state.parameters
+    vars(module).pop("_compiled_call_impl", None)
+    for name, value in list(vars(module).items()):
+        if value is state:
+            vars(module)[name] = own
+        elif (
+            isinstance(value, functools.partial)
+            and getattr(value.func, "__module__", "") == "mezzo.pickling"
+        ):
+            vars(module)[name] = functools.partial(value.func, module)
+    follow_hooks(module, own)
+    follow_moves(module, own)
 
 
-def require_patchable(modules: Iterable[nn.Module]) -> None:
-    patching.require(table.MODELS)
-    tables = (value for each in modules for key, value in vars(each).items() if _is_hooks(key))
-    if patching.missing_name(table.MODULE_HOOKS) and any(tables):
-        patching.require(table.MODULE_HOOKS)
-
-
-def _is_hooks(attribute: str) -> bool:
-    return "forward" in attribute and attribute.endswith("hooks")
-
-
-def _follow_hooks(module: nn.Module, state: ModuleState) -> None:
+def follow_hooks(module: nn.Module, state: ModuleState) -> None:
     if patching.missing_name(table.MODULE_HOOKS):
         return
     calls = {"_call_impl": functools.partial(native.call_module, state)}
@@ -304,7 +334,7 @@ def _follow_hooks(module: nn.Module, state: ModuleState) -> None:
     patching.patch_object(table.MODULE_HOOKS, module, calls)
 
 
-def _follow_moves(module: nn.Module, state: ModuleState) -> None:
+def follow_moves(module: nn.Module, state: ModuleState) -> None:
     if patching.missing_name(table.MOVING):
         vars(module).update(dict.fromkeys(("to", "cpu", "cuda"), _refuse_move))
     else:
@@ -313,21 +343,6 @@ def _follow_moves(module: nn.Module, state: ModuleState) -> None:
 
 def _refuse_move(*args: object, **kwargs: object) -> None:
     patching.require(table.MOVING)
-
-
-def detach_module(module: nn.Module) -> None:
-    """Gives the module its own methods back. The caller has to keep its state alive."""
-    state = module_state(module)
-    if state is None:
-        return
-    del module.__dict__[_ATTRIBUTE]
-    module.__dict__.pop("_call_impl", None)
-    module.__dict__.pop("_apply", None)
-    own_forward = state._forward
-    if module.__dict__.get("forward") is state:
-        del module.__dict__["forward"]
-        if own_forward is not None:
-            module.__dict__["forward"] = own_forward
 
 
 @public_in("mezzo.pickling")

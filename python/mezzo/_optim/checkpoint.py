@@ -1,7 +1,7 @@
 """The masters and the loss scale in an optimizer's `state_dict`. docs/formats.md has the format."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import methodcaller
 from typing import Any
 
@@ -15,7 +15,9 @@ from mezzo._masters.weights import is_sharded, parameter_of
 from mezzo._optim.rules import descends_from_torch
 from mezzo._optim.state import OptimizerState
 from mezzo._parallel import dcp
-from mezzo._parallel.dcp import KEY, keys_of
+from mezzo._parallel.dcp import KEY as KEY
+from mezzo._parallel.dcp import keys_of
+from mezzo._snapshot import Snapshot
 
 # The state in torch.optim that has its parameter's shape.
 _ELEMENTWISE = frozenset(
@@ -24,7 +26,8 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def attach(state: OptimizerState) -> None:
+def attach(state: OptimizerState) -> Callable[..., Any]:
+    """Registers the hooks, and returns what is to replace `load_state_dict`."""
     pending: list[_Load] = []
 
     def before_save(_: Optimizer) -> None:
@@ -48,12 +51,33 @@ def attach(state: OptimizerState) -> None:
         pending[:] = [_Load(state, stored)]
         _cast_ahead(state, stored)
 
+    def load_state_dict(state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads all or nothing."""
+        optimizer = state.optimizer
+        own = state.replaced.get("load_state_dict")
+        own = own or type(optimizer).load_state_dict.__get__(optimizer)
+        before = Snapshot({optimizer, state.local_optimizer})
+        pending.clear()
+        try:
+            result = own(state_dict, *args, **kwargs)
+            # Some optimizers, such as those of bitsandbytes, load without running the hooks.
+            if not pending and isinstance(state_dict, Mapping) and KEY in state_dict:
+                state.synchronize()
+                pending.append(_Load(state, dict(state_dict)))
+                pending[0].finish()
+        except BaseException:
+            if not (pending and pending[0].finished):
+                before.put_back()
+            raise
+        finally:
+            pending.clear()
+        return result
+
     state.optimizer.register_state_dict_pre_hook(before_save, prepend=True)
     state.optimizer.register_state_dict_post_hook(after_save)
     state.optimizer.register_load_state_dict_pre_hook(before_load)
-    state.optimizer.register_load_state_dict_post_hook(
-        lambda _: pending.pop().finish(), prepend=True
-    )
+    state.optimizer.register_load_state_dict_post_hook(lambda _: pending[0].finish(), prepend=True)
+    return load_state_dict
 
 
 def _cast_ahead(state: OptimizerState, stored: dict[str, Any]) -> None:
@@ -108,12 +132,13 @@ def _lost_masters(weights: list[torch.Tensor], dtype: torch.dtype) -> bool:
 
 
 class _Load:
-    """A checkpoint that fits. Making one changes nothing, and `finish` cannot fail."""
+    """A checkpoint that fits. Making one changes nothing, and `finish` changes the masters last."""
 
     def __init__(self, state: OptimizerState, stored: dict[str, Any]) -> None:
         self._state = state
         self._control_state: native.ControlState | None = None
         self._masters: dict[int, torch.Tensor] = {}
+        self._restoration = native.Restoration()
         if not {"state", "param_groups"} <= stored.keys():
             raise ValueError(
                 f"this is not an optimizer's state dict: it has the keys {list(stored)[:5]}, "
@@ -165,6 +190,10 @@ class _Load:
                 f"load it into the model that it was saved from"
             )
 
+    @property
+    def finished(self) -> bool:
+        return self._restoration.finished
+
     def finish(self) -> None:
         state = self._state
         # The state of each 16-bit weight has been cast to 16 bits.
@@ -175,10 +204,10 @@ class _Load:
             state.local_optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
         if state.local_optimizer is not state.optimizer:
             state.optimizer.state.clear()  # A rounded copy that nothing reads.
-        if self._control_state is not None:
-            state.control.restore(self._control_state)
-        for index, storage in self._masters.items():
-            state.parameters[index].restore_master_storage(storage)
+        for index, storage in self._masters.items() if state.settings.exact else ():
+            self._restoration.add(state.parameters[index], storage)
+        self._restoration.finish(state.control, self._control_state)
+        self._entries, self._masters = {}, {}
 
 
 def _uncast(loaded: Any, stored: Any) -> Any:

@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 
 from mezzo._compat import marks
 from mezzo._config.settings import Settings
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
+from mezzo._masters.gradient_hooks import adapt_hooks
 from mezzo._masters.weights import is_sharded, local_part, parameter_of, weights_of
+from mezzo._optim.outsiders import Bystanders
 from mezzo._parallel import STRATEGIES
 from mezzo._parallel.ranks import Ranks
 
@@ -29,6 +31,7 @@ class OptimizerState:
         member: int,
         settings: Settings,
         ranks: Ranks,
+        bystanders: Bystanders,
     ) -> None:
         self._optimizer = weakref.ref(optimizer)
         self.control = control
@@ -36,6 +39,9 @@ class OptimizerState:
         self.settings = settings
         self.peers: list[weakref.ref[Optimizer]] = []  # All the members, this one too.
         self.ranks = ranks
+        self.bystanders = bystanders
+        self.replaced: dict[str, Any] = {}  # The attributes that the takeover has overwritten.
+        self._first_called: int | None = None  # The id of a module, since the last step.
         self.weights: list[torch.Tensor] = []  # What the optimizer holds.
         self.parameters: list[native.Parameter] = []  # Of each weight, or of its local part.
         self.shards: list[tuple[torch.Tensor, native.Parameter]] = []
@@ -44,6 +50,10 @@ class OptimizerState:
         step = self.local_optimizer.__dict__.get("step")
         # What the instance had in place of its class's, unless that only counts calls.
         self.replaced_step = None if hasattr(step, "_wrapped_by_lr_sched") else step
+
+    @property
+    def is_alive(self) -> bool:
+        return self._optimizer() is not None
 
     @property
     def optimizer(self) -> Optimizer:
@@ -73,11 +83,17 @@ class OptimizerState:
     def synchronize(self) -> None:
         """Groups may have been added, and weights thawed or moved, since the last call."""
         for reference in self.peers:
-            if (peer := reference()) is not None:
-                state_of(peer).take_parameters()
+            if (peer := reference()) is not None and (state := find_state(peer)) is not None:
+                state.take_parameters()
+
+    def before_call(self, module: object) -> None:
+        """A pass may call each layer directly, and one look at the weights will do."""
+        if self._first_called in {None, id(module)}:
+            self._first_called = id(module)
+            self.take_parameters()
 
     def take_parameters(self) -> None:
-        if self._optimizer() is None:
+        if not self.is_alive:
             return
         if self.meta_homes:
             self._replace_meta_weights()
@@ -85,6 +101,9 @@ class OptimizerState:
         local = list(map(local_part, weights)) if self.shards else weights
         if not self.control.renew_parameters(self.member, local):
             self._take(weights)
+        for index in self.control.hooked_parameters(self.member):
+            if self.control.scales or weights[index].dtype in NARROW:
+                adapt_hooks(self.parameters[index])
         if distributed.is_available() and distributed.is_initialized():
             for strategy in STRATEGIES:
                 strategy.join(self)
@@ -99,12 +118,17 @@ class OptimizerState:
             parameter.name = parameter.name or names.get(weight, "")
         self.ranks.set_shards(self.member, self.shards)
         self.control.set_parameters(self.member, self.parameters)
+        vars(self.control)[str(self.member)] = self.parameters  # They keep their weights alive.
 
     def localize_gradients(self) -> None:
         for strategy in STRATEGIES:
             strategy.localize_gradients(self)
 
+    def begin_passes(self) -> None:
+        self._first_called = None
+
     def forget_gradients(self) -> None:
+        self.begin_passes()
         self.localize_gradients()
         self.control.forget_gradients(self.member)
 

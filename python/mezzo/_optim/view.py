@@ -27,6 +27,7 @@ def take_step(
 ) -> Any:
     """Returns what the optimizer's `step` would."""
     state.synchronize()
+    state.begin_passes()
     view = OptimizerView(state, closure, kwargs)
     with state.around_step():
         native.take_step(view, state.control, state.member, state.ranks.measure())
@@ -43,6 +44,7 @@ class OptimizerView:
         self._kwargs = kwargs
         self._indices: list[int] | None = None
         self._local_entries: dict[torch.Tensor, Any] = {}
+        self._stand_ins: Sequence[torch.Tensor] = ()
         self._saved: dict[torch.Tensor, Any] = {}
         self.loss: Any = None
 
@@ -102,19 +104,24 @@ class OptimizerView:
             tensors.append(weight if is_sharded(weight) else master)
             vars(tensors[-1]).update(vars(weight))  # Such as a multiplier of the learning rate.
         self._place_counters()
-        self._put_in_groups(tensors)
+        self._stand_ins = tensors
+        self._put_in_groups(self._local_weights(), tensors)
 
     def restore_parameters(self) -> None:
-        self._put_in_groups(self._local_weights())
+        if self._stand_ins:
+            self._put_in_groups(self._stand_ins, self._local_weights())
 
-    def _put_in_groups(self, tensors: Sequence[torch.Tensor]) -> None:
-        remaining, entries = iter(tensors), self._optimizer.state
+    def _put_in_groups(self, olds: Sequence[torch.Tensor], news: Sequence[torch.Tensor]) -> None:
+        """Wherever it is interrupted, nothing is lost, and it can be run again either way."""
+        pairs, entries = zip(olds, news, strict=True), self._optimizer.state
         for group in self._optimizer.param_groups:
             places = group["params"]  # Changed in place: LBFGS keeps this very list.
-            for index, old in enumerate(places):
-                places[index] = new = next(remaining)
+            for index in range(len(places)):
+                old, new = next(pairs)
+                places[index] = new
                 if new is not old and old in entries:
-                    entries[new] = entries.pop(old)
+                    entries[new] = entries[old]
+                    del entries[old]
 
     def _place_counters(self) -> None:
         """mezzo's fused step counts on the CPU, and torch's on the weight's device."""

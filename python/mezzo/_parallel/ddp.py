@@ -45,9 +45,15 @@ class Ddp(Strategy):
         self.install()
         new = [w for m in modules if "_mezzo" not in vars(m) for w in m.parameters(recurse=False)]
         trained = (weight for weight in new if weight.requires_grad)
-        _require_unwrapped([w for w in trained if settings.narrows_weights or w.dtype in NARROW])
+        changed = [w for w in trained if settings.narrows_weights or w.dtype in NARROW]
+        _require_unwrapped(changed, "call initialize first, then wrap the model")
         for wrapper in _wrappers_of(new):
             _require_supported(wrapper)
+
+    def check_restoring(self, modules: list[nn.Module]) -> None:
+        weights = (w for module in modules for w in module.parameters(recurse=False))
+        changed = [w for w in weights if w.requires_grad and w.dtype in NARROW]
+        _require_unwrapped(changed, "delete the wrapper, and restore the model that was in it")
 
     def attach_optimizer(self, optimizer: Optimizer) -> None:
         _watch_wrappers(weights_of(optimizer))
@@ -63,14 +69,14 @@ def _wrappers_of(weights: Iterable[torch.Tensor]) -> dict[DistributedDataParalle
     return {wrapper: replica for wrapper, replica in _replicas.items() if ids & replica.weights}
 
 
-def _require_unwrapped(weights: list[nn.Parameter]) -> None:
+def _require_unwrapped(weights: list[nn.Parameter], cure: str) -> None:
     """For weights that are about to change their type."""
     if _wrappers_of(weights):
         gc.collect()  # A wrapper that nothing refers to does no harm.
     if _wrappers_of(weights):
         raise ValueError(
-            "the model is in a DistributedDataParallel, which stops reducing gradients when its "
-            "weights change type; call initialize first, then wrap the model"
+            f"the model is in a DistributedDataParallel, which stops reducing gradients when its "
+            f"weights change type; {cure}"
         )
 
 

@@ -49,6 +49,13 @@ class Fsdp(Strategy):
             vars(group)[_ATTRIBUTE].sums_in_fp32 |= settings.grad_dtype == "fp32"
             group._init_mp_dtypes()
 
+    def check_restoring(self, modules: list[nn.Module]) -> None:
+        if any(map(_is_fsdp_module, modules)):
+            raise ValueError(
+                "mezzo cannot restore a model that is sharded by fully_shard. Its shards are fp32 "
+                "already, so load its checkpoint into a new model"
+            )
+
     def check_optimizer(self, optimizer: Optimizer, settings: Settings) -> None:
         _require_in_use(weights_of(optimizer))
 

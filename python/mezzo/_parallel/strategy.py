@@ -39,6 +39,9 @@ class Strategy:
     def prepare_model(self, modules: dict[nn.Module, str], settings: Settings) -> None:
         """Is called once the weights that are not sharded have their types."""
 
+    def check_restoring(self, modules: list[nn.Module]) -> None:
+        """Refuses a model whose weights cannot go back to fp32 under it."""
+
     def check_optimizer(self, optimizer: Optimizer, settings: Settings) -> None:
         """Refuses an optimizer that it cannot serve."""
 

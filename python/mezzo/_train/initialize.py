@@ -16,18 +16,14 @@ from mezzo._config.settings import MODEL_FIELDS, OPTIMIZER_FIELDS, Settings
 from mezzo._extension import native
 from mezzo._masters.flat_weights import kept_flat
 from mezzo._masters.weights import is_sharded, own_weights, parameter_of, weights_of
-from mezzo._modules.state import (
-    ModelState,
-    attach_module,
-    models_among,
-    module_state,
-    require_patchable,
-)
+from mezzo._modules.attaching import attach_module, require_patchable
+from mezzo._modules.state import ModelState, models_among, module_state
 from mezzo._optim.state import find_state, state_of
 from mezzo._parallel import STRATEGIES
 from mezzo._pickles import public_in
 from mezzo._train.arguments import listed
 from mezzo._train.takeover import attach_optimizers, require_attachable
+from mezzo._train.transaction import change_together
 
 Models = TypeVar("Models", bound=nn.Module | Sequence[nn.Module])
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer])
@@ -99,9 +95,12 @@ def initialize(
         require_attachable(optimizer, settings)
     _tell_of_widening(modules, settings)  # Warnings may be errors.
 
-    _prepare_modules(roots, modules, settings, for_optimizers=bool(fresh))
-    if fresh:
-        attach_optimizers(fresh, list(modules), settings)
+    def change(retyping: native.Retyping) -> None:
+        _prepare_modules(roots, modules, settings, retyping, for_optimizers=bool(fresh))
+        if fresh:
+            attach_optimizers(fresh, list(modules), settings)
+
+    change_together(change, modules, fresh)
     return models if optimizers is None else (models, optimizers)
 
 
@@ -178,6 +177,7 @@ def _prepare_modules(
     roots: list[nn.Module],
     modules: dict[nn.Module, str],
     settings: Settings,
+    retyping: native.Retyping,
     *,
     for_optimizers: bool,
 ) -> None:
@@ -209,7 +209,7 @@ def _prepare_modules(
                     native.ParameterUse(parameters[-1], classes, join_path(path, name), sparse)
                 )
     with kept_flat(modules):
-        native.convert_weights(uses, settings.options())
+        retyping.convert(uses, settings.options())
     for strategy in STRATEGIES:
         strategy.prepare_model({module: path for module, (_, path) in homes.items()}, settings)
     for module, (home, path) in homes.items():

@@ -62,6 +62,8 @@ def scale_loss(
     by_control = {state.control: state for state in states}
     for state in by_control.values():
         state.synchronize()
+        if state.control.scales and not state.shards:  # FSDP's gathered weights are its own.
+            state.bystanders.look_behind(loss)
     yield native.scale_loss(loss, list(by_control))
 
 
@@ -129,6 +131,7 @@ def grad(
         penalty = (slope.norm(dim=1) - 1).square().mean()
     """
     scale = stats(optimizer).loss_scale
+    state_of(optimizer).control.forget_clearing()
     if scale == 1 and state_of(optimizer).settings.dtype != "fp16":
         return torch.autograd.grad(outputs, inputs, **kwargs)
     on_gpu = any(output.is_cuda for output in tree_leaves(outputs))

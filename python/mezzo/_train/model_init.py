@@ -81,6 +81,9 @@ class _InitHooks:
 
     def _type_of(self, module: nn.Module, path: str, weight: torch.Tensor) -> torch.dtype:
         classes = [cls.__name__ for cls in type(module).__mro__]
+        is_frozen_fp32 = not weight.requires_grad and weight.dtype == torch.float32
+        if is_frozen_fp32 and _core.is_constant(classes, path, weight.shape):
+            return torch.float32
         return TORCH_DTYPES[self._policy.weight_type(self._dtype, classes, path, weight.dim())]
 
     def _on_parameter(self, module: nn.Module, name: str, weight: nn.Parameter | None) -> None:

@@ -16,12 +16,17 @@ from mezzo._extension import native
 from mezzo._masters.weights import own_weights, weights_of
 from mezzo._modules.state import ModelState, models_among
 from mezzo._optim import checkpoint
+from mezzo._optim.clipping import guard_clipping
+from mezzo._optim.outsiders import Bystanders
 from mezzo._optim.state import ATTRIBUTE, OptimizerState, state_of
 from mezzo._optim.view import take_step
 from mezzo._parallel import STRATEGIES
 from mezzo._parallel.ranks import Ranks
 
 _HOOKED_EVENTS = ("step", "state_dict", "load_state_dict")
+# If it is set, a GradScaler leaves the unscaling to the optimizer's own fused kernel.
+_TAKES_SCALE = "_step_supports_amp_scaling"
+_REPLACED = {_TAKES_SCALE, *map(patching.attribute_in, table.OPTIMIZERS.object_patches)}
 
 
 def require_attachable(optimizer: Optimizer, settings: Settings) -> None:
@@ -46,7 +51,7 @@ def attach_optimizers(
     optimizers: list[Optimizer], modules: list[nn.Module], settings: Settings
 ) -> None:
     control = native.StepControl(settings.options(), len(optimizers))
-    ranks = Ranks(control)
+    ranks, bystanders = Ranks(control), Bystanders(control)
     meta_homes: dict[torch.Tensor, list[tuple[Any, str]]] = {}
     for module in modules:
         for name, weight in own_weights(module).items():
@@ -58,7 +63,7 @@ def attach_optimizers(
     for member, optimizer in enumerate(optimizers):
         for strategy in STRATEGIES:
             strategy.attach_optimizer(optimizer)
-        state = OptimizerState(optimizer, control, member, settings, ranks)
+        state = OptimizerState(optimizer, control, member, settings, ranks, bystanders)
         state.peers = [weakref.ref(peer) for peer in optimizers]
         state.meta_homes = {w: meta_homes[w] for w in weights_of(optimizer) if w in meta_homes}
         _take_over(optimizer, state)
@@ -88,7 +93,8 @@ def _refuse_copy() -> NoReturn:
 
 
 def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
-    own_zero_grad = optimizer.__dict__.get("zero_grad")
+    state.replaced = {name: vars(optimizer)[name] for name in _REPLACED & vars(optimizer).keys()}
+    own_zero_grad = state.replaced.get("zero_grad")
     if _is_bare_wrapper(optimizer):
         for event, when in itertools.product(_HOOKED_EVENTS, ("pre", "post")):
             setattr(optimizer, f"_optimizer_{event}_{when}_hooks", collections.OrderedDict())
@@ -102,6 +108,7 @@ def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
     @marks.breaks_graph
     def zero_grad(*args: Any, **kwargs: Any) -> None:
         optimizer = state.optimizer
+        state.control.note_clearing(state.member)
         (own_zero_grad or type(optimizer).zero_grad.__get__(optimizer))(*args, **kwargs)
         state.forget_gradients()
 
@@ -115,7 +122,20 @@ def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
     methods: dict[str, object] = {
         "step": step,
         "zero_grad": zero_grad,
+        "load_state_dict": checkpoint.attach(state),
         "__getstate__": _refuse_copy,
     }
     patching.patch_object(table.OPTIMIZERS, optimizer, methods)
-    checkpoint.attach(state)
+    vars(optimizer)[_TAKES_SCALE] = False
+    if state.control.scales:
+        guard_clipping(state)
+
+
+def give_back(state: OptimizerState) -> None:
+    """Undoes the takeover, but for the hooks."""
+    optimizer = state.optimizer
+    for name in {ATTRIBUTE, *_REPLACED}:
+        vars(optimizer).pop(name, None)
+    vars(optimizer).update(state.replaced)
+    for group in optimizer.param_groups:
+        group.pop(checkpoint.KEY, None)

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from mezzo._extension import NARROW
-from mezzo._modules.state import detach_module
+from mezzo._modules.attaching import detach_module
 from mezzo._parallel.fsdp import is_sharded_model
+from mezzo._snapshot import CONTAINERS, Snapshot
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, collections.deque, list, set)
 
 
 def inner_module(module: nn.Module) -> nn.Module:
@@ -44,26 +44,11 @@ def widened(values: Any) -> Any:
 @contextlib.contextmanager
 def restoring(holders: Iterable[object]) -> Iterator[None]:
     """Puts back the attributes of each holder, and the contents of the containers among them."""
-    with contextlib.ExitStack() as undo:
-        for container in _containers_in([vars(holder) for holder in holders]):
-            undo.callback(_refill, container, container.copy())
+    snapshot = Snapshot(holders)
+    try:
         yield
-
-
-def _containers_in(values: list[Any]) -> Iterable[Any]:
-    """At any depth, since a cache that `forward` fills would keep the tracer's fake tensors."""
-    found: dict[int, Any] = {}
-    while values:
-        value = values.pop()
-        if id(value) not in found and (type(value) in _CONTAINERS or isinstance(value, tuple)):
-            found[id(value)] = value
-            values.extend(value.values() if isinstance(value, dict) else value)
-    return [value for value in found.values() if not isinstance(value, tuple)]
-
-
-def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    finally:
+        snapshot.put_back()
 
 
 def make_plain(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
@@ -75,7 +60,7 @@ def make_plain(module: nn.Module, copies: dict[int, torch.Tensor]) -> None:
             module._modules[name] = inner_module(child)
     # Beside `_parameters` and `_buffers`, this reaches an RNN's list of its weights.
     for container in (vars(module), *vars(module).values()):
-        if type(container) not in _CONTAINERS or isinstance(container, set | collections.deque):
+        if type(container) not in CONTAINERS or isinstance(container, set | collections.deque):
             continue
         for key, value in enumerate(container) if type(container) is list else container.items():
             if isinstance(value, torch.Tensor):

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.swa_utils import AveragedModel
 
 from mezzo._compat import patching, table
 from mezzo._config.policy import Policy
@@ -25,7 +24,6 @@ from mezzo._train.takeover import attach_optimizers, connect_models, require_att
 from mezzo._trainers import pretrained
 
 USE_DDP = "under a trainer, several processes need DistributedDataParallel"
-USE_O1 = 'it needs fp32 weights, so pass opt_level="O1"'
 
 
 def refuse(what: str, reason: str) -> NoReturn:
@@ -52,38 +50,6 @@ def has_fp16_weights(optimizer: Optimizer) -> bool:
     return any(w.dtype == torch.float16 and w.requires_grad for w in weights_of(optimizer))
 
 
-def _moving_averages(model: nn.Module) -> Iterator[nn.Parameter]:
-    """The weights of what may be the average of a trained module, as in BYOL, MoCo or DINO.
-
-    In 16 bits its small updates would be lost. It is a frozen module with the shapes of a trained
-    one beside it. Layers that are stacked in a container do not count.
-    """
-    for parent in model.modules():
-        if not isinstance(parent, nn.Sequential | nn.ModuleList):
-            children = set(parent.children())
-            trained = {c for c in children if any(w.requires_grad for w in c.parameters())}
-            shapes = set(map(_shapes, trained))
-            teachers = [child for child in children - trained if _shapes(child) in shapes]
-            # Several single layers of one shape are common, as in attention.
-            if len(teachers) > 1 and not any(list(each.children()) for each in teachers):
-                teachers = [t for t in teachers if any(_resembles(t, each) for each in trained)]
-            for teacher in teachers:
-                yield from teacher.parameters()
-
-
-def _shapes(module: nn.Module) -> tuple[torch.Size, ...]:
-    return tuple(weight.shape for weight in module.parameters())
-
-
-def _resembles(teacher: nn.Module, student: nn.Module) -> bool:
-    if _shapes(teacher) != _shapes(student):
-        return False
-    ours, theirs = (next(each.parameters()).detach() for each in (teacher, student))
-    if ours.is_meta or theirs.is_meta:
-        return True
-    return bool(torch.dist(ours.float(), theirs.to(ours.device).float()) <= ours.float().norm() / 2)
-
-
 @public_in("mezzo.pickling")
 class Recipe:
     """The options of `initialize`, checked at once and applied later."""
@@ -107,8 +73,6 @@ class Recipe:
                 f"the optimizer {name}",
                 "it steps during backward, before an overflow is known; choose another",
             )
-        if "schedulefree" in letters and self.settings.narrows_weights:
-            refuse(f"the optimizer {name} at {self.settings.opt_level}", USE_O1)
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         for optimizer in optimizers:
@@ -128,11 +92,6 @@ class Recipe:
         if "peft" in sys.modules and pretrained.has_adapters(model):
             patching.require(table.PEFT)
         settings = self.settings
-        if self.settings.narrows_weights and any(
-            isinstance(m, AveragedModel) for m in model.modules()
-        ):
-            refuse(f"an AveragedModel at {settings.opt_level}", USE_O1)
-        averages = {w: w.data for w in _moving_averages(model) if w.dtype == torch.float32}
         initialize(
             model,
             opt_level=settings.opt_level,
@@ -140,8 +99,6 @@ class Recipe:
             policy=pretrained.with_fp32_modules(settings.policy, model, settings.dtype),
             output_dtype=settings.output_dtype,
         )
-        for weight, values in averages.items():
-            weight.data = values
         pretrained.guard_masters(model)
 
     def prepare_optimizers(

@@ -6,6 +6,7 @@
 
 #include "mezzo/error.h"
 #include "torch/libtorch/optimizer_view.h"
+#include "torch/step/restoration.h"
 
 namespace mezzo {
 namespace {
@@ -103,12 +104,12 @@ void load_checkpoint(InputArchive& archive, torch::optim::Optimizer& optimizer,
                      StepControl& control) {
   const Parameters& parameters = control.parameters(0);
   const std::optional<Extras> extras = read_extras(archive, parameters);
-  load_optimizer(archive, optimizer, parameters);
-  if (!extras) return;
-  control.restore(extras->state);
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    if (extras->storage[i].defined()) parameters[i]->master().restore_storage(extras->storage[i]);
+  Restoration restoration;
+  for (size_t i = 0; extras && i < parameters.size(); ++i) {
+    if (extras->storage[i].defined()) restoration.add(parameters[i], extras->storage[i]);
   }
+  load_optimizer(archive, optimizer, parameters);
+  if (extras) restoration.finish(control, extras->state);
 }
 
 }  // namespace mezzo

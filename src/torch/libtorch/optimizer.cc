@@ -54,9 +54,17 @@ class Optimizer::Impl {
     });
     require_overlap();
     control = std::make_shared<StepControl>(options, 1);
-    convert_weights(uses, options);
-    control->add_backup(backup);
-    synchronize();
+    Retyping retyping;
+    try {
+      convert_weights(uses, options, retyping);
+      for (const ParameterUse& use : uses) use.parameter->follow_weight();
+      control->add_backup(backup);
+      synchronize();
+    } catch (...) {
+      retyping.undo();
+      throw;
+    }
+    retyping.commit();
   }
 
   const std::shared_ptr<Parameter>& parameter_of(const at::Tensor& weight) {

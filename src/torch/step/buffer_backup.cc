@@ -149,6 +149,14 @@ void BufferBackup::end_step(bool skipped, const at::Tensor& clip) {
   start_anew();
 }
 
+void BufferBackup::end_pass() {
+  {
+    const std::scoped_lock lock(mutex_);
+    for (Entry& entry : entries_ | std::views::values) entry.statistic = false;
+  }
+  end_step(/*skipped=*/true, {});
+}
+
 void BufferBackup::start_anew() {
   std::vector<at::Tensor> counts;
   for (Entry& entry : entries_ | std::views::values) {

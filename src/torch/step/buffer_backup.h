@@ -32,6 +32,9 @@ class BufferBackup {
   // `clip` is defined, it tells whether the step was skipped, as in `kernels::Update`.
   void end_step(bool skipped, const at::Tensor& clip);
 
+  // Ends a pass that leads to no step. It puts back only what is no longer finite.
+  void end_pass();
+
   // Puts nothing back at the coming step, as after a checkpoint was loaded.
   void clear();
 

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "mezzo/error.h"
 #include "torch/cast/region.h"
+#include "torch/step/retyping.h"
 #include "torch/step/unscaling.h"
 #include "torch/tensors.h"
 
@@ -88,9 +90,20 @@ class Driver {
     return check;
   }
 
+  [[nodiscard]] Parameters trained_in_shared_memory() const {
+    Parameters all;
+    for (Parameters& group : groups_sharing_memory(parameters())) {
+      std::erase_if(group, [](const auto& each) { return !each->gradient().values.defined(); });
+      if (group.size() > 1) all.insert(all.end(), group.begin(), group.end());
+    }
+    return all;
+  }
+
   // Empty if the optimizer's own step has to run.
   Rules fused_rules() {
-    Rules rules = can_fuse(parameters()) ? optimizer_->rules() : Rules();
+    // One launch would update them at the same time.
+    const bool fuses = can_fuse(parameters()) && trained_in_shared_memory().empty();
+    Rules rules = fuses ? optimizer_->rules() : Rules();
     for (size_t i = 0; i < rules.size(); ++i) {
       const std::optional<kernels::UpdateRule>& rule = rules[i];
       if (rule && is_16_bit(moment_type(*parameters().at(i))) &&
@@ -126,6 +139,9 @@ class Driver {
       const std::int64_t has_stepped = is_new(each) ? 0 : 1;
       step.add(each.parameter, *each.rule, each.state.moments,
                kernels::counts_steps(*each.rule) ? each.state.steps : has_stepped);
+    }
+    // Only now that there has been memory for all of them.
+    for (const Due& each : due) {
       optimizer_->write_moments(each.parameter, *each.rule, each.state.moments);
     }
     optimizer_->without_lock([&] { step.run(); });
@@ -140,11 +156,22 @@ class Driver {
       optimizer_->own_step(reevaluate);
       control_->copy_back_master_params(member_);
     } catch (...) {
-      optimizer_->restore_parameters();
+      for (const auto& parameter : parameters()) parameter->discard_master_param();
+      restore_parameters();
       throw;
     }
-    optimizer_->restore_parameters();
+    restore_parameters();
     round_moments();
+  }
+
+  // Ctrl-C may land in the middle of it, and must not leave the optimizer with stand-ins.
+  void restore_parameters(int retries = 8) {
+    try {
+      optimizer_->restore_parameters();
+    } catch (...) {
+      if (retries > 0) restore_parameters(retries - 1);
+      throw;
+    }
   }
 
   GradientCheck reevaluate(const ThreadState& caller) {
@@ -161,6 +188,12 @@ class Driver {
 
   // State has 16 bits at O3, or if the optimizer made it from weights that had.
   void expose_masters(double clip) {
+    for (const auto& parameter : trained_in_shared_memory()) {
+      if (!is_16_bit(parameter->weight().scalar_type())) continue;
+      throw TrainingError(
+          "two 16-bit weights of the optimizer share their memory, so one's update would undo the "
+          "other's. No step was taken. Tie them before initialize, or use one Parameter for both");
+    }
     std::vector<StateTensor> narrow = optimizer_->state_tensors();
     std::erase_if(narrow, [](const auto& each) { return !is_16_bit(each.tensor.scalar_type()); });
     Unscalings copies;

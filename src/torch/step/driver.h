@@ -62,6 +62,7 @@ class OptimizerView {
   virtual std::vector<std::size_t> local_parameters() = 0;
   // Puts `tensors` in the places of the local parameters, and hands them their state.
   virtual void swap_parameters(const std::vector<at::Tensor>& tensors) = 0;
+  // Also after either of the two was left halfway.
   virtual void restore_parameters() = 0;
   // The state whose type mezzo may change, while the parameters are in their places.
   virtual std::vector<StateTensor> state_tensors() = 0;

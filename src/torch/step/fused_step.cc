@@ -56,7 +56,7 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
   update.gradient = {.values = const_span(gradient), .multiplier = multiplier * check_.clip};
   if (check_.deferred) update.clip = check_.deferred->clip().const_data_ptr<float>();
-  update.weights = parameter.master().for_kernels();
+  update.weights = parameter.master().for_kernels(update.noise_key);
   updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});
 }
 

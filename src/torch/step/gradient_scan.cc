@@ -30,6 +30,7 @@ at::Tensor general_sum_of_squares(const Gradient& gradient) {
 
 at::Tensor sum_of_squares(const Parameters& parameters) {
   const NoAutocast no_autocast;
+  const WithoutMasters without_masters;
   std::unordered_map<at::Device, std::vector<kernels::ScaledGradient>> spans;
   std::unordered_map<at::Device, std::vector<at::Tensor>> others;
   for (const auto& parameter : parameters) {

@@ -3,12 +3,9 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <cmath>
-#include <mutex>
 
 #include "core/formats.h"
 #include "kernels/step/gradients.h"
@@ -17,26 +14,6 @@
 
 namespace mezzo {
 
-namespace autograd = torch::autograd;
-
-namespace {
-
-// The lock under which an accumulator adds to `.grad`, when several threads run backward passes.
-struct NodeMutex : autograd::Node {
-  static std::mutex& of(autograd::Node& node) { return node.*(&NodeMutex::mutex_); }
-};
-
-template <class Hook>
-bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hooks,
-              const Parameter& owner) {
-  return std::ranges::any_of(hooks, [&](const auto& hook) {
-    const auto* ours = dynamic_cast<const Hook*>(hook.get());
-    return ours != nullptr && ours->owner.lock().get() == &owner;
-  });
-}
-
-}  // namespace
-
 struct Parameter::Queues {
   // Calls `prepare` with each parameter and the queues, and returns the results once these have
   // run.
@@ -44,6 +21,7 @@ struct Parameter::Queues {
   static std::vector<at::Tensor> map(const Parameters& parameters, const Prepare& prepare) {
     const at::NoGradGuard no_grad;
     const NoAutocast no_autocast;
+    const WithoutMasters without_masters;
     Queues queues;
     std::vector<at::Tensor> tensors;
     tensors.reserve(parameters.size());
@@ -66,44 +44,6 @@ struct Parameter::Queues {
   Unscalings gradients;
 };
 
-// On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
-struct Parameter::Hook final : autograd::FunctionPreHook {
-  Hook(std::weak_ptr<Parameter> owner, autograd::Node& accumulator)
-      : owner(std::move(owner)), mutex(&NodeMutex::of(accumulator)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    const std::shared_ptr<Parameter> parameter = owner.lock();
-    if (!parameter || !gradients[0].defined()) return gradients;
-    const std::scoped_lock lock(*mutex);
-    return {parameter->receive(gradients[0])};
-  }
-
-  std::weak_ptr<Parameter> owner;
-  std::mutex* mutex;
-};
-
-// On the tensor. It puts a `Hook` on the accumulating node just before that node's hooks run.
-//
-// Keeping one node alive with its hook would be simpler, but a node belongs for good to the stream
-// on which it was made. Side streams and CUDA graphs need a new node for each pass.
-struct Parameter::HookInstaller final : autograd::FunctionPreHook {
-  explicit HookInstaller(std::weak_ptr<Parameter> owner) : owner(std::move(owner)) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    const std::shared_ptr<Parameter> parameter = owner.lock();
-    if (!parameter) return gradients;
-    if (const auto node = autograd::get_current_node()) {
-      const std::scoped_lock lock(NodeMutex::of(*node));
-      if (!has_hook<Hook>(node->pre_hooks(), *parameter)) {
-        node->add_pre_hook(std::make_unique<Hook>(parameter, *node));
-      }
-    }
-    return gradients;
-  }
-
-  std::weak_ptr<Parameter> owner;
-};
-
 void Parameter::Seen::remember(const at::Tensor& tensor) {
   tensor_ = decltype(tensor_)(tensor.getIntrusivePtr());
   version_ = tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
@@ -122,14 +62,6 @@ Parameter::Parameter(at::Tensor weight, bool exact) : master_(std::move(weight),
 
 Parameter::~Parameter() = default;
 
-void Parameter::watch() {
-  if (!weight().requires_grad() || !weight().is_leaf()) return;
-  // The first `register_hook` on a tensor drops all its other hooks.
-  auto& hooks = autograd::impl::hooks(weight());
-  if (has_hook<HookInstaller>(hooks, *this)) return;
-  hooks.push_back(std::make_unique<HookInstaller>(weak_from_this()));
-}
-
 double Parameter::scale_of_pass() const {
   const double expected = expected_scale_;
   return expected == 0 ? 1 : expected;
@@ -146,7 +78,7 @@ void Parameter::prepare_sum(at::ScalarType type) {
   if (!sum.defined() || (suspect && !sum.is_sparse() && !sum.any().item<bool>())) {
     settle();
   } else {
-    if (!pending_ && !settled_.is(sum)) scale_ = 1;
+    if (!pending_ && !settled_.is(sum)) scale_ = cleared_scale_;
     if (published() || scale_ != scale_of_pass()) keep_rescaling_out_of_graphs();
     rescale(scale_of_pass());
   }
@@ -173,6 +105,7 @@ void Parameter::note_arrival() {
 
 at::Tensor Parameter::receive(const at::Tensor& addend) {
   const NoAutocast no_autocast;
+  const WithoutMasters without_masters;
   const bool narrows = reduced_ && !addend.is_sparse() &&
                        addend.scalar_type() != weight().scalar_type() &&
                        (!weight().grad().defined() || !weight().grad().is_sparse());
@@ -260,9 +193,16 @@ void Parameter::adopt_gradient(double scale) {
   const at::Tensor& sum = weight().grad();
   const bool replaced = sum.defined() && !settled_.is_unchanged(sum);
   if (pending_ || !(replaced || (published() && master_param_.grad().defined()))) return;
-  if (replaced) scale_ = scale;
+  if (replaced) scale_ = scale == 1 ? cleared_scale_ : scale;
   pending_ = true;
   ++arrivals_;
+}
+
+void Parameter::note_clearing() {
+  if (pending_scale() == 1 || published()) return;
+  if (weight().grad().unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr) {
+    cleared_scale_ = scale_;
+  }
 }
 
 bool Parameter::published() const {
@@ -281,11 +221,10 @@ Gradient Parameter::gradient() const {
   return {.values = weight().grad(), .multiplier = 1 / scale_};
 }
 
-void Parameter::fill_master_param(Queues& queues) {
-  const at::Tensor values = master_.shared_value(queues.masters);
+void Parameter::fill_master_param(const at::Tensor& values, Queues& queues) {
   if (!master_param_.defined() || master_param_.device() != values.device()) {
+    not_a_number_ = values.new_full({}, NAN);
     master_param_ = values.detach();
-    not_a_number_ = master_param_.new_full({}, NAN);
   } else {
     master_param_.set_data(values);
   }
@@ -299,9 +238,10 @@ void Parameter::fill_master_param(Queues& queues) {
 }
 
 at::Tensor Parameter::unscale(Queues& queues) {
+  forget_clearing();
   // fp16 cannot hold a true gradient: that is why it was scaled.
   if (weight().scalar_type() == at::kHalf) {
-    fill_master_param(queues);
+    fill_master_param(master_.shared_value(queues.masters), queues);
     return master_param_;
   }
   if (!weight().grad().defined()) return weight();
@@ -320,9 +260,11 @@ std::vector<at::Tensor> Parameter::unscale(const Parameters& parameters) {
 
 std::vector<at::Tensor> Parameter::expose_master_params(const Parameters& parameters, double clip) {
   std::vector<at::Tensor> exposed = Queues::map(parameters, [](Parameter& p, Queues& queues) {
+    p.discard_master_param();
     if (!p.weight().requires_grad() && !p.weight().grad().defined()) return p.weight();
     if (!is_16_bit(p.weight().scalar_type())) return p.unscale(queues);
-    p.fill_master_param(queues);
+    // A copy, so that a step which fails halfway leaves the master whole.
+    p.fill_master_param(p.master_.value(queues.masters), queues);
     p.exposed_ = true;
     return p.master_param_;
   });
@@ -362,9 +304,11 @@ void Parameter::settle() {
   settled_.remember(weight().grad());
   withdraw();
   drop_carry();
-  if (!master_param_.defined()) return;
+  if (!master_param_.defined() || !weight().has_storage()) return;
   const at::Tensor storage = master_.storage();
-  if (!storage.defined() || !master_param_.is_alias_of(storage)) {
+  if (storage.defined() && storage.scalar_type() == at::kFloat) {
+    if (!master_param_.is_alias_of(storage)) master_param_.set_data(storage);
+  } else {
     // Gives up its memory, but keeps its shape for a gradient that is set by hand.
     master_param_.set_data(not_a_number_.expand(weight().sizes()));
   }
@@ -372,9 +316,10 @@ void Parameter::settle() {
 
 void use_fp32_gradients(const at::Tensor& weight) {
   if (!is_16_bit(weight.scalar_type()) || weight.grad_dtype() == at::kFloat) return;
-  const at::Tensor gradient = std::exchange(weight.mutable_grad(), {});
+  const at::Tensor gradient = widen(weight.grad());
+  weight.mutable_grad().reset();
   weight.set_grad_dtype(at::kFloat);
-  weight.mutable_grad() = widen(gradient);
+  weight.mutable_grad() = gradient;
 }
 
 }  // namespace mezzo

@@ -47,11 +47,20 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] const std::string& name() const { return name_; }
   void set_name(std::string name) { name_ = std::move(name); }
 
-  // Makes sure that arriving gradients pass through this object.
+  // Makes sure that arriving gradients pass through this object, or that they no longer do.
   void watch();
+  void unwatch();
+  [[nodiscard]] bool watched() const { return watched_; }
+  // Whether the weight has a gradient hook of the user's.
+  [[nodiscard]] bool has_other_hooks() const;
 
   // The scale of the backward pass that is starting, or 0 once it is over.
   void expect_scale(double scale) { expected_scale_ = scale; }
+  [[nodiscard]] double scale_of_pass() const;
+  // The scale in a `.grad` that waits for a step.
+  [[nodiscard]] double pending_scale() const {
+    return pending_ && weight().grad().defined() ? scale_ : 1;
+  }
 
   // See Note [Gradients from other processes]. A dense `.grad` then keeps the weight's type, as
   // DistributedDataParallel demands, even if autograd has summed the weight's uses in fp32.
@@ -60,11 +69,18 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   void await_reduction();
   void notice_reduction();
 
+  // Returns what is left for autograd to add to `.grad`.
+  at::Tensor receive(const at::Tensor& addend);
+
   // Says that the running backward pass has added to `.grad`.
   void note_arrival();
 
-  // A gradient that was set by hand is taken to carry `scale`.
+  // A gradient that was set by hand is taken to carry `scale`, but see the next two.
   void adopt_gradient(double scale);
+  // To be called before `.grad` is cleared. If Python has seen it with its scale, what is put in
+  // its place before the next step is taken to be made from it, and to carry that scale too.
+  void note_clearing();
+  void forget_clearing() { cleared_scale_ = 1; }
 
   [[nodiscard]] Gradient gradient() const;
 
@@ -76,6 +92,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
   static std::vector<at::Tensor> expose_master_params(const Parameters& parameters, double clip);
   void copy_back_master_param(std::uint32_t noise_key, MasterCopies& copies);
+  // Ends that without a change to the weight.
+  void discard_master_param() { exposed_ = false; }
 
   // To be called when the weight may have moved to another device.
   void follow_weight();
@@ -97,8 +115,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] std::uint64_t arrivals() const { return arrivals_; }
 
  private:
-  struct Hook;
-  struct HookInstaller;
   struct Queues;
 
   // Recognises a tensor without keeping its memory.
@@ -114,9 +130,6 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
     std::int64_t version_ = 0;
   };
 
-  // Returns what is left for autograd to add.
-  at::Tensor receive(const at::Tensor& addend);
-  [[nodiscard]] double scale_of_pass() const;
   // Brings the sum so far to the scale of the pass. One that has to be made gets `type`.
   void prepare_sum(at::ScalarType type);
   void rescale(double scale);
@@ -124,7 +137,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Whether the master parameter's gradient is the one that counts, and the end of that.
   [[nodiscard]] bool published() const;
   void withdraw();
-  void fill_master_param(Queues& queues);
+  void fill_master_param(const at::Tensor& values, Queues& queues);
   at::Tensor unscale(Queues& queues);
   void keep_rescaling_out_of_graphs();
   void drop_carry();
@@ -133,6 +146,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   std::string name_;
   std::atomic<double> expected_scale_ = 0;
   double scale_ = 1;
+  double cleared_scale_ = 1;
   at::Tensor carry_;         // See Note [Summing gradients in 16 bits].
   at::Tensor master_param_;  // Keeps its identity, because optimizers key their state by it.
   at::Tensor not_a_number_;  // The master parameter's values between steps.
@@ -140,6 +154,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   Seen settled_;  // The `.grad` at the end of the last step.
   Seen awaited_;  // The `.grad` at the start of the last scaled pass.
   std::atomic<std::uint64_t> arrivals_ = 0;
+  bool watched_ = false;
   bool reduced_ = false;
   bool replayed_ = false;  // See Note [Passes in a CUDA graph].
   bool has_carry_ = false;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/aminmax.h>
 
+#include <algorithm>
 #include <format>
 #include <unordered_map>
 
@@ -15,17 +16,29 @@
 namespace mezzo {
 namespace {
 
+// A tensor subclass, such as a quantized weight, has a storage format of its own.
+bool is_convertible(const at::Tensor& weight) {
+  return find_dtype(weight.scalar_type()) && weight.layout() == at::kStrided &&
+         !weight.key_set().has(c10::DispatchKey::Python);
+}
+
 at::ScalarType wanted_type(const ParameterUse& use, const Options& options) {
   const at::Tensor& weight = use.parameter->weight();
-  // A tensor subclass, such as a quantized weight, has a storage format of its own.
-  if (!find_dtype(weight.scalar_type()) || weight.layout() != at::kStrided ||
-      weight.key_set().has(c10::DispatchKey::Python)) {
-    return weight.scalar_type();
-  }
+  if (!is_convertible(weight)) return weight.scalar_type();
   if (options.level == Level::O0) return at::kFloat;
   if (options.level == Level::O1) return weight.requires_grad() ? at::kFloat : weight.scalar_type();
+  if (!weight.requires_grad() && weight.scalar_type() == at::kFloat &&
+      is_constant(use.classes, use.path, weight.sizes())) {
+    return at::kFloat;
+  }
   return scalar_type(
       weight_type(options.policy, options.dtype, use.classes, use.path, weight.dim()));
+}
+
+bool are_16_bit(const Parameters& group) {
+  const at::ScalarType type = group[0]->weight().scalar_type();
+  const auto has_it = [&](const auto& each) { return each->weight().scalar_type() == type; };
+  return is_16_bit(type) && std::ranges::all_of(group, has_it);
 }
 
 }  // namespace
@@ -60,27 +73,60 @@ void validate(const Options& options) {
   }
 }
 
-void convert_weights(std::span<const ParameterUse> uses, const Options& options) {
+void convert_weights(std::span<const ParameterUse> uses, const Options& options,
+                     Retyping& retyping) {
   const NoAutocast no_autocast;
   // A tied weight is fp32 if any of its uses is.
   std::unordered_map<const Parameter*, at::ScalarType> types;
+  Parameters parameters;
   for (const ParameterUse& use : uses) {
     const at::ScalarType type = wanted_type(use, options);
     const auto [entry, added] = types.emplace(use.parameter.get(), type);
     if (type == at::kFloat) entry->second = type;
+    if (added) parameters.push_back(use.parameter);
+  }
+  // Weights that share memory take their steps one after the other, and so need to be fp32.
+  std::vector<Parameters> widened;
+  for (Parameters& group : groups_sharing_memory(parameters)) {
+    for (const auto& parameter : group) types.erase(parameter.get());
+    const auto is_trained = [](const auto& each) { return each->weight().requires_grad(); };
+    if (are_16_bit(group) && (options.level == Level::O0 || std::ranges::any_of(group, is_trained)))
+      widened.push_back(std::move(group));
   }
   for (const ParameterUse& use : uses) {
-    if (types[use.parameter.get()] == at::kHalf)
+    if (const auto found = types.find(use.parameter.get());
+        found != types.end() && found->second == at::kHalf) {
       require_fp16_range(use.parameter->weight(), use.path);
+    }
   }
   allocator::install();
+  for (const Parameters& group : widened) retyping.widen_together(group);
   for (const ParameterUse& use : uses) {
     if (use.parameter->name().empty()) use.parameter->set_name(use.path);
-    use.parameter->master().convert(types[use.parameter.get()]);
-    // They are small, and PyTorch cannot add two of them in fp16.
-    if (use.sparse) use_fp32_gradients(use.parameter->weight());
+    const auto found = types.find(use.parameter.get());
+    if (found == types.end()) continue;
+    // Sparse gradients are small, and PyTorch cannot add two of them in fp16.
+    const bool widens = use.sparse && is_16_bit(found->second);
+    retyping.convert(use.parameter, found->second,
+                     widens ? std::optional(at::kFloat) : std::nullopt);
   }
-  allocator::trim_heap();
+}
+
+void widen_weights(const Parameters& parameters, const Parameters& released, Retyping& retyping) {
+  const Bookkeeping guard;
+  std::vector<at::Tensor> gradients;
+  for (const auto& parameter : released) {
+    const auto [values, multiplier] = parameter->gradient();
+    const bool differs = multiplier != 1 || !values.is_same(parameter->weight().grad());
+    gradients.push_back(values.defined() && differs ? widen(values).mul(multiplier) : at::Tensor());
+  }
+  for (const Parameters& group : groups_sharing_memory(parameters)) {
+    if (are_16_bit(group)) retyping.widen_together(group);
+  }
+  for (const auto& parameter : parameters) {
+    if (is_convertible(parameter->weight())) retyping.convert(parameter, at::kFloat, at::kFloat);
+  }
+  for (size_t i = 0; i < released.size(); ++i) retyping.release(released[i], gradients[i]);
 }
 
 }  // namespace mezzo

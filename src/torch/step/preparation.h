@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "mezzo/options.h"
-#include "torch/step/parameter.h"
+#include "torch/step/retyping.h"
 
 namespace mezzo {
 
@@ -25,7 +25,12 @@ void validate(const Options& options);
 // Throws InputError if a finite value would become infinite in fp16.
 void require_fp16_range(const at::Tensor& values, const std::string& path);
 
-// Converts all the weights, one at a time, or throws InputError and converts none.
-void convert_weights(std::span<const ParameterUse> uses, const Options& options);
+// Throws InputError before it converts any weight. After another error the caller has to undo.
+void convert_weights(std::span<const ParameterUse> uses, const Options& options,
+                     Retyping& retyping);
+
+// The way back: fp32 weights with the values of their masters. The `released` ones, whose
+// optimizers become plain, also get their true gradients.
+void widen_weights(const Parameters& parameters, const Parameters& released, Retyping& retyping);
 
 }  // namespace mezzo

@@ -1,12 +1,11 @@
 #include "torch/step/step_control.h"
 
 #include <ATen/ops/empty.h>
-#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <cmath>
 #include <format>
-#include <limits>
 #include <unordered_set>
 
 #include "core/formats.h"
@@ -35,15 +34,8 @@ void require_scaled(const Parameters& parameters) {
   throw TrainingError(
       "backward was called on a loss that was not scaled for this optimizer, so small gradients "
       "may have been lost. No step was taken. Clear the gradients, then call backward on what "
-      "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches");
-}
-
-// The reducers finish in callbacks of their own, and that of a static graph queues one more.
-void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
-  torch::autograd::Engine::get_default_engine().queue_callback(
-      [callback = std::move(callback), rounds] {
-        rounds == 0 ? callback() : queue_after_reducers(callback, rounds - 1);
-      });
+      "scale_loss yields (in C++, Optimizer::scale), naming every optimizer that the loss reaches. "
+      "That takes the place of a GradScaler");
 }
 
 }  // namespace
@@ -76,6 +68,19 @@ void StepControl::set_parameters(size_t member, Parameters parameters) {
   members_.at(member).parameters.swap(parameters);
 }
 
+std::vector<size_t> StepControl::hooked_parameters(size_t member) const {
+  std::vector<size_t> hooked;
+  for (size_t i = 0; i < parameters(member).size(); ++i) {
+    if (parameters(member)[i]->has_other_hooks()) hooked.push_back(i);
+  }
+  return hooked;
+}
+
+void StepControl::set_bystanders(Parameters parameters) {
+  const std::scoped_lock lock(mutex_);
+  bystanders_.swap(parameters);
+}
+
 void StepControl::add_backup(std::shared_ptr<BufferBackup> backup) {
   backups_.push_back(std::move(backup));
 }
@@ -93,12 +98,28 @@ std::uint64_t StepControl::arrivals() const {
 }
 
 void StepControl::expect_scale(double scale) {
-  for (const Member& member : members_) {
-    for (const auto& parameter : member.parameters) {
+  const auto tell = [&](const Parameters& parameters) {
+    for (const auto& parameter : parameters) {
       if (scale != 0) parameter->watch();  // A hook of the user's may have come since.
       parameter->expect_scale(scale);
     }
+  };
+  for (const Member& member : members_) tell(member.parameters);
+  tell(bystanders_);
+}
+
+double StepControl::scale_in(const c10::Storage& memory) {
+  const auto scale_among = [&](const Parameters& parameters) {
+    const auto found = std::ranges::find_if(parameters, [&](const auto& parameter) {
+      return parameter->pending_scale() != 1 && parameter->weight().grad().has_storage() &&
+             parameter->weight().grad().storage().is_alias_of(memory);
+    });
+    return found == parameters.end() ? 1 : (*found)->pending_scale();
+  };
+  for (const Member& member : members_) {
+    if (const double scale = scale_among(member.parameters); scale != 1) return scale;
   }
+  return scale_among(bystanders_);
 }
 
 Parameters StepControl::reduced_parameters() {
@@ -114,6 +135,7 @@ void StepControl::begin_backward(double scale) {
   {
     const std::scoped_lock lock(mutex_);
     if (running_passes_++ == 0) arrivals_before_backward_ = arrivals();
+    in_pass_ = InPass::no_step;
     scale_by_hand_ = scale;
     expect_scale(scale);
   }
@@ -131,9 +153,11 @@ void StepControl::end_backward() {
 at::Tensor StepControl::measure_gradients(size_t member, const Measure& measure) {
   refuse_capture(parameters(member));
   await_check();
-  // A backward pass that threw did not say that it was over.
-  running_passes_ = 0;
-  expect_scale(0);
+  if (torch::autograd::get_current_graph_task_id() < 0) {
+    // A backward pass that threw did not say that it was over.
+    running_passes_ = 0;
+    expect_scale(0);
+  }
   Parameters parameters;
   std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
   for (const Member& other : members_) {
@@ -170,7 +194,7 @@ bool StepControl::can_defer(size_t member, at::Device device) const {
   const auto is_there = [&](const auto& p) {
     return p->weight().device() == device || !p->gradient().values.defined();
   };
-  return defers_checks(device) && !after_skip.is_stuck() &&
+  return running_passes_ == 0 && defers_checks(device) && !after_skip.is_stuck() &&
          std::ranges::all_of(parameters(member), is_there);
 }
 
@@ -186,6 +210,13 @@ GradientCheck StepControl::await_check() {
   return check_;
 }
 
+void StepControl::move_scale(bool overflowed) {
+  const InPass now = overflowed ? InPass::overflow : InPass::clean_steps;
+  if (running_passes_ > 0 && now <= in_pass_) return;
+  in_pass_ = now;
+  scaler_.update(overflowed);
+}
+
 void StepControl::update_scale(size_t member, const GradientCheck& check) {
   await_check();
   read_.reset();
@@ -193,7 +224,7 @@ void StepControl::update_scale(size_t member, const GradientCheck& check) {
   checked_arrivals_ = arrivals();
   scale_by_hand_ = 1;
   ++steps_;
-  if (!check.deferred) scaler_.update(!check.finite);
+  if (!check.deferred) move_scale(!check.finite);
   if (scaler_.is_stuck()) {
     Parameters all;
     for (const Member& other : members_) {
@@ -252,8 +283,20 @@ void StepControl::pass_scale_to_graphs() {
 
 void StepControl::end_step(size_t member) {
   forget_gradients(member);
+  for (const auto& parameter : parameters(member)) parameter->forget_clearing();
+  sweep_masters();
   pass_scale_to_graphs();
   if (const auto warning = scaler_.check_progress(overflowed_)) warn(*warning);
+}
+
+void StepControl::note_clearing(size_t member) {
+  for (const auto& parameter : parameters(member)) parameter->note_clearing();
+}
+
+void StepControl::forget_clearing() {
+  for (const Member& member : members_) {
+    for (const auto& parameter : member.parameters) parameter->forget_clearing();
+  }
 }
 
 void StepControl::forget_gradients(size_t member) {
@@ -276,8 +319,13 @@ std::vector<at::Tensor> StepControl::master_params(size_t member) {
 void StepControl::copy_back_master_params(size_t member) const {
   MasterCopies copies;
   size_t index = 0;
-  for (const auto& parameter : parameters(member)) {
-    parameter->copy_back_master_param(noise_key(member, index++), copies);
+  try {
+    for (const auto& parameter : parameters(member)) {
+      parameter->copy_back_master_param(noise_key(member, index++), copies);
+    }
+  } catch (...) {
+    copies.run();  // Their state has taken the step.
+    throw;
   }
   copies.run();
 }
@@ -305,40 +353,6 @@ void StepControl::restore(const State& state) {
   steps_ = state.steps;
   for (Member& member : members_) member.stepped = true;
   for (const auto& backup : backups_) backup->clear();
-}
-
-at::Tensor scale_loss(const at::Tensor& loss,
-                      std::span<const std::shared_ptr<StepControl>> controls) {
-  std::vector<StepControl*> scaling;
-  double scale = std::numeric_limits<double>::infinity();
-  for (const auto& control : controls) {
-    if (!control->scales()) continue;
-    scaling.push_back(control.get());
-    scale = std::min(scale, control->stats().loss_scale);
-  }
-  if (scaling.empty()) return loss;
-  const NoAutocast no_autocast;
-  const bool on_gpu = loss.is_cuda() && is_plain(loss);
-  const bool captured = on_gpu && is_capturing(loss.device());
-  if (captured && controls.size() > 1) {
-    throw TrainingError(
-        "a CUDA graph cannot follow the loss scales of optimizers that were initialized apart; "
-        "pass them to one call of initialize, or use bf16");
-  }
-  if (on_gpu && !captured) scaling[0]->prepare_for_graphs();
-  at::Tensor scaled = captured ? scaling[0]->scale_in_graph(widen(loss)) : widen(loss).mul(scale);
-  if (!scaled.requires_grad()) return scaled;
-  // A hook and not the caller's word, so that calling backward on `loss` by mistake is noticed.
-  const std::vector<std::weak_ptr<StepControl>> targets(controls.begin(), controls.end());
-  scaled.register_hook([targets, scale](const at::Tensor& /*gradient*/) {
-    for (const auto& target : targets) {
-      const std::shared_ptr<StepControl> control = target.lock();
-      if (!control) continue;
-      control->begin_backward(scale);
-      queue_after_reducers([control] { control->end_backward(); });
-    }
-  });
-  return scaled;
 }
 
 void require_checkpoint_version(std::int64_t version) {

@@ -60,6 +60,10 @@ class StepControl {
   [[nodiscard]] const Parameters& parameters(std::size_t member) const {
     return members_.at(member).parameters;
   }
+  // The numbers of the member's parameters that have a gradient hook of the user's.
+  [[nodiscard]] std::vector<std::size_t> hooked_parameters(std::size_t member) const;
+  // Weights that scaled losses reach, but that are in no member. They learn each pass's scale too.
+  void set_bystanders(Parameters parameters);
   // Its buffers are rolled back when a step is skipped.
   void add_backup(std::shared_ptr<BufferBackup> backup);
 
@@ -75,10 +79,19 @@ class StepControl {
   // Warns of a run of skipped steps, and throws TrainingError if it has gone on for too long.
   void end_step(std::size_t member);
 
-  // To be called after the member's gradients were cleared.
+  // To be called before and after the member's gradients are cleared.
+  void note_clearing(std::size_t member);
   void forget_gradients(std::size_t member);
 
+  // Notices the gradients that were set by hand.
+  void adopt_gradients(std::size_t member) const { adopt_gradients(members_.at(member)); }
   std::vector<at::Tensor> master_params(std::size_t member);
+  // Says that the user has got hold of true gradients, from which any that are set by hand come.
+  void forget_clearing();
+
+  // For Note [Clipping by hand]. The scale of a waiting gradient in `memory`, or 1.
+  [[nodiscard]] double scale_in(const c10::Storage& memory);
+  bool first_to_take_norm() { return !std::exchange(has_taken_norm_, true); }
 
   // Ends what `Parameter::expose_master_params` began: the master parameters' values go to the
   // weights.
@@ -112,6 +125,7 @@ class StepControl {
   [[nodiscard]] GradientCheck check_of(double sum_of_squares) const;
   [[nodiscard]] bool can_defer(std::size_t member, at::Device device) const;
   void expect_scale(double scale);
+  void move_scale(bool overflowed);
   void pass_scale_to_graphs();
   void adopt_gradients(const Member& member) const;
   [[nodiscard]] std::uint64_t arrivals() const;
@@ -121,6 +135,7 @@ class StepControl {
   double max_grad_norm_;
   std::optional<Dtype> grad_dtype_;
   std::vector<Member> members_;
+  Parameters bystanders_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   GradientCheck check_;
   std::shared_ptr<DeferredCheck> read_;  // Its pinned memory must not be freed during a capture.
@@ -131,6 +146,9 @@ class StepControl {
   std::mutex mutex_;
   std::mutex awaiting_;  // Several threads may scale losses.
   int running_passes_ = 0;
+  // Hooks may take many steps in one pass. They move the scale as one step would.
+  enum class InPass : std::uint8_t { no_step, clean_steps, overflow } in_pass_ = InPass::no_step;
+  bool has_taken_norm_ = false;
   std::uint64_t arrivals_before_backward_ = 0;
   // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:
   // then it is what `autograd.grad` returned from that pass.

@@ -73,6 +73,9 @@ def outcomes():
 def test_a_missing_name_turns_off_only_its_own_feature(outcomes, feature, name):
     training, use = outcomes[name]
     assert training == "passed"
+    if feature == "CLIPPING":  # With no patch to refuse it, it counts as clipping by hand.
+        assert "Take the gradients from mezzo.master_params" in use
+        return
     ours = importlib.metadata.version("mezzo")
     assert f"mezzo {ours} cannot serve {FEATURES[feature].name} with torch " in use
     assert f"torch {torch.__version__.partition('+')[0]}" in use

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import traceback
+import warnings
 
 import torch
 import torch._dynamo
@@ -71,7 +72,17 @@ def sharded():
     mezzo.initialize(model)
 
 
+def clipped():
+    model = Layer()
+    model, optimizer = mezzo.initialize(model, torch.optim.SGD(model.parameters()), dtype="fp16")
+    with mezzo.scale_loss(model(X).sum() / 4, optimizer) as scaled:
+        scaled.backward()
+    warnings.simplefilter("error")
+    nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+
 USES = {
+    "CLIPPING": clipped,
     "CHECKPOINTING": checkpointed,
     "COMPILE": lambda: torch.compile(train()[0], backend="eager")(X),
     "DDP": in_a_group(replicated),
@@ -79,6 +90,7 @@ USES = {
     "FSDP": in_a_group(sharded),
     "MODULE_HOOKS": with_a_hook,
     "MOVING": lambda: train()[0].to("cpu"),
+    "PARAMETRIZE": lambda: mezzo.initialize(nn.utils.parametrizations.weight_norm(Layer())),
 }
 
 

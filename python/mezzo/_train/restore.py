@@ -1,0 +1,142 @@
+"""`restore`: the way back from `initialize`."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, overload
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mezzo._extension import NARROW, native
+from mezzo._masters.flat_weights import kept_flat
+from mezzo._masters.gradient_hooks import give_hooks_back
+from mezzo._masters.weights import own_weights, parameter_of, weights_of
+from mezzo._modules.attaching import detach_module
+from mezzo._modules.state import models_among
+from mezzo._optim.rules import descends_from_torch
+from mezzo._optim.state import OptimizerState, find_state, inner_optimizer
+from mezzo._parallel import STRATEGIES
+from mezzo._pickles import public_in
+from mezzo._train.arguments import listed
+from mezzo._train.initialize import Models, Optimizers
+from mezzo._train.takeover import give_back
+from mezzo._train.transaction import change_together
+
+
+@overload
+def restore(models: Models, optimizers: None = None) -> Models: ...
+@overload
+def restore(models: Models, optimizers: Optimizers) -> tuple[Models, Optimizers]: ...
+@public_in("mezzo")  # type: ignore[misc]
+def restore(models: Any, optimizers: Any = None) -> Any:
+    """Makes plain fp32 PyTorch objects of initialized models and optimizers, in place.
+
+    Each weight gets the exact value of its master, and each gradient loses the loss scale. If it
+    raises an error, it has changed nothing.
+
+    Args:
+        models: A `torch.nn.Module`, or a list of them.
+        optimizers: An optimizer of their parameters, or a list of them. An initialized optimizer
+            that trains only these models is restored too if you leave it out.
+
+    Returns:
+        `(models, optimizers)` as they were passed, or `models` alone if there are no optimizers.
+
+    Example:
+        model, optimizer = mezzo.restore(model, optimizer)
+        torch.save(model, "model.pt")
+    """
+    roots = listed(models, nn.Module, "models")
+    given = [] if optimizers is None else listed(optimizers, Optimizer, "optimizers")
+    modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+    for strategy in STRATEGIES:
+        strategy.check_restoring(modules)
+    weights = list({w: None for module in modules for w in own_weights(module).values()})
+    states = _states_of(list(map(inner_optimizer, given)), modules, set(weights))
+    parameters = [parameter_of(weight, exact=True) for weight in weights]
+    plain = list({*map(inner_optimizer, given), *(state.optimizer for state in states)})
+
+    def change(retyping: native.Retyping) -> None:
+        for optimizer in plain:
+            _widen_state(optimizer)
+        with kept_flat(modules):
+            retyping.widen(parameters, [p for state in states for p in state.parameters])
+        for state in states:
+            give_back(state)
+        for module in modules:
+            detach_module(module)
+        for holder in (*modules, *plain):
+            _drop_traces(holder)
+
+    for state in states:
+        state.control.await_check()  # It corrects the counts of steps.
+        state.synchronize()
+        state.control.adopt_gradients(state.member)
+    trainers = models_among(modules)
+    change_together(change, modules, plain)
+    for model in trainers:
+        model.optimizers -= states
+    for state in states:
+        state.control.set_parameters(state.member, [])  # Its peers may go on.
+    for weight in (*weights, *(weight for state in states for weight in state.weights)):
+        give_hooks_back(weight)
+    return models if optimizers is None else (models, optimizers)
+
+
+def _states_of(
+    given: Sequence[Optimizer], modules: Iterable[nn.Module], weights: set[nn.Parameter]
+) -> set[OptimizerState]:
+    """Of the given optimizers, and of the others that would have nothing left to do."""
+
+    def leaves_narrow_weights(state: OptimizerState) -> bool:
+        return any(w.dtype in NARROW and w not in weights for w in state.weights)
+
+    states = {state for state in map(find_state, given) if state is not None}
+    for state in filter(leaves_narrow_weights, states):
+        raise ValueError(
+            f"the {type(state.optimizer).__name__} optimizer also trains 16-bit weights of another "
+            f"model; pass that model too, or leave the optimizer out"
+        )
+    others = (state for model in models_among(modules) for state in model.optimizers)
+    return states | {
+        state
+        for state in others
+        if state.is_alive and not weights.isdisjoint(state.weights)
+        if not leaves_narrow_weights(state) and _covers_models(state, weights)
+    }
+
+
+def _covers_models(state: OptimizerState, weights: set[nn.Parameter]) -> bool:
+    """Only weights in a model have names."""
+    pairs = zip(state.weights, state.parameters, strict=True)
+    return all(weight in weights or not parameter.name for weight, parameter in pairs)
+
+
+def _widen_state(optimizer: Optimizer) -> None:
+    """Another library's optimizer may have chosen the types of its state on purpose."""
+    for weight in weights_of(optimizer):
+        entry = optimizer.state.get(weight)
+        for key, value in entry.items() if isinstance(entry, dict) else ():
+            is_narrow = isinstance(value, torch.Tensor) and value.dtype in NARROW
+            if is_narrow and (descends_from_torch(optimizer) or native.has_master(value)):
+                optimizer.state[weight][key] = value.float()
+
+
+def _drop_traces(holder: object) -> None:
+    """The hooks and methods that any part of mezzo has put on a module or an optimizer."""
+    for name, value in list(vars(holder).items()):
+        if name.startswith("_mezzo") or (callable(value) and _is_ours(value)):
+            del vars(holder)[name]
+        elif name.endswith("hooks") and isinstance(value, dict):
+            for key in [key for key, hook in value.items() if _is_ours(hook)]:
+                del value[key]
+                for options in ("with_kwargs", "always_called"):
+                    vars(holder).get(f"{name}_{options}", {}).pop(key, None)
+
+
+def _is_ours(function: object) -> bool:
+    if isinstance(function, functools.partial):
+        return _is_ours(function.func)
+    function = vars(function).get("hook", function) if hasattr(function, "hook") else function
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "mezzo"

@@ -1,0 +1,159 @@
+// Which ops may be edits, and their kernels. See Note [Edits of weights].
+
+#include <ATen/Operators.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <string_view>
+#include <vector>
+
+#include "torch/cast/call.h"
+#include "torch/masters/edits.h"
+#include "torch/step/scaled_gradients.h"
+
+namespace mezzo {
+namespace {
+
+namespace ops = at::_ops;
+
+constexpr c10::DispatchKey kKey = c10::DispatchKey::BackendSelect;
+// As in `keys_after`, but known at compile time.
+constexpr c10::DispatchKeySet kLater = c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey) |
+                                       c10::DispatchKeySet(c10::DispatchKey::PythonDispatcher);
+
+template <class Argument, class Visit>
+void visit_tensors(const Argument& argument, const Visit& visit) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    visit(argument);
+  } else if constexpr (std::is_same_v<Argument, at::ITensorListRef>) {
+    for (const at::Tensor& tensor : argument) visit(tensor);
+  }
+}
+
+// For the ops that every step is full of, where boxing the arguments would cost more than the test.
+template <Edit kEdit, class Op, class Schema = typename Op::schema>
+struct Unboxed;
+
+template <Edit kEdit, class Op, class Result, class... Arguments>
+struct Unboxed<kEdit, Op, Result(Arguments...)> {
+  static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
+    bool suspect = false;
+    const auto look = [&](const at::Tensor& tensor) { suspect |= may_have_master(tensor); };
+    (visit_tensors(arguments, look), ...);
+    if (!suspect || !is_edit(arguments...)) return Op::redispatch(keys & kLater, arguments...);
+    static const c10::OperatorHandle op =
+        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    c10::Stack stack = c10::impl::boxArgs<Arguments...>(arguments...);
+    run_edit(kEdit, op, keys & kLater, stack);
+    if constexpr (std::is_reference_v<Result>) {
+      return std::get<0>(std::tie(arguments...));
+    } else {
+      return std::move(stack.back()).toTensor();
+    }
+  }
+
+  static bool is_edit(Arguments... arguments) {
+    Operands operands;
+    const auto add = [&](bool written) {
+      return [&operands, written](const at::Tensor& tensor) { operands.add(tensor, written); };
+    };
+    (visit_tensors(arguments, add(std::is_same_v<Arguments, at::Tensor&>)), ...);
+    return operands.make(kEdit);
+  }
+};
+
+template <Edit kEdit, class... Ops>
+void add_unboxed(torch::Library& library) {
+  const auto name = [](std::string base, std::string_view overload) {
+    return overload.empty() ? base : base.append(".").append(overload);
+  };
+  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN((&Unboxed<kEdit, Ops>::run))),
+   ...);
+}
+
+class Boxed final : public c10::OperatorKernel {
+ public:
+  Boxed(Edit edit, bool minds_scale) : edit_(edit), minds_scale_(minds_scale) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    if (minds_scale_ && run_on_true_gradient(op, keys & kLater, *stack)) return;
+    is_edit(op, *stack) ? run_edit(edit_, op, keys & kLater, *stack)
+                        : op.redispatchBoxed(keys & kLater, stack);
+  }
+
+ private:
+  [[nodiscard]] bool is_edit(const c10::OperatorHandle& op, const c10::Stack& stack) const {
+    const std::vector<c10::Argument>& schema = op.schema().arguments();
+    const std::span<const c10::IValue> arguments = std::span(stack).last(schema.size());
+    bool suspect = false;
+    for (const c10::IValue& argument : arguments) {
+      for_each_tensor(argument, [&](const at::Tensor& each) { suspect |= may_have_master(each); });
+    }
+    Operands operands;
+    for (size_t i = 0; suspect && i < schema.size(); ++i) {
+      for_each_tensor(arguments[i],
+                      [&](const at::Tensor& each) { operands.add(each, is_written(schema[i])); });
+    }
+    return suspect && operands.make(edit_);
+  }
+
+  Edit edit_;
+  bool minds_scale_;  // See Note [Clipping by hand].
+};
+
+// These change where a tensor lies, and none of its values.
+bool moves_only(const c10::OperatorHandle& op) {
+  const std::string& name = op.schema().name();
+  return op.hasTag(at::Tag::inplace_view) || name.find("resize") != std::string::npos ||
+         name.starts_with("aten::set_") || name == "aten::record_stream";
+}
+
+std::optional<Edit> edit_of(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (!schema.name().starts_with("aten::") || op.hasKernelForDispatchKey(kKey) ||
+      op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) ||
+      !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    return std::nullopt;
+  }
+  if (schema.name().starts_with("aten::_foreach_")) return Edit::each;
+  if (schema.name() == "aten::clamp") return Edit::arithmetic;
+  if (minds_scale(schema.name())) return Edit::write;
+  if (std::ranges::none_of(schema.arguments(), is_written) || moves_only(op)) return std::nullopt;
+  return op.hasTag(at::Tag::nondeterministic_seeded) ? Edit::overwrite : Edit::write;
+}
+
+void add_all(torch::Library& library) {
+  add_unboxed<Edit::arithmetic, ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor,
+              ops::sub__Tensor, ops::mul_Tensor, ops::mul__Tensor, ops::div_Tensor,
+              ops::div__Tensor, ops::neg, ops::abs, ops::sqrt, ops::rsqrt, ops::reciprocal,
+              ops::pow_Tensor_Scalar, ops::lerp_Scalar, ops::lerp__Scalar, ops::lerp_Tensor,
+              ops::lerp__Tensor, ops::addcmul, ops::addcmul_, ops::addcdiv, ops::addcdiv_,
+              ops::maximum, ops::minimum, ops::where_self>(library);
+  add_unboxed<Edit::product, ops::mm, ops::addmm, ops::bmm, ops::mv, ops::dot>(library);
+  add_unboxed<Edit::overwrite, ops::zero_, ops::fill__Scalar>(library);
+  add_unboxed<Edit::write, ops::relu_>(library);
+  add_unboxed<Edit::join, ops::cat>(library);
+  add_unboxed<Edit::copy, ops::copy_>(library);
+  add_unboxed<Edit::like, ops::zeros_like>(library);
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = c10::Dispatcher::singleton().findSchema(name);
+    if (const std::optional<Edit> edit = op ? edit_of(*op) : std::nullopt) {
+      auto kernel = std::make_unique<Boxed>(*edit, minds_scale(name.name));
+      library.impl(c10::toString(name).c_str(),
+                   torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+    }
+  }
+}
+
+}  // namespace
+
+void intercept_edits() {
+  // Never destroyed: at exit the dispatcher may be gone already.
+  [[maybe_unused]] static const torch::Library& library = []() -> torch::Library& {
+    auto& all = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+    add_all(all);
+    return all;
+  }();
+}
+
+}  // namespace mezzo

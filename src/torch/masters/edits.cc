@@ -1,0 +1,163 @@
+#include "torch/masters/edits.h"
+
+#include <ATen/native/TypeProperties.h>
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "torch/cast/call.h"
+#include "torch/cast/region.h"
+#include "torch/masters/values.h"
+
+namespace mezzo {
+namespace {
+
+// Inside an autograd function both kinds of AD are off. Hooks on a weight are the user's own code.
+bool is_in_formula() {
+  if (!c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+      !c10::InferenceMode::is_enabled()) {
+    return true;
+  }
+  return in_backward() && dynamic_cast<const torch::autograd::AccumulateGrad*>(
+                              torch::autograd::get_current_node().get()) == nullptr;
+}
+
+std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, c10::Stack& stack) {
+  return std::span(stack).last(op.schema().arguments().size());
+}
+
+// A tensor that an op writes to, and what the op gets in its place.
+struct StandIn {
+  at::Tensor original;
+  at::Tensor wide;
+};
+
+void write_back(const StandIn& written, Edit edit) {
+  const auto& [original, wide] = written;
+  if (original.sizes() != wide.sizes()) original.resize_(wide.sizes());
+  if (edit == Edit::arithmetic || has_master(original)) return write_master(wide, original);
+  const Bookkeeping guard(original.is_inference());
+  original.copy_(wide);
+}
+
+void run_in_fp32(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 c10::Stack& stack) {
+  std::vector<StandIn> stand_ins;
+  at::native::ResultTypeState types;
+  const std::span<c10::IValue> arguments = arguments_of(op, stack);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      types = at::native::update_result_type_state(tensor, types);
+      at::Tensor wide = read_master(tensor);
+      if (is_written(op.schema().arguments()[i]) && !wide.is_same(tensor)) {
+        stand_ins.push_back({.original = tensor, .wide = wide});
+      }
+      return wide;
+    });
+  }
+  op.redispatchBoxed(keys, &stack);
+  for (const StandIn& written : stand_ins) write_back(written, edit);
+  const at::ScalarType type = at::native::result_type(types);
+  for (c10::IValue& result : std::span(stack).last(op.schema().returns().size())) {
+    map_tensors(result, [&](const at::Tensor& tensor) {
+      for (const auto& [original, wide] : stand_ins) {
+        if (wide.is_same(tensor)) return original;
+      }
+      const bool narrows = !op.schema().is_mutable() && is_16_bit(type);
+      return narrows ? with_master(tensor, type) : tensor;
+    });
+  }
+}
+
+// `copy.deepcopy` copies a tensor's memory as bytes.
+at::Tensor viewed_as(const at::Tensor& bytes, at::ScalarType type) {
+  const Bookkeeping guard;
+  return at::empty({0}, bytes.options().dtype(type)).set_(bytes.storage());
+}
+
+bool is_whole_memory(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kByte && tensor.has_storage() && tensor.is_contiguous() &&
+         tensor.nbytes() == tensor.storage().nbytes() && tensor.nbytes() % 2 == 0;
+}
+
+bool copies_memory(const at::Tensor& target, const at::Tensor& source) {
+  return is_whole_memory(source) && is_whole_memory(target) && source.numel() == target.numel() &&
+         source.device() == target.device();
+}
+
+void run_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
+  const at::Tensor target = arguments_of(op, stack)[0].toTensor();
+  const at::Tensor source = arguments_of(op, stack)[1].toTensor();
+  if (copies_memory(target, source)) {
+    const at::ScalarType type = type_with_masters(source.storage());
+    copy_with_master(viewed_as(target, type), viewed_as(source, type));
+  } else if (source.scalar_type() == at::kByte || target.is_meta() || source.is_meta()) {
+    return op.redispatchBoxed(keys, &stack);
+  } else if (!target.is_same(source)) {
+    copy_with_master(target, source, arguments_of(op, stack)[2].toBool());
+  }
+  torch::jit::drop(stack, op.schema().arguments().size() - 1);
+}
+
+void run_like(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
+  op.redispatchBoxed(keys, &stack);
+  if (can_have_master(stack.back().toTensor())) give_master(stack.back().toTensor());
+}
+
+}  // namespace
+
+bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+void Operands::add(const at::Tensor& tensor, bool written) {
+  if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
+  const bool is_memory = !written && may_have_master(tensor) && is_whole_memory(tensor) &&
+                         is_16_bit(type_with_masters(tensor.storage()));
+  largest_ = std::max(largest_, tensor.numel());
+  has_fp32_ |= tensor.scalar_type() == at::kFloat;
+  records_ |= tensor.requires_grad() && at::GradMode::is_enabled();
+  if (!is_memory && !has_master(tensor)) {
+    has_plain_16_bits_ |= is_16_bit(tensor.scalar_type());
+    return;
+  }
+  // A weight that was expanded to a batch is no larger for it.
+  const Extent extent = extent_of(tensor);
+  largest_with_master_ =
+      std::max(largest_with_master_, std::min(tensor.numel(), extent.end - extent.begin));
+  writes_master_ |= written;
+  writes_storage_ |= written && master_storage(tensor).defined();
+}
+
+bool Operands::make(Edit edit) const {
+  if (largest_with_master_ == 0 || WithoutMasters::active()) return false;
+  if (edit == Edit::overwrite) return writes_storage_;
+  if (edit == Edit::product) return has_fp32_;
+  if (edit == Edit::write || writes_master_) return writes_master_;
+  if (is_in_formula()) return false;
+  const Region* region = current_region();
+  const bool has_its_size = largest_with_master_ == largest_;
+  if (edit == Edit::copy || edit == Edit::like) {
+    return has_its_size && (region == nullptr || region->binds_models);
+  }
+  if (records_ || (region != nullptr && region->infers && !region->binds_models)) return false;
+  if (edit == Edit::join) return region == nullptr && !has_plain_16_bits_;
+  return edit == Edit::each || has_its_size;
+}
+
+void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              c10::Stack& stack) {
+  // The CPU's kernel calls the single op for each tensor, on whichever device that is.
+  if (edit == Edit::each) {
+    return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  }
+  const WithoutMasters without_masters;
+  if (edit == Edit::copy) return run_copy(op, keys, stack);
+  if (edit == Edit::like) return run_like(op, keys, stack);
+  run_in_fp32(edit, op, keys, stack);
+}
+
+}  // namespace mezzo

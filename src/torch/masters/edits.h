@@ -1,0 +1,64 @@
+#pragma once
+
+// Note [Edits of weights]
+// Programs change weights outside any optimizer that mezzo knows: they decay them, average them,
+// copy them and put them back. In 16 bits a small change is lost. So these ops run in fp32:
+//
+//   - Any op that writes to a tensor with a master. It reads and writes the master.
+//   - Copies of such a tensor, and arithmetic of its size that records no gradient. A 16-bit result
+//     gets a master too, so `w.data = w.data * 0.999 + v.data * 0.001` loses nothing.
+//   - A product of such a tensor and an fp32 one, which PyTorch would refuse.
+//
+// A model's own passes read the 16-bit values, so that they depend on its state dict alone. That
+// leaves out copies in a region, all of a pass that records no graph, and backward formulas.
+//
+// The kernels are on the dispatch key BackendSelect, which every call passes just before it reaches
+// a device, and where these ops have nothing else.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+
+#include <cstdint>
+
+#include "torch/masters/storage.h"
+
+namespace mezzo {
+
+enum class Edit : std::uint8_t {
+  write,       // Any op that writes to an argument.
+  overwrite,   // It does not read what it writes to, so it needs no storage to be made.
+  arithmetic,  // In place or not.
+  join,        // `cat`.
+  each,        // A `_foreach_` op, which is run tensor by tensor.
+  product,
+  copy,
+  like,  // `zeros_like`, from which optimizers and averages make their state.
+};
+
+// What decides whether a call is an edit.
+class Operands {
+ public:
+  void add(const at::Tensor& tensor, bool written);
+  [[nodiscard]] bool make(Edit edit) const;
+
+ private:
+  std::int64_t largest_ = 0;
+  std::int64_t largest_with_master_ = 0;
+  bool writes_master_ = false;
+  bool writes_storage_ = false;
+  bool has_fp32_ = false;
+  bool has_plain_16_bits_ = false;
+  bool records_ = false;
+};
+
+// Runs a call for which `Operands::make` holds. `keys` are those after BackendSelect.
+void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              c10::Stack& stack);
+
+// Whether the op writes to that argument.
+bool is_written(const c10::Argument& argument);
+
+// Registers the kernels, once for the process.
+void intercept_edits();
+
+}  // namespace mezzo

@@ -1,0 +1,350 @@
+"""Code outside the model and the optimizer changes a 16-bit weight as it would an fp32 one."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.optim import swa_utils
+
+import mezzo
+from toys import (
+    Weight,
+    assert_identical,
+    backward,
+    loss_of,
+    mlp,
+    prepared,
+    relative_error,
+    seeded,
+    step,
+    through_a_file,
+    train,
+)
+
+pytestmark = pytest.mark.usefixtures("device")
+
+M = 0.999
+
+
+def assign(weight, values):
+    weight.data = values
+
+
+AVERAGES = {
+    "in place": lambda t, s: t.data.mul_(M).add_(s.data, alpha=1 - M),
+    "with a product": lambda t, s: t.data.mul_(M).add_((1 - M) * s.detach()),
+    "lerp": lambda t, s: t.lerp_(s, 1 - M),
+    "foreach": lambda t, s: torch._foreach_lerp_([t], [s], 1 - M),
+    "foreach in parts": lambda t, s: torch._foreach_add_(
+        [t], torch._foreach_mul(torch._foreach_sub([s], [t]), 1 - M)
+    ),
+    "difference": lambda t, s: t.sub_((1 - M) * (t - s)),
+    "new data": lambda t, s: assign(t, t.data * M + s.data * (1 - M)),
+    "copy": lambda t, s: t.copy_(t * M + (1 - M) * s),
+    "copy from fp32": lambda t, s: t.copy_(t.float() * M + (1 - M) * s.float()),
+    "out": lambda t, s: torch.lerp(t, s, 1 - M, out=t.data),
+    "by rows": lambda t, s: [t[i].lerp_(s[i], 1 - M) for i in range(len(t))],
+    "transposed": lambda t, s: t.t().lerp_(s.t(), 1 - M),
+    "index_add": lambda t, s: t.index_add_(0, torch.arange(len(t)), s - t, alpha=1 - M),
+    "addmm": lambda t, s: t.addmm_(torch.eye(len(t)), s, beta=M, alpha=1 - M),
+}
+
+
+class Distilling(nn.Module):
+    def __init__(self, average):
+        super().__init__()
+        self.student = nn.Linear(8, 4, bias=False)
+        self.teacher = nn.Linear(8, 4, bias=False).requires_grad_(False)
+        nn.init.ones_(self.teacher.weight)
+        self.average = torch.no_grad()(average)
+
+    def update(self):
+        self.average(self.teacher.weight, self.student.weight)
+
+    def forward(self):
+        self.update()
+
+
+@pytest.mark.parametrize("place", ["update", "forward"])
+@pytest.mark.parametrize("average", AVERAGES.values(), ids=AVERAGES)
+def test_a_frozen_teacher_follows_its_student(average, place, dtype):
+    model = Distilling(average)
+    start, goal = model.teacher.weight.clone(), model.student.weight.detach().clone()
+    mezzo.initialize(model, dtype=dtype)
+    for _ in range(20):
+        getattr(model, place)()
+    assert model.teacher.weight.dtype == dtype
+    moved = mezzo.fp32_state_dict(model)["teacher.weight"] - start
+    assert relative_error(moved, (goal - start) * (1 - M**20)) < 0.005
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(M)},
+        {"avg_fn": swa_utils.get_ema_avg_fn(M)},
+    ],
+    ids=["swa", "multi", "single"],
+)
+def test_an_averaged_model_equals_that_of_the_masters(options, dtype):
+    (model, optimizer), plain = prepared(mlp(), dtype=dtype, loss_scale=256), mlp()
+    average, expected = (swa_utils.AveragedModel(each, **options) for each in (model, plain))
+    for seed in range(5):
+        train(model, optimizer, [seed])
+        plain.load_state_dict(mezzo.fp32_state_dict(model))
+        average.update_parameters(model)
+        expected.update_parameters(plain)
+    actual = mezzo.fp32_state_dict(average)
+    torch.testing.assert_close(actual, expected.state_dict(), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_decay_by_hand_counts_beside_the_optimizers_steps(level, dtype):
+    model, optimizer = prepared(
+        Weight(torch.ones(64, 64)),
+        torch.optim.SGD,
+        1e-4,
+        opt_level=level,
+        dtype=dtype,
+        loss_scale=1,
+    )
+    expected = 1
+    for _ in range(100):
+        step(model(), optimizer)
+        model.weight.data.mul_(1 - 1e-4)
+        expected = (expected - 1e-4) * (1 - 1e-4)
+    assert model.weight.float().mean().item() - 1 == pytest.approx(expected - 1, rel=0.02)
+
+
+def swap_by_clones(model):
+    kept = [weight.detach().clone() for weight in model.parameters()]
+    for weight, values in zip(model.parameters(), kept, strict=True):
+        weight.data.zero_()
+        weight.data.copy_(values)
+
+
+def swap_by_data(model):
+    for weight in model.parameters():
+        kept = weight.data.clone()
+        weight.data.add_(1)
+        weight.data = kept
+
+
+def swap_by_state_dict(model):
+    kept = copy.deepcopy(model.state_dict())
+    model.load_state_dict(mlp(seed=1).state_dict())
+    model.load_state_dict(kept)
+
+
+def swap_by_vector(model):
+    layer = list(model[0].parameters())
+    with torch.no_grad():
+        kept = nn.utils.parameters_to_vector(layer)
+        nn.utils.vector_to_parameters(torch.zeros_like(kept), layer)
+        nn.utils.vector_to_parameters(kept, layer)
+
+
+def swap_by_host(model):
+    for weight in model.parameters():
+        kept = weight.detach().cpu().clone()
+        nn.init.normal_(weight)
+        weight.data.copy_(kept)
+
+
+@pytest.mark.parametrize(
+    "swap", [swap_by_clones, swap_by_data, swap_by_state_dict, swap_by_vector, swap_by_host]
+)
+def test_weights_that_are_set_aside_and_put_back_lose_nothing(swap, dtype):
+    (model, optimizer), reference = (prepared(mlp(), dtype=dtype, loss_scale=256) for _ in "ab")
+    for seed in range(3):
+        train(model, optimizer, [seed])
+        swap(model)
+    train(*reference, range(3))
+    assert_identical(mezzo.fp32_state_dict(model), mezzo.fp32_state_dict(reference[0]))
+
+
+class ScheduleFree(torch.optim.SGD):
+    """Keeps a second point in fp32, and moves the weights towards it outside its step."""
+
+    @torch.no_grad()
+    def shift(self, fraction):
+        for weight in self.param_groups[0]["params"]:
+            weight.lerp_(self.state[weight]["momentum_buffer"], fraction)
+
+
+def test_an_optimizers_other_methods_may_mix_a_weight_with_fp32_state(dtype):
+    model = Weight(seeded(4, 4))
+    optimizer = ScheduleFree(model.parameters(), 0.1, momentum=0.9)
+    mezzo.initialize(model, optimizer, dtype=dtype, loss_scale=1)
+    step(model(), optimizer)
+    optimizer.shift(1e-3)
+    expected = (seeded(4, 4) - 0.1).lerp(torch.ones(4, 4), 1e-3)
+    torch.testing.assert_close(model.weight.detach().float(), expected, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.01}),
+        (torch.optim.AdamW, {"foreach": False}),
+        (torch.optim.AdamW, {"foreach": True}),
+        (torch.optim.AdamW, {"fused": True}),
+        (torch.optim.RMSprop, {}),
+        (torch.optim.Adadelta, {"lr": 0.01}),
+    ],
+)
+def test_an_optimizer_that_was_not_initialized_delivers_its_update(kind, options, dtype):
+    slopes = (seeded(8, 8, seed=1) / 100).to(dtype).float()
+    plain, model = (Weight(seeded(8, 8), lambda weight: (weight * slopes).sum()) for _ in "ab")
+    mezzo.initialize(model, dtype=dtype)
+    for each in (plain, model):
+        optimizer = kind(each.parameters(), **{"lr": 1e-4} | options)
+        for number in range(30):
+            each().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if number == 10 and dtype == torch.bfloat16:  # fp16 cannot hold Adam's squares.
+                optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    moved = (each.weight.float() - seeded(8, 8) for each in (model, plain))
+    assert relative_error(*moved) < 0.01
+
+
+def test_widening_a_model_gives_its_masters(dtype):
+    model = mezzo.initialize(mlp(), dtype=dtype)
+    assert_identical(model.float().state_dict(), mlp().state_dict())
+
+
+def test_rows_that_are_copied_into_a_larger_table_keep_their_masters(dtype):
+    table = mezzo.initialize(nn.Embedding.from_pretrained(seeded(6, 4), freeze=False), dtype=dtype)
+    larger = nn.Embedding(8, 4, dtype=dtype)
+    added = larger.weight[6:].detach().float()
+    larger.weight.data[:6] = table.weight.data
+    table.weight.data = larger.weight.data
+    assert_identical(mezzo.fp32_state_dict(table)["weight"], torch.cat([seeded(6, 4), added]))
+
+
+REPARAMETRIZED = {
+    "spectral": (
+        parametrizations.spectral_norm,
+        lambda m: parametrize.remove_parametrizations(m, "weight"),
+    ),
+    "weight norm": (
+        parametrizations.weight_norm,
+        lambda m: parametrize.remove_parametrizations(m, "weight"),
+    ),
+    "old spectral": (nn.utils.spectral_norm, nn.utils.remove_spectral_norm),
+    "pruned": (
+        lambda m: prune.l1_unstructured(m, "weight", 0.5),
+        lambda m: prune.remove(m, "weight"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("apply", "remove"), REPARAMETRIZED.values(), ids=REPARAMETRIZED)
+def test_removing_a_parametrization_leaves_what_fp32_would(apply, remove, dtype):
+    torch.manual_seed(0)
+    plain = apply(nn.Linear(8, 8)).eval()
+    torch.manual_seed(0)
+    model = mezzo.initialize(apply(nn.Linear(8, 8)).eval(), dtype=dtype)
+    for each in (plain, model):
+        remove(each)
+    torch.testing.assert_close(mezzo.fp32_state_dict(model), plain.state_dict(), rtol=1e-5, atol=0)
+
+
+def test_a_forward_pass_depends_on_the_state_dict_alone(dtype):
+    def build():
+        return Weight(seeded(1, 8), lambda weight, x: (x + weight).float() * weight.float())
+
+    model, loaded = (mezzo.initialize(build(), dtype=dtype) for _ in "ab")
+    loaded.weight.data.zero_()
+    loaded.load_state_dict(through_a_file(model.state_dict()))
+    x = seeded(1, 8, seed=1)
+    assert not mezzo.fp32_state_dict(loaded)["weight"].equal(seeded(1, 8))
+    assert_identical(model(x), loaded(x))
+    with torch.no_grad():
+        assert_identical(model(x), loaded(x))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.parametrize("born", [torch.float32, torch.bfloat16])
+def test_parameters_in_the_same_memory_stay_there_and_both_take_their_steps(kind, born):
+    def autoencoder(dtype):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 8)).to(born).to(dtype)
+        model[1].weight = nn.Parameter(model[0].weight.detach().t())
+        return model, kind(model.parameters(), lr=0.01)
+
+    plain, (model, optimizer) = autoencoder(torch.float32), mezzo.initialize(*autoencoder(born))
+    start, x = plain[0][0].weight.detach().clone(), seeded(32, 8)
+    for _ in range(10):
+        step(F.mse_loss(model(x), x), optimizer)
+        F.mse_loss(plain[0](x), x).backward()
+        plain[1].step()
+        plain[1].zero_grad()
+    assert_identical(model[1].weight.t(), model[0].weight)
+    assert relative_error(model[0].weight - start, plain[0][0].weight - start) < 0.03
+
+
+def test_16_bit_weights_that_were_put_in_one_memory_later_are_refused():
+    model, optimizer = prepared(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)))
+    model[1].weight.data = model[0].weight.data
+    backward(model(seeded(4, 8)).sum(), optimizer)
+    with pytest.raises(RuntimeError, match=r"share their memory.*before initialize"):
+        optimizer.step()
+
+
+def test_frozen_frequencies_are_not_rounded(dtype):
+    def fourier():
+        model = Weight(seeded(16) * 16, lambda weight, t: torch.sin(t[:, None] * weight * 6.28))
+        return model.requires_grad_(False)
+
+    times = seeded(32, seed=1) * 5
+    assert_identical(mezzo.initialize(fourier(), dtype=dtype)(times), fourier()(times))
+
+
+def test_a_hook_may_return_fp32_and_sees_no_loss_scale(dtype):
+    mask, gradients = torch.ones(16, 8).tril(), []
+    for settings in ({"opt_level": "O0"}, {"dtype": dtype, "loss_scale": 256}):
+        model = mlp()
+        model[0].weight.register_hook(lambda gradient: gradient * mask)
+        model, optimizer = prepared(model, **settings)
+        model[3].weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        backward(loss_of(model), optimizer)
+        gradients.append([p.grad for p in mezzo.master_params(optimizer)])
+    assert max(map(relative_error, *reversed(gradients))) < 0.03
+
+
+def test_a_hook_cannot_hide_an_overflow():
+    model, optimizer = prepared(Weight(torch.ones(2, 2)), dtype="fp16")
+    model.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    step(model() * 4, optimizer)
+    assert mezzo.stats(optimizer).skipped
+
+
+@pytest.mark.parametrize("tie", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_model_that_its_own_weight_refers_to_is_collected(tie):
+    model, optimizer = prepared(mlp())
+    getattr(model[0].weight, tie)(lambda _, kept=model: None)
+    train(model, optimizer, [0])
+    reference = weakref.ref(model)
+    del model, optimizer
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_shallow_copy_computes_with_its_own_attributes():
+    model, optimizer = prepared(nn.Conv2d(1, 1, 1))
+    strided = copy.copy(model)
+    strided.stride = (2, 2)
+    x = seeded(1, 1, 8, 8)
+    assert_identical(strided(x), model(x)[..., ::2, ::2])
+    del model
+    before = strided.weight.float()
+    step(strided(x).square().sum(), optimizer)
+    assert not strided.weight.float().equal(before)

@@ -1,0 +1,197 @@
+"""Code that was written for fp32 never takes a scaled gradient for a true one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+import mezzo
+from toys import Weight, backward, loss_of, mlp, prepared, relative_error, seeded, step
+
+pytestmark = pytest.mark.usefixtures("device")
+levels = pytest.mark.parametrize("level", ["O1", "O2"])
+
+
+def change_by(loop, optimizer_type=torch.optim.SGD, **settings):
+    """What three rounds of `loop` do to the weights. Without settings, at O0."""
+    model, optimizer = prepared(mlp(), optimizer_type, **settings or {"opt_level": "O0"})
+    for _ in range(3):
+        loop(model, optimizer)
+        optimizer.zero_grad()
+    pairs = zip(mezzo.fp32_state_dict(model).values(), mlp().parameters(), strict=True)
+    return torch.cat([(now - start).flatten() for now, start in pairs])
+
+
+def assert_as_in_fp32(loop, level, **options):
+    actual = change_by(loop, opt_level=level, dtype="fp16", loss_scale=1024, **options)
+    assert relative_error(actual, change_by(loop, **options)) < 0.01
+
+
+def clamp_new(weights):
+    for weight in weights:
+        weight.grad = weight.grad.clamp(-0.01, 0.01)
+
+
+CLIPS = {
+    "norm": lambda weights: clip_grad_norm_(weights, 0.1),
+    "largest": lambda weights: clip_grad_norm_(weights, 0.01, "inf", foreach=False),
+    "some": lambda weights: clip_grad_norm_(weights[:2], 0.1),
+    "value": lambda weights: clip_grad_value_(weights, 0.01),
+    "clamp": lambda weights: [weight.grad.data.clamp_(-0.01, 0.01) for weight in weights],
+    "new": clamp_new,
+}
+
+
+@levels
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_clipping_the_models_parameters_clips_true_gradients(clip, level):
+    def loop(model, optimizer):
+        backward(loss_of(model), optimizer)
+        clip(list(model.parameters()))
+        optimizer.step()
+
+    assert_as_in_fp32(loop, level)
+
+
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_such_clipping_cannot_hide_an_overflow(clip):
+    model, optimizer = prepared(Weight(torch.ones(2, 2)), dtype="fp16")
+    backward(model() * 4, optimizer)
+    clip(list(model.parameters()))
+    optimizer.step()
+    assert mezzo.stats(optimizer).skipped
+
+
+def test_the_norm_of_a_scaled_gradient_gets_one_warning():
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
+    backward(loss_of(model), optimizer)
+    mezzo.master_params(optimizer)[0].grad.norm()
+    with pytest.warns(UserWarning, match=r"1024 times too large.*master_params"):
+        model[0].weight.grad.norm()
+    model[0].bias.grad.norm()
+
+
+@levels
+@pytest.mark.parametrize("clears", ["model", "optimizer", "in place"])
+def test_gradients_that_are_copied_combined_and_put_back_keep_their_scale(clears, level):
+    def loop(model, optimizer):
+        parts = []
+        for seed in (0, 1):
+            backward(loss_of(model, seed), optimizer)
+            parts.append([weight.grad.clone() for weight in model.parameters()])
+            (model if clears == "model" else optimizer).zero_grad(clears != "in place")
+        for weight, first, second in zip(model.parameters(), *parts, strict=True):
+            weight.grad = first - second / 2
+        optimizer.step()
+
+    assert_as_in_fp32(loop, level)
+
+
+@levels
+def test_true_gradients_that_follow_discarded_ones_are_not_unscaled(level):
+    def loop(model, optimizer):
+        backward(loss_of(model), optimizer)
+        assert model[0].weight.grad is not None
+        optimizer.zero_grad()
+        weights = list(model.parameters())
+        for weight, slope in zip(
+            weights, mezzo.grad(loss_of(model), weights, optimizer), strict=True
+        ):
+            weight.grad = slope.to(weight.dtype)
+        optimizer.step()
+
+    assert_as_in_fp32(loop, level)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("settings", [{"dtype": "bf16"}, {"dtype": "fp16", "loss_scale": 8}])
+@pytest.mark.not_simulated
+def test_a_grad_scaler_that_is_left_in_changes_nothing(fused, settings, device):
+    def loop(model, optimizer):
+        scaler = torch.amp.GradScaler(device, init_scale=64)
+        backward(scaler.scale(loss_of(model)), optimizer)
+        scaler.step(optimizer)
+
+    def sgd(weights, lr):
+        return torch.optim.SGD(weights, lr, fused=fused)
+
+    expected = change_by(lambda model, optimizer: step(loss_of(model), optimizer))
+    assert relative_error(change_by(loop, sgd, opt_level="O1", **settings), expected) < 0.03
+
+
+def stepping_from_hooks(**settings):
+    model = mlp()
+    optimizers = {weight: torch.optim.SGD([weight], 0.01) for weight in model.parameters()}
+    mezzo.initialize(model, list(optimizers.values()), **settings)
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(
+            lambda weight: optimizers[weight].step() or optimizers[weight].zero_grad()
+        )
+    return model, list(optimizers.values())
+
+
+@levels
+def test_each_weight_may_take_its_step_from_a_hook(level):
+    model, optimizers = stepping_from_hooks(opt_level=level, dtype="fp16", loss_scale=1024)
+    for _ in range(3):
+        backward(loss_of(model), optimizers)
+    pairs = zip(mezzo.fp32_state_dict(model).values(), mlp().parameters(), strict=True)
+    actual = torch.cat([(now - start).flatten() for now, start in pairs])
+    expected = change_by(lambda model, optimizer: step(loss_of(model), optimizer))
+    assert relative_error(actual, expected) < 0.01
+
+
+def test_the_steps_of_one_pass_lower_the_scale_once():
+    model, optimizers = stepping_from_hooks(dtype="fp16")
+    backward(loss_of(model) * 1e6, optimizers)
+    assert mezzo.stats(optimizers[0]).loss_scale == 2**15
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_optimizer_that_was_not_initialized_is_kept_from_scaled_gradients(inside):
+    model, temperature = mlp(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD(model[0].parameters())
+    mezzo.initialize(model, optimizer, dtype="fp16", loss_scale=1024)
+    other = torch.optim.SGD(model[3].parameters() if inside else [temperature])
+    backward(loss_of(model) * temperature, optimizer)
+    with pytest.raises(RuntimeError, match=r"loss scale of 1024.*Pass it to mezzo.initialize"):
+        other.step()
+    other.zero_grad()
+    (loss_of(model) * temperature).backward()
+    other.step()
+
+
+@pytest.mark.parametrize("teacher", ["copy", "same", "apart"])
+def test_an_overflow_under_no_grad_leaves_no_nan_in_a_batch_norm(teacher):
+    student = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    other = student if teacher == "same" else copy.deepcopy(student).requires_grad_(False)
+    plain = copy.deepcopy(other)
+    optimizer = torch.optim.SGD(student.parameters())
+    mezzo.initialize([student, *[other] * (teacher == "copy")], optimizer, dtype="fp16")
+    mezzo.initialize(other, dtype="fp16")
+    with torch.no_grad():
+        for each in (plain, other):
+            each(seeded(8, 4))
+        target = other(seeded(8, 4) * 1e6)
+    step(F.mse_loss(student(seeded(8, 4)), target), optimizer)
+    assert mezzo.stats(optimizer).skipped
+    assert relative_error(other[1].running_var, plain[1].running_var) < 1e-3
+
+
+def test_direct_calls_of_many_layers_look_at_the_optimizer_once(monkeypatch):
+    model, optimizer = prepared(nn.Sequential(*(nn.Linear(2, 2) for _ in range(20))))
+    looks = []
+
+    class Groups(list):
+        def __iter__(self):
+            looks.append(None)
+            return super().__iter__()
+
+    optimizer.param_groups = Groups(optimizer.param_groups)
+    x = torch.ones(2)
+    for layer in model:
+        x = layer(x)
+    assert len(looks) == 1
