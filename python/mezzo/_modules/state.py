@@ -236,8 +236,7 @@ class ModuleState:
     @marks.starts_no_graph
     def _enter_outermost(self) -> native.ThreadState:
         """Outside a pass, a parametrized weight is computed from the masters."""
-        is_weight = isinstance(self.module, ParametrizationList) and not native.current_model()
-        if not is_weight or torch.is_grad_enabled():
+        if native.current_model() or not isinstance(self.module, ParametrizationList):
             return self.enter_model()
         outer = native.enter_fp32()
         self.enter_model()

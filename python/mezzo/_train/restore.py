@@ -55,13 +55,18 @@ def restore(models: Any, optimizers: Any = None) -> Any:
     weights = list({w: None for module in modules for w in own_weights(module).values()})
     states = _states_of(list(map(inner_optimizer, given)), modules, set(weights))
     parameters = [parameter_of(weight, exact=True) for weight in weights]
+    trainers = models_among(modules)
+    staying = {
+        p for model in trainers for s in set(model.optimizers) - states for p in s.parameters
+    }
+    released = list({*parameters, *(p for state in states for p in state.parameters)} - staying)
     plain = list({*map(inner_optimizer, given), *(state.optimizer for state in states)})
 
     def change(retyping: native.Retyping) -> None:
         for optimizer in plain:
             _widen_state(optimizer)
         with kept_flat(modules):
-            retyping.widen(parameters, [p for state in states for p in state.parameters])
+            retyping.widen(parameters, released)
         for state in states:
             give_back(state)
         for module in modules:
@@ -73,7 +78,6 @@ def restore(models: Any, optimizers: Any = None) -> Any:
         state.control.await_check()  # It corrects the counts of steps.
         state.synchronize()
         state.control.adopt_gradients(state.member)
-    trainers = models_among(modules)
     change_together(change, modules, plain)
     for model in trainers:
         model.optimizers -= states

@@ -1,5 +1,6 @@
 #include "torch/masters/edits.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -136,14 +137,17 @@ bool Operands::make(Edit edit) const {
   if (largest_with_master_ == 0 || WithoutMasters::active()) return false;
   if (edit == Edit::overwrite) return writes_storage_;
   if (edit == Edit::product) return has_fp32_;
-  if (edit == Edit::write || writes_master_) return writes_master_;
+  if (writes_master_) return true;
   if (is_in_formula()) return false;
   const Region* region = current_region();
+  if (edit == Edit::write) return has_fp32_ && region == nullptr;
   const bool has_its_size = largest_with_master_ == largest_;
-  if (edit == Edit::copy || edit == Edit::like) {
-    return has_its_size && (region == nullptr || region->binds_models);
-  }
-  if (records_ || (region != nullptr && region->infers && !region->binds_models)) return false;
+  const bool copies = edit == Edit::copy || edit == Edit::like;
+  const bool in_pass = region != nullptr && !region->binds_models;
+  if (copies && !in_pass) return has_its_size;
+  if (records_ || (in_pass && region->infers)) return false;
+  // Autocast is off for the casts that mezzo makes itself.
+  if (copies) return has_its_size && at::autocast::is_autocast_enabled(at::kCPU);
   if (edit == Edit::join) return region == nullptr && !has_plain_16_bits_;
   return edit == Edit::each || has_its_size;
 }

@@ -7,10 +7,12 @@
 //   - Any op that writes to a tensor with a master. It reads and writes the master.
 //   - Copies of such a tensor, and arithmetic of its size that records no gradient. A 16-bit result
 //     gets a master too, so `w.data = w.data * 0.999 + v.data * 0.001` loses nothing.
-//   - A product of such a tensor and an fp32 one, which PyTorch would refuse.
+//   - A product of such a tensor and an fp32 one, or a write of it to one. PyTorch would refuse
+//   many.
 //
 // A model's own passes read the 16-bit values, so that they depend on its state dict alone. That
-// leaves out copies in a region, all of a pass that records no graph, and backward formulas.
+// leaves out mezzo's own casts, what a pass records for backward, all of a pass that is called with
+// autograd off, and backward formulas.
 //
 // The kernels are on the dispatch key BackendSelect, which every call passes just before it reaches
 // a device, and where these ops have nothing else.

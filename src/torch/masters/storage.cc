@@ -315,7 +315,10 @@ void MasterClaim::follow(const at::Tensor& weight) {
     const Stretch old = join_stretches(*block_, extent_of(sizes_, strides_, offset_));
     if (old.storage.defined()) {
       const Bookkeeping guard;
-      make_master_storage(weight).copy_(place_in(old, sizes_, strides_, offset_));
+      const at::Tensor storage = make_master_storage(weight);
+      storage.copy_(place_in(old, sizes_, strides_, offset_));
+      // A remainder would make a subnormal number of a weight that was pruned.
+      if (storage.scalar_type() == at::kShort) storage.masked_fill_(weight.eq(0), 0);
       set_awaits_weights(weight, old.awaits_weights);
     }
   }

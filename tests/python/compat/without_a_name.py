@@ -106,7 +106,8 @@ def rename(name):
         module = importlib.import_module(getattr(owner, "__module__", owner.__name__))
         classes = [each for each in vars(module).values() if isinstance(each, type)]
         for holder in (module, *classes):
-            for function in vars(holder).values():
+            functions = list(filter(inspect.isfunction, vars(holder).values()))
+            for function in (*functions, *map(inspect.unwrap, functions)):
                 if inspect.isfunction(function) and function.__globals__ is vars(module):
                     names = [new if n == attribute else n for n in function.__code__.co_names]
                     function.__code__ = function.__code__.replace(co_names=tuple(names))

@@ -344,3 +344,26 @@ def test_deeply_nested_modules_compile_whole(spy):
     assert_identical(spy.compile(model)(x), model(x))
     assert products(spy.forward) == [BF16]
     assert sys.getrecursionlimit() == limit
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [
+        lambda weight: weight.mul_(0.9999),
+        lambda weight: weight.data.mul_(0.9999),
+        lambda weight: weight.copy_(weight * 0.9999),
+        lambda weight: torch._foreach_mul_([weight], 0.9999),
+        lambda weight: setattr(weight, "data", weight.data * 0.9999),
+    ],
+)
+def test_a_graph_that_writes_to_a_weight_keeps_its_master(decay):
+    model = mezzo.initialize(nn.Linear(8, 8))
+    expected = model.weight.float() * 0.9999 * 0.9999
+    compiled = torch.compile(
+        lambda: decay(model.weight), backend=lambda *_: pytest.fail("compiled")
+    )
+    with torch.no_grad(), pytest.warns(UserWarning, match="runs uncompiled"):
+        compiled()
+    with torch.no_grad():
+        compiled()
+    assert model.weight.float().equal(expected)

@@ -327,10 +327,13 @@ def test_a_hook_cannot_hide_an_overflow():
     assert mezzo.stats(optimizer).skipped
 
 
-@pytest.mark.parametrize("tie", ["register_hook", "register_post_accumulate_grad_hook"])
-def test_a_model_that_its_own_weight_refers_to_is_collected(tie):
+@pytest.mark.parametrize("through", ["hook", "attribute"])
+def test_a_model_that_its_own_weight_refers_to_is_collected(through):
     model, optimizer = prepared(mlp())
-    getattr(model[0].weight, tie)(lambda _, kept=model: None)
+    if through == "hook":
+        model[0].weight.register_hook(lambda _, kept=model: None)
+    else:
+        vars(model[0].weight)["owners"] = [model]
     train(model, optimizer, [0])
     reference = weakref.ref(model)
     del model, optimizer

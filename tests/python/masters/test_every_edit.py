@@ -18,16 +18,18 @@ LEFT_OUT = ("resize", "as_strided", "dropout", "rrelu", "bernoulli", "normal", "
 LEFT_OUT += ("cauchy", "exponential", "geometric", "log_normal")
 
 
-def as_weight(value, dtype):
+def as_weight(value, dtype, models):
     if not (isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.numel()):
         return value
-    return mezzo.initialize(Weight(value.clone()), dtype=dtype).weight.data
+    models.append(mezzo.initialize(Weight(value.clone()), dtype=dtype))
+    return models[-1].weight.data
 
 
 def differs(op, sample, dtype):
+    models = []
     try:
         expected = op.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)
-        first, args = tree_map(lambda t: as_weight(t, dtype), (sample.input, sample.args))
+        first, args = tree_map(lambda t: as_weight(t, dtype, models), (sample.input, sample.args))
     except (RuntimeError, TypeError, ValueError):
         return False  # Not every sample suits the form in place, or fits into fp16.
     op.inplace_variant(first, *args, **sample.kwargs)

@@ -188,6 +188,7 @@ def test_loading_a_model_leaves_each_weight_old_or_new(fail, whole, dtype, narro
     sweep(attempt, fail, whole, stride=10)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_export_leaves_the_model_as_it_was(fail, whole, tmp_path, monkeypatch):
     model, optimizer = prepared(mlp())
     train(model, optimizer, [0])
@@ -200,7 +201,7 @@ def test_export_leaves_the_model_as_it_was(fail, whole, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: copy.copy(program))
 
     def attempt(run):
-        run(lambda: mezzo.export(model, (x,), path, casts=False, optimize=False))
+        run(lambda: mezzo.export(model, (x,), path, optimize=False))
         assert attributes(model, optimizer) == names
         assert list(map(id, model.parameters())) == weights
         assert model.training

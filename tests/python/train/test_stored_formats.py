@@ -46,7 +46,8 @@ def test_masters_that_a_plain_optimizer_has_dropped_are_missed_aloud(exact, dtyp
     train(saved, saved_optimizer, range(2))
     model = mlp(seed=1)
     optimizer = torch.optim.AdamW(model.parameters())
-    model.load_state_dict(mezzo.fp32_state_dict(saved) if exact else saved.state_dict())
+    weights = mezzo.fp32_state_dict(saved) if exact else saved.state_dict()
+    model.load_state_dict(through_a_file(weights))
     optimizer.load_state_dict(saved_optimizer.state_dict())
     if not exact:
         with pytest.warns(UserWarning, match="have no masters.*load it after"):

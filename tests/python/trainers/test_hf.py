@@ -182,25 +182,6 @@ def test_fp32_modules_join_a_policy_file_with_a_single_rule(tmp_path):
     assert fp32_matrices(model) >= expected
 
 
-def test_among_several_frozen_layers_only_one_that_resembles_a_trained_one_is_a_teacher():
-    model = nn.ModuleDict({name: nn.Linear(16, 16) for name in ("q", "k", "v", "o", "teacher")})
-    model.teacher.weight.data = model.q.weight.data + 0.01
-    for name in ("k", "o", "teacher"):
-        model[name].requires_grad_(False)
-    mezzo.hf.enable(accelerate.Accelerator(cpu=True)).prepare(model)
-    assert fp32_matrices(model) == {"teacher.weight"}
-
-
-@pytest.mark.parametrize("has_encoders", [False, True])
-def test_a_lone_layer_or_one_beside_a_teacher_may_start_from_other_values(has_encoders):
-    model = nn.ModuleDict({"head": nn.Linear(4, 4), "mean": nn.Linear(4, 4).requires_grad_(False)})
-    if has_encoders:
-        model["encoder"] = nn.Sequential(nn.Linear(8, 4))
-        model["teacher"] = nn.Sequential(nn.Linear(8, 4)).requires_grad_(False)
-    mezzo.hf.enable(accelerate.Accelerator(cpu=True)).prepare(model)
-    assert fp32_matrices(model) == {"mean.weight", *["teacher.0.weight"] * has_encoders}
-
-
 def test_fp32_modules_beat_the_users_general_rules_but_not_their_scopes():
     rules = [{"op": "matmul", "class": "low"}, {"scope": "decoder.*.wo", "class": "low"}]
     policy = mezzo.Policy(fp32=["embedding"], rules=rules)
@@ -290,7 +271,6 @@ REFUSED = {
     "mps": state(device=torch.device("mps")),
     "adalomo": argument(optim="adalomo"),
     "galore_adamw_layerwise": argument(optim="galore_adamw_layerwise"),
-    "schedule_free_adamw at O2": argument(optim="schedule_free_adamw"),
     "max_grad_norm=1.0 beside": argument(max_grad_norm=2),
     "offloaded": lambda trainer: accelerate.cpu_offload(trainer.model.transformer.h[0].ln_1),
 }

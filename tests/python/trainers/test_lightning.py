@@ -165,24 +165,18 @@ def test_other_strategies_and_precisions_are_refused_at_once(kind, changes, name
         kind(accelerator="cpu", plugins=Precision(), **changes)
 
 
-@pytest.mark.parametrize(
-    ("changes", "name"),
-    [
-        ({"callbacks": [callbacks.EMAWeightAveraging()]}, "EMAWeightAveraging at O2"),
-        ({"gradient_clip_val": 2}, "gradient_clip_val=2"),
-    ],
-)
-def test_what_cannot_be_served_is_refused_before_the_model_changes(changes, name):
+def test_what_cannot_be_served_is_refused_before_the_model_changes():
     module = Regression()
-    with pytest.raises(ValueError, match=f"cannot serve .*{name}"):
-        fit(module, Precision(max_grad_norm=1), **changes)
+    with pytest.raises(ValueError, match=r"cannot serve .*gradient_clip_val=2"):
+        fit(module, Precision(max_grad_norm=1), gradient_clip_val=2)
     assert module.network[0].weight.dtype == torch.float32
 
 
-def test_weights_are_averaged_at_o1():
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_weights_are_averaged(level):
     plain, module = Regression(), Regression()
-    fit(plain, callbacks=[callbacks.EMAWeightAveraging(decay=0.5)])
-    fit(module, Precision(opt_level="O1"), callbacks=[callbacks.EMAWeightAveraging(decay=0.5)])
+    fit(plain, callbacks=[callbacks.EMAWeightAveraging(decay=0.9)])
+    fit(module, Precision(opt_level=level), callbacks=[callbacks.EMAWeightAveraging(decay=0.9)])
     assert error_of_change(module, plain, Regression()) < 0.03
 
 
@@ -199,11 +193,8 @@ def test_a_teacher_that_is_averaged_by_hand_keeps_its_small_updates(dtype):
     module = Distilling()
     fit(module, Precision(dtype=dtype, loss_scale=1024))
     assert module.network[0].weight.dtype == dtype
-    expected = 1 + (mlp()[0].weight - 1) * 0.9999 ** len(SEEDS)
-    torch.testing.assert_close(module.teacher[0].weight, expected, rtol=0, atol=1e-6)
-    module.teacher = torch.optim.swa_utils.AveragedModel(mlp())
-    with pytest.raises(ValueError, match="cannot serve an AveragedModel at O2"):
-        fit(module, Precision(dtype=dtype))
+    expected = 1 + (mlp()[0].weight.to(dtype).float() - 1) * 0.9999 ** len(SEEDS)
+    torch.testing.assert_close(module.teacher[0].weight.float(), expected, rtol=0, atol=1e-6)
 
 
 def test_an_optimizer_that_lightning_was_not_given_is_noticed():
