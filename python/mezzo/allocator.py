@@ -2,7 +2,8 @@
 
 When a CPU tensor of 64 KiB or more is freed, mezzo keeps its memory for reuse, so that the next
 training step need not get it from the operating system again. The cache starts when you first call
-`mezzo.initialize` or enter `mezzo.autocast`, and the whole process shares it.
+`mezzo.initialize` or enter `mezzo.autocast`, and the whole process shares it. It is off while the
+process has a limit on its memory, and a forked process does not inherit it.
 """
 
 from mezzo._extension import native as _native

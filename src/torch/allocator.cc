@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <exception>
+#include <fstream>
 #include <mutex>
 
 #ifdef __GLIBC__
@@ -24,10 +26,21 @@ size_t physical_memory() {
   return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * static_cast<size_t>(sysconf(_SC_PAGESIZE));
 }
 
-// Under `ulimit -v`, reserved addresses would be taken from the rest of the program.
-bool addresses_are_limited() {
+bool is_limited(int resource) {
   rlimit limit = {};
-  return getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
+  return getrlimit(resource, &limit) != 0 || limit.rlim_cur != RLIM_INFINITY;
+}
+
+bool overcommit_is_strict() { return std::ifstream("/proc/sys/vm/overcommit_memory").get() == '2'; }
+
+// Note [The cache under a limit]
+// Where mapped memory is rationed, what the cache keeps is taken from the rest of the program, such
+// as numpy, which cannot ask for it back. So the cache is off there. Nothing announces a new limit,
+// and a step that repeats should make no system call. The cache therefore looks again only when it
+// comes to keep more idle memory than before, and when an allocation fails.
+bool memory_is_rationed() {
+  static const bool strict = overcommit_is_strict();
+  return strict || is_limited(RLIMIT_AS) || is_limited(RLIMIT_DATA);
 }
 
 class CachingAllocator final : public c10::Allocator {
@@ -39,8 +52,8 @@ class CachingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    void* block = bytes >= kSmallest && enabled_ ? take(bytes) : nullptr;
-    if (block == nullptr) return stock_->allocate(bytes);
+    void* block = bytes >= kSmallest && on_ ? take(bytes) : nullptr;
+    if (block == nullptr) return allocate_from_stock(bytes);
     c10::profiledCPUMemoryReporter().New(block, bytes);
     return {block, block, &deallocate, c10::Device(c10::kCPU)};
   }
@@ -51,13 +64,25 @@ class CachingAllocator final : public c10::Allocator {
     default_copy_data(to, from, bytes);
   }
 
-  void release() {
+  void start() {
+    if (on_ || disabled_ || memory_is_rationed()) return;
     const std::scoped_lock lock(mutex_);
-    arena_.release();
+    on_ = !disabled_;
+    if (on_ && c10::GetCPUAllocator() == stock_) c10::SetCPUAllocator(this);
   }
 
-  void disable() { enabled_ = false; }
-  [[nodiscard]] bool enabled() const { return enabled_; }
+  void release() {
+    const std::scoped_lock lock(mutex_);
+    empty(/*stays_on=*/on_ && !memory_is_rationed());
+  }
+
+  void disable() {
+    const std::scoped_lock lock(mutex_);
+    disabled_ = true;
+    empty(/*stays_on=*/false);
+  }
+
+  [[nodiscard]] bool is_disabled() const { return disabled_; }
 
   size_t bytes_in_use() {
     const std::scoped_lock lock(mutex_);
@@ -66,10 +91,32 @@ class CachingAllocator final : public c10::Allocator {
 
  private:
   // A request beyond the machine's memory is left to PyTorch, whose error says so.
-  CachingAllocator() : arena_(addresses_are_limited() ? 0 : physical_memory()) {
-    // A data loader's worker must not inherit the lock from a thread that it does not have.
-    const auto unlock = [] { instance().mutex_.unlock(); };
-    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  CachingAllocator() : arena_(physical_memory()) {
+    pthread_atfork(&before_fork, &after_fork_in_parent, &after_fork_in_child);
+  }
+
+  // A child must not inherit the lock from a thread that it does not have.
+  static void before_fork() {
+    instance().mutex_.lock();
+    instance().arena_.before_fork();
+  }
+
+  static void after_fork_in_parent() {
+    instance().arena_.after_fork_in_parent();
+    instance().mutex_.unlock();
+  }
+
+  // Most children only load data. One that runs a model starts a cache of its own.
+  static void after_fork_in_child() {
+    instance().empty(/*stays_on=*/false);
+    instance().mutex_.unlock();
+  }
+
+  // The caller has the lock.
+  void empty(bool stays_on) {
+    on_ = stays_on;
+    arena_.release();
+    most_idle_ = 0;
   }
 
   void* take(size_t bytes) {
@@ -77,39 +124,56 @@ class CachingAllocator final : public c10::Allocator {
     return arena_.allocate(bytes);
   }
 
+  // What the cache keeps may be all that is missing.
+  c10::DataPtr allocate_from_stock(size_t bytes) {
+    try {
+      return stock_->allocate(bytes);
+    } catch (const std::exception&) {
+      release();
+    }
+    return stock_->allocate(bytes);
+  }
+
+  bool owns(const void* block) {
+    const std::scoped_lock lock(mutex_);
+    return arena_.owns(block);
+  }
+
+  void put_back(void* block) {
+    const std::scoped_lock lock(mutex_);
+    arena_.deallocate(block, /*keeps=*/on_);
+    if (arena_.bytes_idle() > most_idle_) {
+      most_idle_ = arena_.bytes_idle();
+      if (memory_is_rationed()) empty(/*stays_on=*/false);
+    }
+  }
+
   // A raw block may be PyTorch's own, even from before the cache was installed.
   static void deallocate(void* block) {
     CachingAllocator& self = instance();
-    if (!self.arena_.owns(block)) {
+    if (!self.owns(block)) {
       self.stock_->raw_deallocate(block);
       return;
     }
     c10::profiledCPUMemoryReporter().Delete(block);
-    const std::scoped_lock lock(self.mutex_);
-    self.arena_.deallocate(block, /*keeps=*/self.enabled_);
+    self.put_back(block);
   }
 
   c10::Allocator* stock_ = c10::GetDefaultCPUAllocator();
-  std::atomic<bool> enabled_ = true;
+  std::atomic<bool> on_ = false;
+  std::atomic<bool> disabled_ = false;
   std::mutex mutex_;
   Arena arena_;
+  size_t most_idle_ = 0;  // See Note [The cache under a limit].
 };
 
 }  // namespace
 
-void install() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    CachingAllocator& cache = CachingAllocator::instance();
-    if (cache.enabled() && c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) {
-      c10::SetCPUAllocator(&cache);
-    }
-  });
-}
+void install() { CachingAllocator::instance().start(); }
 
 void trim_heap() {
 #ifdef __GLIBC__
-  if (CachingAllocator::instance().enabled()) malloc_trim(0);
+  if (!CachingAllocator::instance().is_disabled()) malloc_trim(0);
 #endif
 }
 
@@ -117,9 +181,6 @@ size_t bytes_in_use() { return CachingAllocator::instance().bytes_in_use(); }
 
 void release() { CachingAllocator::instance().release(); }
 
-void disable() {
-  CachingAllocator::instance().disable();
-  release();
-}
+void disable() { CachingAllocator::instance().disable(); }
 
 }  // namespace mezzo::allocator

@@ -6,8 +6,8 @@
 
 namespace mezzo::allocator {
 
-// Puts the cache in front of PyTorch's CPU allocator, unless it is disabled or the program has an
-// allocator of its own. See Note [The cache of memory].
+// Puts the cache in front of PyTorch's CPU allocator and turns it on, unless it is disabled, memory
+// is limited or the program has an allocator of its own. See Note [The cache of memory].
 void install();
 
 // Returns what malloc holds free, which large tensors will not ask for again.

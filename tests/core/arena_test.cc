@@ -1,6 +1,7 @@
 #include "core/arena.h"
 
 #include <gtest/gtest.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <memory>
@@ -11,6 +12,8 @@ namespace mezzo {
 namespace {
 
 constexpr size_t kPage = Arena::kPageSize;
+
+bool is_mapped(void* page) { return msync(page, 1, MS_ASYNC) == 0; }
 
 TEST(Arena, FreedNeighboursMergeToServeALargerBlock) {
   Arena arena(8 * kPage);
@@ -39,6 +42,41 @@ TEST(Arena, GivesPagesBackThatAGrowingBlockLeavesBehind) {
     arena.deallocate(block);
     ASSERT_LE(arena.bytes_held(), (pages + 4) * kPage * 17 / 16);
   }
+}
+
+TEST(Arena, TakesOnlyTheAddressesThatItsBlocksNeed) {
+  Arena arena(64 * kPage);
+  auto* first = static_cast<std::byte*>(arena.allocate(4 * kPage));
+  ASSERT_NE(arena.allocate(1), nullptr);
+  EXPECT_FALSE(is_mapped(first + (5 * kPage)));
+  arena.deallocate(first);
+  EXPECT_TRUE(is_mapped(first));
+  ASSERT_NE(arena.allocate(32 * kPage), nullptr);  // It does not fit in the first one's place.
+  EXPECT_FALSE(is_mapped(first + (3 * kPage)));
+  arena.release();
+  EXPECT_FALSE(is_mapped(first));
+  EXPECT_TRUE(is_mapped(first + (4 * kPage)));
+}
+
+TEST(Arena, LeavesAloneWhatOthersHaveMappedInItsRange) {
+  char* foreign = nullptr;
+  {
+    Arena arena(64 * kPage);
+    auto* first = static_cast<char*>(arena.allocate(4 * kPage));
+    void* second = arena.allocate(1);
+    arena.deallocate(first, /*keeps=*/false);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+    foreign = static_cast<char*>(mmap(first + kPage, kPage, PROT_READ | PROT_WRITE, flags, -1, 0));
+    ASSERT_EQ(foreign, first + kPage);
+    *foreign = 1;
+    EXPECT_FALSE(arena.owns(foreign));
+    EXPECT_EQ(arena.allocate(3 * kPage), nullptr);
+    arena.deallocate(second, /*keeps=*/false);
+    EXPECT_EQ(arena.allocate(1), first);
+    arena.release();
+  }
+  EXPECT_EQ(*foreign, 1);
+  munmap(foreign, kPage);
 }
 
 TEST(Arena, BlocksKeepTheirContentsWhileOthersComeAndGo) {
