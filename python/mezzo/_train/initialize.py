@@ -137,10 +137,12 @@ def _check_modules(modules: dict[nn.Module, str]) -> None:
     require_patchable(modules)
     for module, path in modules.items():
         place = f'the module "{path}"' if path else "the model"
-        if isinstance(module, nn.DataParallel):
+        # On one device or none it only calls its module.
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
             raise ValueError(
-                f"{place} is a DataParallel, whose replicas mezzo cannot follow; "
-                f"use DistributedDataParallel, after initialize"
+                f"{place} is a DataParallel on {len(module.device_ids)} devices, whose replicas "
+                f"mezzo cannot follow; give it one device in device_ids, or use "
+                f"DistributedDataParallel, after initialize"
             )
         if isinstance(module, torch.jit.ScriptModule):
             raise ValueError(f"{place} is TorchScript; initialize the module that it was made from")

@@ -75,9 +75,18 @@ def test_a_weight_past_fp16s_range_converts_none():
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
 
 
+def on_two_devices():
+    model = nn.Sequential(nn.DataParallel(mlp()))
+    model[0].device_ids = [0, 1]
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
-    [(lambda: nn.LazyLinear(1), "lazy"), (lambda: nn.DataParallel(mlp()), "DataParallel")],
+    [
+        (lambda: nn.LazyLinear(1), "lazy"),
+        (on_two_devices, '"0" is a DataParallel on 2 devices.* use DistributedDataParallel'),
+    ],
 )
 def test_a_model_that_cannot_be_prepared(make, message):
     with pytest.raises(ValueError, match=message):
