@@ -1,6 +1,7 @@
 """apex's levels and their overrides, as arguments of `mezzo.initialize`."""
 
 import dataclasses
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from mezzo._extension import NARROW
 # apex refuses this loss only for 16-bit inputs at O1, so scripts that ran under it do call it.
 _FP32 = ["binary_cross_entropy"]
 POLICY = Policy(fp32=_FP32)
+_AS_GIVEN = Policy(rules=[{"class": "follow"}, {"op": _FP32, "class": "fp32"}])
 
 _NORMS = ["layer_norm", "rms_norm", "group_norm", "instance_norm"]
 _WEIGHTS = ["weight", "bias", "*.weight", "*.bias"]
@@ -19,13 +21,17 @@ _WEIGHTS = ["weight", "bias", "*.weight", "*.bias"]
 @dataclasses.dataclass(frozen=True)
 class Properties:
     opt_level: str
-    cast_model_type: torch.dtype | None
+    cast_model_type: torch.dtype | bool | None
     patch_torch_functions: bool
     keep_batchnorm_fp32: bool | None
     master_weights: bool | None
     loss_scale: float | str
 
-    def engine_arguments(self) -> dict[str, Any]:
+    def engine_arguments(self, kept_types: Set[torch.dtype]) -> dict[str, Any]:
+        """`kept_types` are those of the 16-bit weights that `cast_model_type=False` leaves."""
+        if kept_types and not self.patch_torch_functions:
+            dtype = "fp16" if torch.float16 in kept_types else "bf16"
+            return {"opt_level": "O1", "dtype": dtype, "policy": _AS_GIVEN}
         if self.cast_model_type not in NARROW:
             level = "O1" if self.patch_torch_functions else "O0"
             return {"opt_level": level, "dtype": "fp16", "policy": POLICY}
@@ -59,9 +65,7 @@ def properties_of(opt_level: str, **overrides: Any) -> Properties:
         if str(given[name]) not in {"True", "False", "1", "0"}:
             raise ValueError(f"{name} must be True, False or None, but got {given[name]!r}")
         given[name] = str(given[name]) in {"True", "1"}
-    if given.get("cast_model_type") is False:
-        given["cast_model_type"] = None
-    if given.get("cast_model_type") not in {None, torch.float32, *NARROW}:
+    if given.get("cast_model_type") not in {None, False, torch.float32, *NARROW}:
         raise ValueError(
             f"cast_model_type must be torch.float16, torch.bfloat16, torch.float32 or False, "
             f"but got {given['cast_model_type']!r}"

@@ -14,6 +14,10 @@ from mezzo._pickles import public_in
 from mezzo._trainers import pretrained
 
 
+def narrow_weights(roots: Sequence[nn.Module]) -> list[nn.Parameter]:
+    return [weight for root in roots for weight in root.parameters() if weight.dtype in NARROW]
+
+
 def adapt(roots: Sequence[nn.Module]) -> None:
     # apex casts what the model returns and nothing else. So in a method other than `forward`, the
     # output of a layer has the type of the weights that it meets. A bare container has no methods.

@@ -15,6 +15,7 @@ from mezzo._optim.state import find_state
 from mezzo._train import initialize as _initialize
 from mezzo._train.arguments import listed
 from mezzo._train.takeover import require_attachable
+from mezzo._trainers.freezing import requiring_grad
 from mezzo.apex import _backward, _casts, _missing, _models
 from mezzo.apex._casts import (
     disable_casts,
@@ -131,14 +132,16 @@ def _prepare(
         if verbosity > 0 and not (distributed.is_initialized() and distributed.get_rank() > 0):
             print(message)
 
-    arguments = properties.engine_arguments()
-    settings = unscaled_settings(arguments["opt_level"])
+    kept = _models.narrow_weights(roots) if properties.cast_model_type is False else []
+    arguments = properties.engine_arguments({weight.dtype for weight in kept})
+    settings = unscaled_settings("O2" if kept else arguments["opt_level"])
     for optimizer in optimizers:
         _backward.require_preparable(optimizer)
         if find_state(optimizer) is None:
             require_attachable(optimizer, settings)
-    _initialize.initialize(roots, output_dtype=output_dtype or "fp32", **arguments)
-    if arguments["opt_level"] != "O1":
+    with requiring_grad(dict.fromkeys(kept, False)):  # O1 widens only the weights that are trained.
+        _initialize.initialize(roots, output_dtype=output_dtype or "fp32", **arguments)
+    if not properties.patch_torch_functions:
         _models.adapt(roots)
     modules = [module for root in roots for module in root.modules()]
     for optimizer in optimizers:
