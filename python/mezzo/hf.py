@@ -17,10 +17,11 @@ from torch.optim import Optimizer
 
 from mezzo._compat import patching, table
 from mezzo._config.policy import Policy
+from mezzo._modules.state import module_state
 from mezzo._optim.state import inner_optimizer
 from mezzo._train.arguments import listed
 from mezzo._train.loop import master_params, stats
-from mezzo._trainers import clipping, pretrained
+from mezzo._trainers import clipping, companions, pretrained
 from mezzo._trainers.recipe import (
     USE_DDP,
     Recipe,
@@ -41,6 +42,8 @@ _TURN_OFF = "turn it off, and choose the type with enable(..., dtype=...)"
 
 def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
     """Makes a `transformers.Trainer` or an `accelerate.Accelerator` train with mezzo.
+
+    A trainer's other models, such as a reference model or a teacher, then compute as its own does.
 
     Args:
         trainer_or_accelerator: One whose own mixed precision is off.
@@ -68,6 +71,8 @@ def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
     if is_trainer:
         _check_trainer(target, recipe)
     _check_accelerator(accelerator, recipe)
+    if is_trainer:
+        companions.prepare(recipe, target.model, [*vars(target).values(), accelerator._models])
     for model in [target.model] if is_trainer else accelerator._models:
         recipe.prepare_model(model)
     if _ATTRIBUTE not in vars(accelerator):
@@ -94,6 +99,7 @@ def _check_trainer(trainer: Any, recipe: Recipe) -> None:
             refuse(name, USE_DDP)
     if args.n_gpu > 1:
         refuse(f"DataParallel over {args.n_gpu} GPUs", "choose one with CUDA_VISIBLE_DEVICES")
+    _check_precomputed(trainer, recipe)
     recipe.check_clipping("TrainingArguments.max_grad_norm", args.max_grad_norm)
     if trainer.optimizer is not None:
         recipe.check_optimizers([inner_optimizer(trainer.optimizer)])
@@ -101,6 +107,18 @@ def _check_trainer(trainer: Any, recipe: Recipe) -> None:
         recipe.check_optimizer_name(getattr(trainer.optimizer_cls_and_kwargs[0], "__name__", ""))
     else:
         recipe.check_optimizer_name(getattr(args.optim, "value", args.optim))
+
+
+def _check_precomputed(trainer: Any, recipe: Recipe) -> None:
+    """trl can run its reference model, or else the model itself, while it makes the trainer."""
+    if getattr(trainer.args, "precompute_ref_log_probs", False):
+        reference = getattr(trainer, "ref_model", None) or trainer.model
+        if module_state(reference) is None and recipe.settings.opt_level != "O0":
+            refuse(
+                "precompute_ref_log_probs=True",
+                "those were computed without mezzo, so the rewards would not start at 0; turn it "
+                "off, or pass the models to mezzo.initialize before you make the trainer",
+            )
 
 
 def _check_accelerator(accelerator: Any, recipe: Recipe) -> None:
