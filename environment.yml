@@ -31,6 +31,7 @@ dependencies:
   - transformers 5.*
   # Tests
   - lightning 2.6.*
+  - timm 1.0.*
   - gtest
   - rapidcheck
   - pytest
