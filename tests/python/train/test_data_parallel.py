@@ -7,7 +7,8 @@ from torch import nn
 import mezzo
 from toys import assert_identical, mlp, prepared, train
 
-pytestmark = pytest.mark.usefixtures("device")
+# torch scatters the inputs with functions that only its CUDA build has.
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.not_simulated]
 
 
 def wrapped(module):
