@@ -177,10 +177,10 @@ def from_transformers(name, auto, batch, changes):
 def from_timm(name):
     import timm  # It takes a second, which only these models should pay.
 
-    size = {"img_size": 2 * PIXELS} if name.startswith("test_vit") else {}
+    size = {"img_size": PIXELS} if name.startswith("test_vit") else {}
     model = timm.create_model(name, num_classes=CLASSES, drop_rate=0.0, **size)
-    pixels = seeded(8, 3, 2 * PIXELS, 2 * PIXELS)
-    return model, lambda model: F.cross_entropy(model(pixels).float(), torch.arange(8))
+    pixels, labels = seeded(ROWS, 3, PIXELS, PIXELS), torch.arange(ROWS) % CLASSES
+    return model, lambda model: F.cross_entropy(model(pixels).float(), labels)
 
 
 # Each returns a model, and a function from that model or a copy of it to its loss.
