@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:`torch.jit.script` is deprecated", "ignore:Initializing zero-element tensors"
 )
 
-QUICK = {"gpt2", "mixtral", "t5", "swin", "wav2vec2", "timm-test_resnet"}
+QUICK = {"mixtral", "t5", "swin", "timm-test_resnet"}
 # How many times autocast's distance from fp32 a level may have. At O2 the embeddings, the residual
 # stream and the weights' gradients have 16 bits too.
 FACTORS = {"O1": 2, "O2": 3}
