@@ -7,6 +7,7 @@ through its `Accelerator`, so `enable` replaces a few methods of those two objec
 import contextlib
 import functools
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -114,10 +115,11 @@ def _check_precomputed(trainer: Any, recipe: Recipe) -> None:
     if getattr(trainer.args, "precompute_ref_log_probs", False):
         reference = getattr(trainer, "ref_model", None) or trainer.model
         if module_state(reference) is None and recipe.settings.opt_level != "O0":
-            refuse(
-                "precompute_ref_log_probs=True",
-                "those were computed without mezzo, so the rewards would not start at 0; turn it "
-                "off, or pass the models to mezzo.initialize before you make the trainer",
+            warnings.warn(
+                "precompute_ref_log_probs=True has run the reference without mezzo, so the rewards "
+                "start as rounding noise and not at 0; turn it off, or pass the models to "
+                "mezzo.initialize before you make the trainer",
+                stacklevel=4,
             )
 
 

@@ -272,9 +272,11 @@ class ModuleState:
         """Replaces `_apply`, so that what belongs to a weight moves with it in `to`."""
         module = self.module
         buffers = own_buffers(module)
+        outer = native.leave_regions()  # Copies in a forward pass would be of the 16-bit values.
         try:
             return type(module)._apply(module, *args, **kwargs)
         finally:
+            outer.restore()
             for parameter in self.parameters.values():
                 parameter.follow_weight()
             native.sweep_masters()

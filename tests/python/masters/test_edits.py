@@ -220,6 +220,18 @@ def test_widening_a_model_gives_its_masters(dtype):
     assert_identical(model.float().state_dict(), mlp().state_dict())
 
 
+def test_a_layer_that_widens_itself_during_inference_keeps_its_masters(dtype):
+    class Router(nn.Linear):
+        def forward(self, x):
+            return super(Router, self.float()).forward(x)
+
+    model = Router(8, 4)
+    expected = copy.deepcopy(model.state_dict())
+    with torch.no_grad():
+        mezzo.initialize(model, dtype=dtype)(seeded(2, 8))
+    assert_identical(model.state_dict(), expected)
+
+
 def test_rows_that_are_copied_into_a_larger_table_keep_their_masters(dtype):
     table = mezzo.initialize(nn.Embedding.from_pretrained(seeded(6, 4), freeze=False), dtype=dtype)
     larger = nn.Embedding(8, 4, dtype=dtype)

@@ -97,10 +97,11 @@ def test_an_offloaded_one_is_refused_before_any_is_converted(tmp_path):
     assert trainer.model.dtype == trainer.teachers[0].dtype == torch.float32
 
 
-def test_outputs_that_the_reference_gave_before_are_refused_unless_mezzo_computed_them(tmp_path):
+def test_outputs_that_the_reference_gave_before_get_a_warning_unless_mezzo_computed_them(tmp_path):
     trainer = Comparing(gpt2(), tmp_path, None)
     trainer.args.precompute_ref_log_probs, trainer.ref_model = True, gpt2()
-    with pytest.raises(ValueError, match=r"precompute_ref_log_probs.* mezzo\.initialize"):
+    with pytest.warns(UserWarning, match=r"precompute_ref_log_probs.* mezzo\.initialize"):
         mezzo.hf.enable(trainer)
-    mezzo.initialize(trainer.ref_model)
+    trainer = Comparing(gpt2(), tmp_path, None)
+    trainer.args.precompute_ref_log_probs, trainer.ref_model = True, mezzo.initialize(gpt2())
     assert mezzo.hf.enable(trainer).model.lm_head.weight.dtype == torch.bfloat16
