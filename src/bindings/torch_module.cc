@@ -9,6 +9,7 @@
 #include "torch/cast/observer.h"
 #include "torch/cast/region.h"
 #include "torch/cast/summary.h"
+#include "torch/masters/storage.h"
 #include "torch/routes/widening.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
@@ -34,11 +35,15 @@ void bind_regions(py::module_& module) {
   module.def("enter_fp32", &enter_fp32, ReleaseGil());
   module.def(
       "enter_model",
-      [](Dtype dtype, const Policy& policy, std::string scope, std::uint64_t model) {
-        return enter_model(
-            {.dtype = dtype, .policy = policy, .scope = std::move(scope), .model = model});
+      [](Dtype dtype, const Policy& policy, std::string scope, std::uint64_t model, bool trains) {
+        return enter_model({.dtype = dtype,
+                            .policy = policy,
+                            .scope = std::move(scope),
+                            .model = model,
+                            .infers = !trains && !at::GradMode::is_enabled()});
       },
-      ReleaseGil());
+      py::arg("dtype"), py::arg("policy"), py::arg("scope"), py::arg("model"),
+      py::arg("trains") = false, ReleaseGil());
   module.def("enter_scope", &enter_scope);
   module.def("current_model", [] { return current_region() ? current_region()->model : 0; });
   module.def("leave_regions", &leave_regions);
@@ -109,7 +114,13 @@ void bind_observation(py::module_& module) {
 }
 
 void bind_allocator(py::module_& module) {
-  module.def("release_memory", &allocator::release, ReleaseGil());
+  module.def(
+      "release_memory",
+      [] {
+        sweep_masters();
+        allocator::release();
+      },
+      ReleaseGil());
   module.def("disable_allocator", &allocator::disable, ReleaseGil());
   module.def("allocator_bytes_in_use", &allocator::bytes_in_use);
 }

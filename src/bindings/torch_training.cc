@@ -52,6 +52,7 @@ void bind_parameter(py::module_& module) {
       .def_property_readonly("watched", &Parameter::watched)
       .def_property_readonly("scale_of_pass", &Parameter::scale_of_pass)
       .def_property_readonly("pending_scale", &Parameter::pending_scale)
+      .def_property_readonly("gradient_was_seen", &Parameter::gradient_was_seen)
       .def("borrow_weight", [](Parameter& p) { p.master().borrow_weight(); })
       .def("unwatch", &Parameter::unwatch)
       .def("note_arrival", &Parameter::note_arrival)
@@ -73,8 +74,7 @@ void bind_parameter(py::module_& module) {
   module.def("has_master", &has_master);
   module.def("with_master", &with_master);
   module.def("scaled_again", &scaled_again);
-  module.def("unscale",
-             [](const Parameters& parameters) { return Parameter::unscale(parameters); });
+  module.def("scales_in", [](const std::vector<at::Tensor>& all) { return scales_in(all); });
   module.def("sweep_masters", &sweep_masters);
 }
 
@@ -122,7 +122,14 @@ void bind_buffer_backup(py::module_& module) {
              backup.follow(
                  {.module = owner.ptr(), .name = std::move(name), .tensor = std::move(moved)});
            })
-      .def("end_pass", &BufferBackup::end_pass)
+      .def("snapshot_part",
+           [](BufferBackup& backup, py::handle root, bool statistics) {
+             std::vector<BufferBackup::Buffer> buffers = buffers_in(root);
+             std::erase_if(buffers,
+                           [&](auto& each) { return is_statistic(each.name) != statistics; });
+             backup.snapshot(buffers);
+           })
+      .def("mend_statistics", [](BufferBackup& backup) { backup.end_step(/*skipped=*/false, {}); })
       .def("clear", &BufferBackup::clear);
 }
 
@@ -172,7 +179,7 @@ void bind_step_control(py::module_& module) {
       .def("set_parameters", &StepControl::set_parameters)
       .def("renew_parameters", &renew_parameters)
       .def("hooked_parameters", &StepControl::hooked_parameters)
-      .def("set_bystanders", &StepControl::set_bystanders)
+      .def("add_bystanders", &StepControl::add_bystanders)
       .def("add_backup", &StepControl::add_backup)
       .def("check_gradients", &StepControl::check_gradients, py::arg("member"),
            py::arg("measure") = py::none(), py::arg("may_defer") = false, ReleaseGil())
@@ -181,8 +188,7 @@ void bind_step_control(py::module_& module) {
            ReleaseGil())
       .def("update_scale", &StepControl::update_scale)
       .def("end_step", &StepControl::end_step)
-      .def("adopt_gradients",
-           [](const StepControl& control, size_t member) { control.adopt_gradients(member); })
+      .def("adopt_gradients", py::overload_cast<size_t>(&StepControl::adopt_gradients))
       .def("note_clearing", &StepControl::note_clearing)
       .def("forget_clearing", &StepControl::forget_clearing)
       .def("forget_gradients", &StepControl::forget_gradients)

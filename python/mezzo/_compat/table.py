@@ -46,7 +46,7 @@ OPTIMIZERS = Feature(
 )
 CLIPPING = Feature(
     "clipping scaled gradients",
-    patches=("torch.nn.utils.clip_grad:_group_tensors_by_device_and_dtype",),
+    patches=("torch.nn.utils.clip_grad:_get_total_norm", "torch.nn.utils:get_total_norm"),
 )
 SCOPES = Feature(
     "scope rules in mezzo.autocast",

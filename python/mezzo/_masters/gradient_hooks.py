@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from mezzo._extension import native
+from mezzo._masters.weights import widen
 
 
 class _Adapter:
@@ -14,16 +15,15 @@ class _Adapter:
     def __init__(self, hook: Callable[..., torch.Tensor | None], owner: native.Parameter) -> None:
         self.hook = hook
         self.owner = weakref.ref(owner)
-        vars(self).update({k: v for k, v in getattr(hook, "__dict__", {}).items() if "torch" in k})
+        if hasattr(hook, "__torch_unserializable__"):  # Without it, saving the weight warns.
+            self.__torch_unserializable__ = True
 
     def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         owner = self.owner()
         if owner is None or gradient is None:
             return self.hook(gradient)
         scale = owner.scale_of_pass
-        true = gradient
-        if scale != 1:
-            true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
+        true = gradient if scale == 1 else widen(gradient) / scale
         result = self.hook(true)
         if scale != 1:
             return native.scaled_again(true if result is None else result, gradient, scale)

@@ -1,5 +1,7 @@
 """A model's weights and their masters: finding, saving and loading them."""
 
+import functools
+import gc
 import sys
 import weakref
 from typing import Any
@@ -29,7 +31,7 @@ def register(parameter: native.Parameter) -> native.Parameter:
 def parameter_of(weight: torch.Tensor, exact: bool) -> native.Parameter:
     """The one record of `weight`, or of its local part, however many modules share it."""
     weight = local_part(weight)
-    return _by_tensor.get(weight._cdata) or register(native.Parameter(weight, exact))
+    return find_parameter(weight) or register(native.Parameter(weight, exact))
 
 
 def find_parameter(weight: torch.Tensor) -> native.Parameter | None:
@@ -37,7 +39,22 @@ def find_parameter(weight: torch.Tensor) -> native.Parameter | None:
 
 
 def is_known(weight: torch.Tensor) -> bool:
-    return weight._cdata in _by_tensor
+    return find_parameter(weight) is not None
+
+
+def known_parameters() -> list[native.Parameter]:
+    return list(_by_tensor.values())
+
+
+@functools.cache
+def sweep_with_collector() -> None:
+    """Frees the masters of copies that are gone. See Note [Masters belong to memory]."""
+
+    def sweep(phase: str, details: dict[str, int]) -> None:
+        if phase == "stop" and details["generation"] == 2:
+            native.sweep_masters()
+
+    gc.callbacks.append(sweep)
 
 
 def is_sharded(value: object) -> bool:
@@ -155,3 +172,7 @@ def _successor(weight: nn.Parameter, stored: torch.Tensor) -> nn.Parameter:
         successor = nn.Parameter(data, weight.requires_grad)
         _successors[weight] = weakref.ref(successor)
     return successor
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

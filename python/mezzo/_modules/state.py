@@ -25,6 +25,7 @@ from mezzo._masters.weights import (
     own_weights,
     register,
     require_fit,
+    sweep_with_collector,
 )
 from mezzo._modules.plain_calls import allow_plain_calls
 from mezzo._optim.outsiders import watch_outsiders
@@ -49,6 +50,7 @@ class ModelState:
         allow_plain_calls()
         follow_parametrizations()
         watch_outsiders()
+        sweep_with_collector()
         patching.install(table.COPYING, lambda: {"__setstate__": _set_state}, lambda *_: False)
         for strategy in STRATEGIES:
             strategy.install()
@@ -62,7 +64,7 @@ class ModelState:
         self.facts = (self.dtype.name, self.policy.toml, str(self.output_dtype))
         self.casts_parts = True  # Whether a submodule that is called directly casts its outputs.
         self.backup = native.BufferBackup()
-        self.passing_backup = native.BufferBackup()  # For passes that lead to no step.
+        self.statistics_backup = native.BufferBackup()  # For one pass that records no graph.
         self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -201,7 +203,7 @@ class ModuleState:
         if trains:
             self.before_training_pass()
         elif guards_buffers:
-            self._snapshot_passing()
+            self._before_pass_without_graph()
         outer = self._enter_outermost()
         try:
             output = function(*args, **kwargs)
@@ -210,7 +212,7 @@ class ModuleState:
         if trains:
             self.after_training_pass()
         elif guards_buffers:
-            self._snapshot_passing(ends=True)
+            self._after_pass_without_graph()
         return output if output_dtype is None else cast_outputs(output, output_dtype)
 
     @marks.starts_no_graph
@@ -231,7 +233,9 @@ class ModuleState:
     @marks.starts_no_graph
     def enter_model(self) -> native.ThreadState:
         model = self.model
-        return native.enter_model(model.dtype, model.policy, self.path, model.id)
+        return native.enter_model(
+            model.dtype, model.policy, self.path, model.id, self.module.training
+        )
 
     @marks.starts_no_graph
     def _enter_outermost(self) -> native.ThreadState:
@@ -263,10 +267,18 @@ class ModuleState:
         return self.module.training and (model.dtype == _core.Dtype.fp16 or bool(model.optimizers))
 
     @marks.starts_no_graph
-    def _snapshot_passing(self, *, ends: bool = False) -> None:
-        self.model.passing_backup.snapshot(self.module)
-        if ends:
-            self.model.passing_backup.end_pass()
+    def _before_pass_without_graph(self) -> None:
+        """A skipped step would undo good statistics too, so these are checked on their own."""
+        self.model.statistics_backup.snapshot_part(self.module, True)
+        if self.model.optimizers:
+            self.model.backup.snapshot_part(self.module, False)
+
+    @marks.starts_no_graph
+    def _after_pass_without_graph(self) -> None:
+        self.model.statistics_backup.snapshot_part(self.module, True)
+        self.model.statistics_backup.mend_statistics()
+        if self.model.optimizers:
+            self.model.backup.snapshot_part(self.module, False)
 
     def apply_to_tensors(self, /, *args: Any, **kwargs: Any) -> Any:
         """Replaces `_apply`, so that what belongs to a weight moves with it in `to`."""

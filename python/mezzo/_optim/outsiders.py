@@ -5,45 +5,48 @@ of a loss scale.
 """
 
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
+from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mezzo._extension import NARROW, native
-from mezzo._masters.weights import find_parameter, parameter_of, weights_of
+from mezzo._masters.weights import find_parameter, known_parameters, parameter_of, weights_of
+
+# Their steps consist of ops that keep masters, and depend on no property of the weights' type.
+_ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.RMSprop}
 
 
 class Bystanders:
-    """The weights that a control's scaled losses reach, but that no initialized optimizer holds."""
+    """The tensors that a control's scaled losses may reach, but no initialized optimizer holds."""
 
     def __init__(self, control: native.StepControl) -> None:
         self._control = control
         self._losses = 0
-        self.parameters: list[native.Parameter] = []
+        self.reached: list[native.Parameter] = []
 
     def look_behind(self, loss: torch.Tensor) -> None:
         """A walk through the graph is slow, so the gaps between walks double."""
         self._losses += 1
         if self._losses.bit_count() > 1:
             return
-        reached = (parameter_of(weight, exact=True) for weight in _weights_behind(loss))
-        self.parameters += [p for p in reached if not p.watched and p not in self.parameters]
-        self._control.set_bystanders(self.parameters)
+        self.reached = [parameter_of(leaf, exact=True) for leaf in _leaves_behind(loss)]
+        may_thaw = (p for p in known_parameters() if not p.weight.requires_grad)
+        self._control.add_bystanders([p for p in (*self.reached, *may_thaw) if not p.watched])
 
 
-def _weights_behind(loss: torch.Tensor) -> Iterator[nn.Parameter]:
+def _leaves_behind(loss: torch.Tensor) -> Iterator[torch.Tensor]:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(earlier for earlier, _ in node.next_functions)
-            if type(weight := getattr(node, "variable", None)) is nn.Parameter:
-                yield weight
+            if type(leaf := getattr(node, "variable", None)) in {torch.Tensor, torch.nn.Parameter}:
+                yield leaf
 
 
 @functools.cache
@@ -51,22 +54,37 @@ def watch_outsiders() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or "_mezzo" in vars(optimizer):
+def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or _leads_to_mezzo(optimizer):
         return
-    for weight in weights_of(optimizer):
-        parameter = find_parameter(weight)
-        if parameter is None:
-            continue
-        if parameter.pending_scale != 1:
-            raise RuntimeError(
-                f"the gradients of this {type(optimizer).__name__} optimizer carry a loss scale of "
-                f"{parameter.pending_scale:g} that it knows nothing of. No step was taken. Pass it "
-                f"to mezzo.initialize and to scale_loss, together with the other optimizers"
-            )
-        if weight.dtype in NARROW:
-            parameter.follow_weight()
-            _give_masters(optimizer.state.get(weight))
+    known = [p for p in map(find_parameter, weights_of(optimizer)) if p is not None]
+    name = type(optimizer).__name__
+    cure = "Pass it to mezzo.initialize and to scale_loss, together with any other optimizers"
+    if scaled := [parameter for parameter in known if parameter.pending_scale != 1]:
+        fault = (
+            f"the gradients of this {name} optimizer come from a loss that was scaled by "
+            f"{scaled[0].pending_scale:g}, which it knows nothing of"
+        )
+        # Code that has looked at all of them may have unscaled them too.
+        if not all(parameter.gradient_was_seen for parameter in scaled):
+            raise RuntimeError(f"{fault}. No step was taken. {cure}")
+        warnings.warn(f"{fault}. {cure}", stacklevel=3)
+    narrow = [parameter for parameter in known if parameter.weight.dtype in NARROW]
+    if narrow and type(optimizer) not in _ELEMENTWISE:
+        warnings.warn(
+            f"this {name} optimizer was not initialized, so parts of its step may run in 16 bits. "
+            f"Pass it to mezzo.initialize",
+            stacklevel=3,
+        )
+    for parameter in narrow:
+        parameter.follow_weight()
+        _give_masters(optimizer.state.get(parameter.weight))
+
+
+def _leads_to_mezzo(optimizer: optim.Optimizer) -> bool:
+    """Whether it is initialized, or wraps one that is, as Lookahead and SAM may."""
+    inner = (value for value in vars(optimizer).values() if isinstance(value, optim.Optimizer))
+    return "_mezzo" in vars(optimizer) or any("_mezzo" in vars(each) for each in inner)
 
 
 def _give_masters(entry: object) -> None:

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._compat import marks
 from mezzo._extension import native
-from mezzo._masters.weights import is_sharded
+from mezzo._masters.weights import is_sharded, widen
 from mezzo._optim.state import state_of
 from mezzo._pickles import public_in
 from mezzo._train.arguments import listed
@@ -144,7 +144,3 @@ def grad(
         scaled = tree_map_only(torch.Tensor, lambda output: widen(output) * scale, outputs)
     gradients = torch.autograd.grad(scaled, inputs, **kwargs)
     return tree_map_only(torch.Tensor, lambda gradient: widen(gradient) / scale, gradients)
-
-
-def widen(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from mezzo._extension import NARROW, native
 from mezzo._masters.flat_weights import kept_flat
 from mezzo._masters.gradient_hooks import give_hooks_back
-from mezzo._masters.weights import own_weights, parameter_of, weights_of
-from mezzo._modules.attaching import detach_module
+from mezzo._masters.weights import own_buffers, own_weights, parameter_of, weights_of, widen
+from mezzo._modules.attaching import detach_module, owner_of
 from mezzo._modules.state import models_among
 from mezzo._optim.rules import descends_from_torch
 from mezzo._optim.state import OptimizerState, find_state, inner_optimizer
@@ -52,69 +52,71 @@ def restore(models: Any, optimizers: Any = None) -> Any:
     modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
     for strategy in STRATEGIES:
         strategy.check_restoring(modules)
-    weights = list({w: None for module in modules for w in own_weights(module).values()})
-    states = _states_of(list(map(inner_optimizer, given)), modules, set(weights))
+    weights: set[torch.Tensor] = {
+        weight for module in modules for weight in own_weights(module).values()
+    }
+    states = _states_of(list(map(inner_optimizer, given)), modules, weights)
+    for state in states:
+        state.control.await_check()  # It corrects the counts of steps.
+        state.synchronize()
+        state.control.adopt_gradients(state.member)
+    weights.update(*(state.weights for state in states))
     parameters = [parameter_of(weight, exact=True) for weight in weights]
     trainers = models_among(modules)
-    staying = {
-        p for model in trainers for s in set(model.optimizers) - states for p in s.parameters
-    }
-    released = list({*parameters, *(p for state in states for p in state.parameters)} - staying)
+    others = {state for model in trainers for state in model.optimizers} - states
+    # Tensors outside the models whose gradients have got the loss scale from them.
+    reached = {p for state in states for p in state.bystanders.reached if owner_of(p) is None}
+    released = {*parameters, *(p for p in reached if p.weight.dtype not in NARROW)}
+    released = released.difference(*(state.parameters for state in others))
     plain = list({*map(inner_optimizer, given), *(state.optimizer for state in states)})
 
     def change(retyping: native.Retyping) -> None:
         for optimizer in plain:
             _widen_state(optimizer)
         with kept_flat(modules):
-            retyping.widen(parameters, released)
+            retyping.widen(parameters, list(released))
         for state in states:
             give_back(state)
         for module in modules:
             detach_module(module)
+            module._buffers.update({name: widen(b) for name, b in _narrow_buffers(module)})
         for holder in (*modules, *plain):
             _drop_traces(holder)
 
-    for state in states:
-        state.control.await_check()  # It corrects the counts of steps.
-        state.synchronize()
-        state.control.adopt_gradients(state.member)
     change_together(change, modules, plain)
     for model in trainers:
         model.optimizers -= states
     for state in states:
         state.control.set_parameters(state.member, [])  # Its peers may go on.
-    for weight in (*weights, *(weight for state in states for weight in state.weights)):
+    for weight in weights:
         give_hooks_back(weight)
     return models if optimizers is None else (models, optimizers)
 
 
 def _states_of(
-    given: Sequence[Optimizer], modules: Iterable[nn.Module], weights: set[nn.Parameter]
+    given: Sequence[Optimizer], modules: Iterable[nn.Module], weights: set[torch.Tensor]
 ) -> set[OptimizerState]:
     """Of the given optimizers, and of the others that would have nothing left to do."""
 
-    def leaves_narrow_weights(state: OptimizerState) -> bool:
-        return any(w.dtype in NARROW and w not in weights for w in state.weights)
+    def trains_another_model(state: OptimizerState) -> bool:
+        pairs = zip(state.weights, state.parameters, strict=True)
+        return any(weight not in weights and owner_of(p) is not None for weight, p in pairs)
 
     states = {state for state in map(find_state, given) if state is not None}
-    for state in filter(leaves_narrow_weights, states):
+    if (shared := next(filter(trains_another_model, states), None)) is not None:
         raise ValueError(
-            f"the {type(state.optimizer).__name__} optimizer also trains 16-bit weights of another "
+            f"the {type(shared.optimizer).__name__} optimizer also trains weights of another "
             f"model; pass that model too, or leave the optimizer out"
         )
-    others = (state for model in models_among(modules) for state in model.optimizers)
-    return states | {
-        state
-        for state in others
-        if state.is_alive and not weights.isdisjoint(state.weights)
-        if not leaves_narrow_weights(state) and _covers_models(state, weights)
-    }
+    others = (s for model in models_among(modules) for s in model.optimizers if s.is_alive)
+    ours = (state for state in others if not weights.isdisjoint(state.weights))
+    return states | {state for state in ours if not trains_another_model(state)}
 
 
-def _covers_models(state: OptimizerState, weights: set[nn.Parameter]) -> bool:
-    """Only weights in a model have names."""
-    pairs = zip(state.weights, state.parameters, strict=True)
-    return all(weight in weights or not parameter.name for weight, parameter in pairs)
+def _narrow_buffers(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Such as those that a parametrization has made in the type of its weight."""
+    buffers = own_buffers(module).items()
+    return [(name, b) for name, b in buffers if b.dtype in NARROW and type(b) is torch.Tensor]
 
 
 def _widen_state(optimizer: Optimizer) -> None:
@@ -130,7 +132,7 @@ def _widen_state(optimizer: Optimizer) -> None:
 def _drop_traces(holder: object) -> None:
     """The hooks and methods that any part of mezzo has put on a module or an optimizer."""
     for name, value in list(vars(holder).items()):
-        if name.startswith("_mezzo") or (callable(value) and _is_ours(value)):
+        if name.startswith("_mezzo") or (hasattr(type(holder), name) and _is_ours(value)):
             del vars(holder)[name]
         elif name.endswith("hooks") and isinstance(value, dict):
             for key in [key for key, hook in value.items() if _is_ours(hook)]:

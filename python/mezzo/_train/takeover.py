@@ -2,7 +2,6 @@
 
 import collections
 import inspect
-import itertools
 import weakref
 from typing import Any, NoReturn
 
@@ -23,7 +22,11 @@ from mezzo._optim.view import take_step
 from mezzo._parallel import STRATEGIES
 from mezzo._parallel.ranks import Ranks
 
-_HOOKED_EVENTS = ("step", "state_dict", "load_state_dict")
+_HOOK_TABLES = [
+    f"_optimizer_{event}_{when}_hooks"
+    for event in ("step", "state_dict", "load_state_dict")
+    for when in ("pre", "post")
+]
 # If it is set, a GradScaler leaves the unscaling to the optimizer's own fused kernel.
 _TAKES_SCALE = "_step_supports_amp_scaling"
 _REPLACED = {_TAKES_SCALE, *map(patching.attribute_in, table.OPTIMIZERS.object_patches)}
@@ -44,7 +47,7 @@ def require_attachable(optimizer: Optimizer, settings: Settings) -> None:
 
 
 def _is_bare_wrapper(optimizer: Optimizer) -> bool:
-    return not hasattr(optimizer, "_optimizer_step_pre_hooks")
+    return not all(hasattr(optimizer, name) for name in _HOOK_TABLES)
 
 
 def attach_optimizers(
@@ -96,8 +99,8 @@ def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
     state.replaced = {name: vars(optimizer)[name] for name in _REPLACED & vars(optimizer).keys()}
     own_zero_grad = state.replaced.get("zero_grad")
     if _is_bare_wrapper(optimizer):
-        for event, when in itertools.product(_HOOKED_EVENTS, ("pre", "post")):
-            setattr(optimizer, f"_optimizer_{event}_{when}_hooks", collections.OrderedDict())
+        for name in _HOOK_TABLES:
+            setattr(optimizer, name, getattr(optimizer, name, collections.OrderedDict()))
 
     @marks.breaks_graph
     def step(*args: Any, **kwargs: Any) -> Any:
@@ -128,7 +131,7 @@ def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
     patching.patch_object(table.OPTIMIZERS, optimizer, methods)
     vars(optimizer)[_TAKES_SCALE] = False
     if state.control.scales:
-        guard_clipping(state)
+        guard_clipping()
 
 
 def give_back(state: OptimizerState) -> None:

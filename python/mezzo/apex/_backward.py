@@ -17,11 +17,11 @@ from torch.optim import Optimizer
 
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, native
-from mezzo._masters.weights import weights_of
+from mezzo._masters.weights import weights_of, widen
 from mezzo._modules.state import models_among
 from mezzo._optim.rules import may_reevaluate
 from mezzo._optim.state import find_state, state_of
-from mezzo._train.loop import master_params, widen
+from mezzo._train.loop import master_params
 from mezzo._train.takeover import attach_optimizers, connect_models, require_attachable
 from mezzo.apex._scaler import Scaler, unscaled_settings
 

@@ -50,7 +50,8 @@ struct Backup {
 };
 
 // A norm's statistic is put back if the step was skipped or the buffer is spoilt. Any other buffer
-// is put back only if both hold. A buffer is spoilt if it is not finite, and its copy is.
+// is put back only if both hold. A buffer is spoilt if it is not finite, and its copy is. Outside
+// statistics, minus infinity is taken for a mask and counts as finite.
 struct Rollback {
   BufferAndCopy pair;
   std::uint64_t exponent = 0;  // The bits that are all set in infinity and NaN; none for integers.
@@ -66,9 +67,10 @@ struct Rollback {
     if ((pair.passes != nullptr && *pair.passes == 0) || !(was_skipped || statistic)) return;
     pair.with_words([&](auto* buffer, const auto* copy) {
       const auto is_finite = [&](const auto* words) {
+        const std::uint64_t masked = exponent | (std::uint64_t{1} << ((8 * sizeof(*words)) - 1));
         bool found = false;
         for (std::size_t i = thread; i < pair.size; i += threads) {
-          found |= (words[i] & exponent) == exponent;
+          found |= (words[i] & exponent) == exponent && (statistic || words[i] != masked);
         }
         return exponent == 0 || !any(found);
       };

@@ -123,7 +123,6 @@ ThreadState enter_following() {
 }
 
 ThreadState enter_model(Region region) {
-  region.infers = !at::GradMode::is_enabled();
   if (current().region && current().region->binds_models) {
     region.dtype = Dtype::fp32;
     region.binds_models = true;

@@ -20,7 +20,7 @@ struct Region {
   std::string scope;
   std::uint64_t model = 0;    // Identifies the initialized model whose forward pass this is.
   bool binds_models = false;  // Models called inside compute in fp32 too.
-  bool infers = false;        // The model was called while autograd was off.
+  bool infers = false;        // The model was called in eval mode, with autograd off.
 };
 
 // A snapshot of a thread's region and autocast flags.

@@ -124,9 +124,11 @@ Autocast Optimizer::autocast(const std::string& scope) {
     impl_->backup->snapshot(buffers);
   }
   const Options& options = impl_->options;
-  return Autocast(enter_model({.dtype = options.level == Level::O0 ? Dtype::fp32 : options.dtype,
-                               .policy = options.policy,
-                               .scope = scope}));
+  return Autocast(
+      enter_model({.dtype = options.level == Level::O0 ? Dtype::fp32 : options.dtype,
+                   .policy = options.policy,
+                   .scope = scope,
+                   .infers = !impl_->model->is_training() && !at::GradMode::is_enabled()}));
 }
 
 torch::Tensor Optimizer::scale(const torch::Tensor& loss) {

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <vector>
 
@@ -37,14 +38,19 @@ struct Unboxed;
 template <Edit kEdit, class Op, class Result, class... Arguments>
 struct Unboxed<kEdit, Op, Result(Arguments...)> {
   static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
+    static const bool minds = minds_scale(Op::name);
+    const bool may_be_scaled = minds && may_meet_scaled_gradients();
     bool suspect = false;
     const auto look = [&](const at::Tensor& tensor) { suspect |= may_have_master(tensor); };
     (visit_tensors(arguments, look), ...);
-    if (!suspect || !is_edit(arguments...)) return Op::redispatch(keys & kLater, arguments...);
+    const bool edits = suspect && is_edit(arguments...);
+    if (!edits && !may_be_scaled) return Op::redispatch(keys & kLater, arguments...);
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     c10::Stack stack = c10::impl::boxArgs<Arguments...>(arguments...);
-    run_edit(kEdit, op, keys & kLater, stack);
+    if (!may_be_scaled || !run_on_true_gradient(op, keys & kLater, stack)) {
+      edits ? run_edit(kEdit, op, keys & kLater, stack) : op.redispatchBoxed(keys & kLater, &stack);
+    }
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(arguments...));
     } else {
@@ -58,7 +64,7 @@ struct Unboxed<kEdit, Op, Result(Arguments...)> {
       return [&operands, written](const at::Tensor& tensor) { operands.add(tensor, written); };
     };
     (visit_tensors(arguments, add(std::is_same_v<Arguments, at::Tensor&>)), ...);
-    return operands.make(kEdit);
+    return operands.amount_to(kEdit);
   }
 };
 
@@ -76,7 +82,9 @@ class Boxed final : public c10::OperatorKernel {
   Boxed(Edit edit, bool minds_scale) : edit_(edit), minds_scale_(minds_scale) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    if (minds_scale_ && run_on_true_gradient(op, keys & kLater, *stack)) return;
+    if (minds_scale_ && may_meet_scaled_gradients() &&
+        run_on_true_gradient(op, keys & kLater, *stack))
+      return;
     is_edit(op, *stack) ? run_edit(edit_, op, keys & kLater, *stack)
                         : op.redispatchBoxed(keys & kLater, stack);
   }
@@ -94,12 +102,27 @@ class Boxed final : public c10::OperatorKernel {
       for_each_tensor(arguments[i],
                       [&](const at::Tensor& each) { operands.add(each, is_written(schema[i])); });
     }
-    return suspect && operands.make(edit_);
+    return suspect && operands.amount_to(edit_);
   }
 
   Edit edit_;
   bool minds_scale_;  // See Note [Clipping by hand].
 };
+
+// The ops without a write that are too rare in a step to need an unboxed kernel.
+constexpr auto kReaders = std::to_array<std::pair<std::string_view, Edit>>({
+    {"aten::clamp", Edit::arithmetic},
+    {"aten::clamp_min", Edit::arithmetic},
+    {"aten::clamp_max", Edit::arithmetic},
+    {"aten::masked_fill", Edit::arithmetic},
+    {"aten::nan_to_num", Edit::arithmetic},
+    {"aten::softshrink", Edit::arithmetic},
+    {"aten::hardshrink", Edit::arithmetic},
+    {"aten::index", Edit::look_up},
+    {"aten::gather", Edit::look_up},
+    {"aten::addmv", Edit::product},
+    {"aten::baddbmm", Edit::product},
+});
 
 // These change where a tensor lies, and none of its values.
 bool moves_only(const c10::OperatorHandle& op) {
@@ -116,7 +139,11 @@ std::optional<Edit> edit_of(const c10::OperatorHandle& op) {
     return std::nullopt;
   }
   if (schema.name().starts_with("aten::_foreach_")) return Edit::each;
-  if (schema.name() == "aten::clamp") return Edit::arithmetic;
+  if (!schema.is_mutable()) {
+    const auto* const listed =
+        std::ranges::find(kReaders, schema.name(), &decltype(kReaders)::value_type::first);
+    if (listed != kReaders.end()) return listed->second;
+  }
   if (minds_scale(schema.name())) return Edit::write;
   if (std::ranges::none_of(schema.arguments(), is_written) || moves_only(op)) return std::nullopt;
   return op.hasTag(at::Tag::nondeterministic_seeded) ? Edit::overwrite : Edit::write;
@@ -128,11 +155,12 @@ void add_all(torch::Library& library) {
               ops::div__Tensor, ops::neg, ops::abs, ops::sqrt, ops::rsqrt, ops::reciprocal,
               ops::pow_Tensor_Scalar, ops::lerp_Scalar, ops::lerp__Scalar, ops::lerp_Tensor,
               ops::lerp__Tensor, ops::addcmul, ops::addcmul_, ops::addcdiv, ops::addcdiv_,
-              ops::maximum, ops::minimum, ops::where_self>(library);
+              ops::maximum, ops::minimum, ops::relu, ops::where_self>(library);
   add_unboxed<Edit::product, ops::mm, ops::addmm, ops::bmm, ops::mv, ops::dot>(library);
   add_unboxed<Edit::overwrite, ops::zero_, ops::fill__Scalar>(library);
   add_unboxed<Edit::write, ops::relu_>(library);
-  add_unboxed<Edit::join, ops::cat>(library);
+  add_unboxed<Edit::join, ops::cat, ops::sum_dim_IntList, ops::mean_dim>(library);
+  add_unboxed<Edit::look_up, ops::index_select>(library);
   add_unboxed<Edit::copy, ops::copy_>(library);
   add_unboxed<Edit::like, ops::zeros_like>(library);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {

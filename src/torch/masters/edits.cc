@@ -59,6 +59,8 @@ void run_in_fp32(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet k
       return wide;
     });
   }
+  const std::optional<int> chosen = op.schema().argumentIndexWithName("dtype");
+  const bool keeps_type = op.schema().is_mutable() || (chosen && !arguments[*chosen].isNone());
   op.redispatchBoxed(keys, &stack);
   for (const StandIn& written : stand_ins) write_back(written, edit);
   const at::ScalarType type = at::native::result_type(types);
@@ -67,8 +69,7 @@ void run_in_fp32(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet k
       for (const auto& [original, wide] : stand_ins) {
         if (wide.is_same(tensor)) return original;
       }
-      const bool narrows = !op.schema().is_mutable() && is_16_bit(type);
-      return narrows ? with_master(tensor, type) : tensor;
+      return !keeps_type && is_16_bit(type) ? with_master(tensor, type) : tensor;
     });
   }
 }
@@ -92,10 +93,11 @@ bool copies_memory(const at::Tensor& target, const at::Tensor& source) {
 void run_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
   const at::Tensor target = arguments_of(op, stack)[0].toTensor();
   const at::Tensor source = arguments_of(op, stack)[1].toTensor();
-  if (copies_memory(target, source)) {
-    const at::ScalarType type = type_with_masters(source.storage());
+  const at::ScalarType type = copies_memory(target, source) ? type_with_masters(source.storage())
+                                                            : at::ScalarType::Undefined;
+  if (is_16_bit(type)) {
     copy_with_master(viewed_as(target, type), viewed_as(source, type));
-  } else if (source.scalar_type() == at::kByte || target.is_meta() || source.is_meta()) {
+  } else if (target.scalar_type() == at::kByte || target.is_meta() || source.is_meta()) {
     return op.redispatchBoxed(keys, &stack);
   } else if (!target.is_same(source)) {
     copy_with_master(target, source, arguments_of(op, stack)[2].toBool());
@@ -122,34 +124,45 @@ void Operands::add(const at::Tensor& tensor, bool written) {
   has_fp32_ |= tensor.scalar_type() == at::kFloat;
   records_ |= tensor.requires_grad() && at::GradMode::is_enabled();
   if (!is_memory && !has_master(tensor)) {
+    has_plain_ |= tensor.dim() > 0 && tensor.is_floating_point();
     has_plain_16_bits_ |= is_16_bit(tensor.scalar_type());
     return;
   }
   // A weight that was expanded to a batch is no larger for it.
   const Extent extent = extent_of(tensor);
-  largest_with_master_ =
-      std::max(largest_with_master_, std::min(tensor.numel(), extent.end - extent.begin));
+  const std::int64_t size = std::min(tensor.numel(), extent.end - extent.begin);
+  if (written && size < tensor.numel()) return;
+  largest_with_master_ = std::max(largest_with_master_, size);
+  has_derived_ |= !is_claimed(tensor);
   writes_master_ |= written;
-  writes_storage_ |= written && master_storage(tensor).defined();
+  (written ? writes_storage_ : reads_storage_) |= master_storage(tensor).defined();
 }
 
-bool Operands::make(Edit edit) const {
+bool Operands::amount_to(Edit edit) const {
   if (largest_with_master_ == 0 || WithoutMasters::active()) return false;
   if (edit == Edit::overwrite) return writes_storage_;
   if (edit == Edit::product) return has_fp32_;
   if (writes_master_) return true;
   if (is_in_formula()) return false;
   const Region* region = current_region();
-  if (edit == Edit::write) return has_fp32_ && region == nullptr;
-  const bool has_its_size = largest_with_master_ == largest_;
-  const bool copies = edit == Edit::copy || edit == Edit::like;
   const bool in_pass = region != nullptr && !region->binds_models;
-  if (copies && !in_pass) return has_its_size;
-  if (records_ || (in_pass && region->infers)) return false;
-  // Autocast is off for the casts that mezzo makes itself.
-  if (copies) return has_its_size && at::autocast::is_autocast_enabled(at::kCPU);
-  if (edit == Edit::join) return region == nullptr && !has_plain_16_bits_;
-  return edit == Edit::each || has_its_size;
+  if (in_pass && (records_ || region->infers)) return false;
+  const bool has_its_size = largest_with_master_ == largest_;
+  switch (edit) {
+    case Edit::write:
+      return has_fp32_ && region == nullptr;
+    case Edit::join:
+      return region == nullptr && !has_plain_16_bits_;
+    case Edit::look_up:
+      return reads_storage_ && !records_;
+    case Edit::arithmetic:
+      return has_its_size && (!in_pass || has_derived_ || !has_plain_);
+    case Edit::copy:
+    case Edit::like:  // Autocast is off for the casts that mezzo makes itself.
+      return has_its_size && (!in_pass || at::autocast::is_autocast_enabled(at::kCPU));
+    default:
+      return true;
+  }
 }
 
 void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,

@@ -5,14 +5,13 @@
 // copy them and put them back. In 16 bits a small change is lost. So these ops run in fp32:
 //
 //   - Any op that writes to a tensor with a master. It reads and writes the master.
-//   - Copies of such a tensor, and arithmetic of its size that records no gradient. A 16-bit result
-//     gets a master too, so `w.data = w.data * 0.999 + v.data * 0.001` loses nothing.
-//   - A product of such a tensor and an fp32 one, or a write of it to one. PyTorch would refuse
-//   many.
+//   - Copies of such a tensor, and arithmetic of its size. A 16-bit result gets a master too, so
+//     `w.data = w.data * 0.999 + v.data * 0.001` loses nothing.
+//   - A product of it and an fp32 tensor, or a write of it to one, which PyTorch would refuse.
 //
-// A model's own passes read the 16-bit values, so that they depend on its state dict alone. That
-// leaves out mezzo's own casts, what a pass records for backward, all of a pass that is called with
-// autograd off, and backward formulas.
+// A model's passes may contain edits too, but their other ops must stay fast and give activations
+// no masters. So in a region the second kind leaves out mezzo's own casts, whatever autograd
+// records, a weight that meets a plain tensor, and all of an inference.
 //
 // The kernels are on the dispatch key BackendSelect, which every call passes just before it reaches
 // a device, and where these ops have nothing else.
@@ -30,8 +29,9 @@ enum class Edit : std::uint8_t {
   write,       // Any op that writes to an argument.
   overwrite,   // It does not read what it writes to, so it needs no storage to be made.
   arithmetic,  // In place or not.
-  join,        // `cat`.
-  each,        // A `_foreach_` op, which is run tensor by tensor.
+  join,        // `cat` and sums, which count only outside regions.
+  look_up,
+  each,  // A `_foreach_` op, which is run tensor by tensor.
   product,
   copy,
   like,  // `zeros_like`, from which optimizers and averages make their state.
@@ -41,19 +41,22 @@ enum class Edit : std::uint8_t {
 class Operands {
  public:
   void add(const at::Tensor& tensor, bool written);
-  [[nodiscard]] bool make(Edit edit) const;
+  [[nodiscard]] bool amount_to(Edit edit) const;
 
  private:
   std::int64_t largest_ = 0;
   std::int64_t largest_with_master_ = 0;
   bool writes_master_ = false;
   bool writes_storage_ = false;
+  bool reads_storage_ = false;
+  bool has_derived_ = false;  // A copy or a result that has a master.
+  bool has_plain_ = false;    // A tensor without one, and no number.
   bool has_fp32_ = false;
   bool has_plain_16_bits_ = false;
   bool records_ = false;
 };
 
-// Runs a call for which `Operands::make` holds. `keys` are those after BackendSelect.
+// Runs a call for which `Operands::amount_to` holds. `keys` are those after BackendSelect.
 void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               c10::Stack& stack);
 

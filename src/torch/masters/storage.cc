@@ -113,7 +113,9 @@ std::shared_ptr<Block> make_block(const at::Tensor& tensor) {
   auto block = std::make_shared<Block>(tensor.storage().getWeakStorageImpl(), tensor.scalar_type());
   std::shared_ptr<Block> old;  // Of memory that is now read as another type.
   const std::scoped_lock lock(registry().mutex);
-  old = std::exchange(registry().blocks[key_of(*block)], block);
+  std::shared_ptr<Block>& known = registry().blocks[key_of(*block)];
+  if (known && known->type == block->type) return known;  // Another thread was quicker.
+  old = std::exchange(known, block);
   registry().unclaimed[key_of(*block)] = block;
   return block;
 }
@@ -188,6 +190,12 @@ bool has_master(const at::Tensor& tensor) {
   if (!block) return false;
   const std::scoped_lock lock(registry().mutex);
   return !overlapping(block->stretches, extent_of(tensor)).empty();
+}
+
+bool is_claimed(const at::Tensor& tensor) {
+  const std::shared_ptr<Block> block = find_block(tensor);
+  const std::scoped_lock lock(registry().mutex);
+  return block && block->claims > 0;
 }
 
 void give_master(const at::Tensor& tensor) {
@@ -309,18 +317,6 @@ void MasterClaim::follow(const at::Tensor& weight) {
       block_->type == weight.scalar_type() && weight.storage_offset() == offset_ &&
       weight.sizes().equals(sizes_) && weight.strides().equals(strides_)) {
     return;
-  }
-  if (block_ && block_->type == weight.scalar_type() && weight.sizes().equals(sizes_) &&
-      !has_master(weight)) {
-    const Stretch old = join_stretches(*block_, extent_of(sizes_, strides_, offset_));
-    if (old.storage.defined()) {
-      const Bookkeeping guard;
-      const at::Tensor storage = make_master_storage(weight);
-      storage.copy_(place_in(old, sizes_, strides_, offset_));
-      // A remainder would make a subnormal number of a weight that was pruned.
-      if (storage.scalar_type() == at::kShort) storage.masked_fill_(weight.eq(0), 0);
-      set_awaits_weights(weight, old.awaits_weights);
-    }
   }
   give_master(weight);
   release();

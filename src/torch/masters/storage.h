@@ -10,7 +10,8 @@
 // the first value needs it, and until then the master is the 16-bit value itself.
 //
 // Nothing tells when a block of memory is freed. So a weight's masters go with its `MasterClaim`,
-// and those of any other tensor are swept up some time after it.
+// that is with its model and its optimizers, and those of any other tensor are swept up some time
+// after it.
 
 #include <ATen/core/Tensor.h>
 
@@ -30,6 +31,8 @@ inline bool may_have_master(const at::Tensor& tensor) {
 // Of a 16-bit tensor that has memory of its own.
 bool can_have_master(const at::Tensor& tensor);
 bool has_master(const at::Tensor& tensor);
+// Whether it is in the memory of a weight, and not in a copy or a result.
+bool is_claimed(const at::Tensor& tensor);
 void give_master(const at::Tensor& tensor);
 
 // The type of the masters' weights anywhere in `memory`, or Undefined.
@@ -68,7 +71,7 @@ class MasterClaim {
   MasterClaim& operator=(const MasterClaim&) = delete;
   ~MasterClaim();
 
-  // Gives `weight` a master. New memory without one takes over the storage of the old memory.
+  // Gives `weight` a master.
   void follow(const at::Tensor& weight);
 
   // Leaves the masters to the memory, for as long as that lasts.

@@ -156,10 +156,9 @@ void copy_with_master(const at::Tensor& target, const at::Tensor& source, bool n
     to.copy_(from);
     return;
   }
-  at::Tensor to = awaited ? at::Tensor() : master_storage(target);
   // torch.distributed.checkpoint loads into a state dict in place, the storage too, in any order.
-  const bool is_in_a_state_dict = to.defined() && to.storage().use_count() > 2;
-  if (is_in_a_state_dict) to.reset();
+  if (!awaited) unshare_master_storage(target);
+  const at::Tensor to = awaited ? at::Tensor() : master_storage(target);
   const at::Tensor changes = to.defined() ? target.ne(source.to(target.device())) : at::Tensor();
   target.copy_(source, non_blocking);
   if (to.defined()) to.masked_fill_(changes, 0);

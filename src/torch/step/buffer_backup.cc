@@ -18,10 +18,6 @@ namespace {
 // Most larger buffers are masks and tables, so one is copied only after it was seen to change.
 constexpr int64_t kAlwaysCopied = 1 << 16;
 
-bool is_statistic(const std::string& name) {
-  return name == "running_mean" || name == "running_var" || name == "num_batches_tracked";
-}
-
 bool is_backed_up(const BufferBackup::Buffer& buffer) {
   const at::Tensor& tensor = buffer.tensor;
   if (!tensor.defined() || tensor.is_meta() || tensor.is_inference()) return false;
@@ -46,6 +42,10 @@ std::uint64_t exponent_bits(at::ScalarType type) {
 }
 
 }  // namespace
+
+bool is_statistic(const std::string& name) {
+  return name == "running_mean" || name == "running_var" || name == "num_batches_tracked";
+}
 
 void BufferBackup::Entry::make_room(bool capturing) {
   const bool counts = buffer.is_cuda() && is_plain(buffer);
@@ -80,7 +80,10 @@ void BufferBackup::Entry::roll_back_by_ops(const at::Tensor& skipped) const {
   if (buffer.sizes() != copy.sizes()) return;
   const at::Tensor data = buffer.variable_data();
   const at::Tensor old = copy.to(data.device(), data.scalar_type());
-  const at::Tensor spoilt = ~data.isfinite().all() & old.isfinite().all();
+  const auto is_finite = [&](const at::Tensor& values) {
+    return (statistic ? values.isfinite() : values.lt(INFINITY)).all();
+  };
+  const at::Tensor spoilt = ~is_finite(data) & is_finite(old);
   const at::Tensor there = skipped.is_cpu() ? skipped : skipped.to(data.device());
   at::Tensor returns = statistic ? spoilt | there : spoilt & there;
   if (captured) returns = returns & passes.ne(0);
@@ -147,14 +150,6 @@ void BufferBackup::end_step(bool skipped, const at::Tensor& clip) {
   }
   rollbacks.run();
   start_anew();
-}
-
-void BufferBackup::end_pass() {
-  {
-    const std::scoped_lock lock(mutex_);
-    for (Entry& entry : entries_ | std::views::values) entry.statistic = false;
-  }
-  end_step(/*skipped=*/true, {});
 }
 
 void BufferBackup::start_anew() {

@@ -14,6 +14,9 @@
 
 namespace mezzo {
 
+// Whether a buffer of that name is one of a norm's running statistics.
+bool is_statistic(const std::string& name);
+
 // A model's buffers as they were before the forward passes of the coming step, so that a step
 // that is skipped leaves no trace in them.
 class BufferBackup {
@@ -31,9 +34,6 @@ class BufferBackup {
   // Ends a step without waiting for the device. `kernels::Rollback` says what is put back. If
   // `clip` is defined, it tells whether the step was skipped, as in `kernels::Update`.
   void end_step(bool skipped, const at::Tensor& clip);
-
-  // Ends a pass that leads to no step. It puts back only what is no longer finite.
-  void end_pass();
 
   // Puts nothing back at the coming step, as after a checkpoint was loaded.
   void clear();

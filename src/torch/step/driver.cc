@@ -63,7 +63,7 @@ class Driver {
       const ThreadState caller = ThreadState::capture();
       bool is_first = true;  // That evaluation has been made.
       own_step(check.clip, [&] {
-        if (!std::exchange(is_first, false)) check = reevaluate(caller);
+        if (!std::exchange(is_first, false) || has_moved_on()) check = reevaluate(caller);
         return check.finite;
       });
       if (!check.finite) {
@@ -204,7 +204,19 @@ class Driver {
     Parameters local;
     for (const size_t index : optimizer_->local_parameters())
       local.push_back(parameters().at(index));
-    optimizer_->swap_parameters(Parameter::expose_master_params(local, clip));
+    const std::vector<at::Tensor> tensors = Parameter::expose_master_params(local, clip);
+    exposed_.clear();
+    for (const at::Tensor& tensor : tensors) {
+      if (tensor.grad().defined()) exposed_.emplace_back(tensor, tensor._version());
+    }
+    optimizer_->swap_parameters(tensors);
+  }
+
+  // Whether the optimizer has used the gradients before it calls the closure, as SAM does.
+  [[nodiscard]] bool has_moved_on() const {
+    return std::ranges::any_of(exposed_, [](const auto& each) {
+      return each.first._version() != each.second || !each.first.grad().defined();
+    });
   }
 
   void round_moments() {
@@ -229,6 +241,7 @@ class Driver {
   StepControl* control_;
   size_t member_;
   const Measure* measure_;
+  std::vector<std::pair<at::Tensor, std::int64_t>> exposed_;  // With their versions.
 };
 
 }  // namespace

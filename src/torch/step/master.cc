@@ -83,7 +83,10 @@ void Master::update(const at::Tensor& values, std::uint32_t noise_key, MasterCop
 void Master::load(const at::Tensor& values) {
   follow_weight();
   const OnWeight guard(weight());
-  if (can_have_master(weight()) && (storage().defined() || (exact_ && weight().requires_grad()))) {
+  // A frozen weight that is loaded again and again is a moving average.
+  const bool moves = std::exchange(was_loaded_, true) || master_storage(values).defined();
+  const bool is_trained = exact_ && weight().requires_grad();
+  if (can_have_master(weight()) && (storage().defined() || is_trained || moves)) {
     unshare_master_storage(weight());
     copy_with_master(weight(), values.detach());
   } else {

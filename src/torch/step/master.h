@@ -24,7 +24,7 @@ class Master {
   // here, and would never free a model that one of its own weights refers to, as through a hook.
   void borrow_weight();
 
-  // Gives the weight a master, and keeps that if the weight has got other memory since last time.
+  // Gives the weight a master, also if it has got other memory since last time.
   void follow_weight();
 
   // Lets the master outlive this object.
@@ -37,7 +37,8 @@ class Master {
   // The fp32 copy beside an fp16 weight, brought up to date; otherwise as `value`.
   at::Tensor shared_value(MasterCopies& copies);
 
-  // Takes values from a checkpoint, in any floating type. A frozen weight gains no storage.
+  // Takes values from a checkpoint, in any floating type. One checkpoint gives a frozen weight no
+  // storage.
   void load(const at::Tensor& values);
 
   // Takes the fp32 result of an update. Without a master it is rounded at random.
@@ -66,6 +67,7 @@ class Master {
   c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> lifeline_;
   MasterClaim claim_;
   bool exact_;
+  bool was_loaded_ = false;
   bool follows_ = false;  // To look at a weight's value does not give it a master.
 };
 

@@ -198,11 +198,20 @@ void Parameter::adopt_gradient(double scale) {
   ++arrivals_;
 }
 
-void Parameter::note_clearing() {
-  if (pending_scale() == 1 || published()) return;
-  if (weight().grad().unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr) {
-    cleared_scale_ = scale_;
-  }
+bool Parameter::gradient_was_seen() const {
+  const at::Tensor& sum = weight().grad();
+  return sum.defined() && sum.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() != nullptr;
+}
+
+bool Parameter::note_clearing() {
+  if (pending_scale() == 1 || published() || !gradient_was_seen()) return false;
+  cleared_scale_ = scale_;
+  return true;
+}
+
+double Parameter::scale_put_back() const {
+  const at::Tensor& sum = weight().grad();
+  return !pending_ && sum.defined() && !settled_.is_unchanged(sum) ? cleared_scale_ : 1;
 }
 
 bool Parameter::published() const {
@@ -298,6 +307,7 @@ void Parameter::follow_weight() {
 }
 
 void Parameter::settle() {
+  if (exposed_) return;  // An optimizer's own step has cleared the gradients of its stand-ins.
   replayed_ = replayed_ && weight().grad().defined();
   pending_ = replayed_;
   unscaled_ = overflowed_ = false;

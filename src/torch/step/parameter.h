@@ -23,6 +23,12 @@ using Parameters = std::vector<std::shared_ptr<Parameter>>;
 // So each parameter remembers the scale that its own gradient carries, and brings that gradient to
 // the scale of a backward pass when the next addend arrives.
 //
+// Note [Gradients put back]
+// Gradient surgery copies scaled gradients, clears them, and assigns a combination. Other code
+// discards them and assigns true ones. What is assigned is taken to be scaled only if Python has
+// seen the cleared gradients, and if its norm is nearer to their scaled norm than to their true
+// one.
+//
 // Note [Gradients from other processes]
 // DistributedDataParallel and FSDP write to `.grad` behind autograd's back, also for a weight that
 // this process has not used. So a *reduced* parameter brings its gradient to the scale of a pass
@@ -75,12 +81,15 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // Says that the running backward pass has added to `.grad`.
   void note_arrival();
 
-  // A gradient that was set by hand is taken to carry `scale`, but see the next two.
+  // A gradient that was set by hand is taken to carry `scale`. See Note [Gradients put back].
   void adopt_gradient(double scale);
-  // To be called before `.grad` is cleared. If Python has seen it with its scale, what is put in
-  // its place before the next step is taken to be made from it, and to carry that scale too.
-  void note_clearing();
+  // Whether Python has had `.grad` in its hands.
+  [[nodiscard]] bool gradient_was_seen() const;
+  // To be called before `.grad` is cleared. Returns whether it may be put back with its scale.
+  bool note_clearing();
   void forget_clearing() { cleared_scale_ = 1; }
+  // Whether that may just have happened, and then with which scale. Otherwise 1.
+  [[nodiscard]] double scale_put_back() const;
 
   [[nodiscard]] Gradient gradient() const;
 

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "mezzo/error.h"
+#include "torch/masters/edits.h"
 #include "torch/step/scaled_gradients.h"
 #include "torch/step/step_control.h"
 
@@ -32,6 +33,7 @@ at::Tensor scale_loss(const at::Tensor& loss,
     scale = std::min(scale, control->stats().loss_scale);
   }
   if (scaling.empty()) return loss;
+  intercept_edits();
   for (const auto& control : controls) note_scaled_loss(control);
   const NoAutocast no_autocast;
   const bool on_gpu = loss.is_cuda() && is_plain(loss);

@@ -1,27 +1,47 @@
 #include "torch/step/scaled_gradients.h"
 
 #include <ATen/ops/where.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <array>
 #include <format>
-#include <span>
-#include <vector>
 
 #include "torch/cast/call.h"
 #include "torch/cast/region.h"
-#include "torch/masters/edits.h"
 #include "torch/step/step_control.h"
 #include "torch/warnings.h"
 
 namespace mezzo {
 namespace {
 
-constexpr auto kClamps =
-    std::to_array<std::string_view>({"aten::clamp", "aten::clamp_", "aten::clamp_min",
-                                     "aten::clamp_min_", "aten::clamp_max", "aten::clamp_max_"});
-constexpr auto kNorms = std::to_array<std::string_view>(
-    {"aten::linalg_vector_norm", "aten::norm", "aten::_foreach_norm"});
+enum class Cure : std::uint8_t {
+  unscale,
+  unscale_for_weight,  // Only if the second argument is a weight, as in decay by hand.
+  one_by_one,          // A `_foreach_` op, whose single op has a cure.
+  warn,
+};
+
+constexpr auto kCures = std::to_array<std::pair<std::string_view, Cure>>({
+    {"aten::clamp", Cure::unscale},
+    {"aten::clamp_", Cure::unscale},
+    {"aten::clamp_min", Cure::unscale},
+    {"aten::clamp_min_", Cure::unscale},
+    {"aten::clamp_max", Cure::unscale},
+    {"aten::clamp_max_", Cure::unscale},
+    {"aten::sign_", Cure::unscale},
+    {"aten::add_", Cure::unscale_for_weight},
+    {"aten::_foreach_clamp_min_", Cure::one_by_one},
+    {"aten::_foreach_clamp_max_", Cure::one_by_one},
+    {"aten::linalg_vector_norm", Cure::warn},
+    {"aten::norm", Cure::warn},
+    {"aten::_foreach_norm", Cure::warn},
+    {"aten::pow", Cure::warn},
+});
+
+const auto* find_cure(std::string_view op) {
+  return std::ranges::find(kCures, op, &decltype(kCures)::value_type::first);
+}
 
 // Other threads may be changing the gradients of theirs.
 std::vector<std::weak_ptr<StepControl>>& controls_of_this_thread() {
@@ -34,31 +54,49 @@ struct Scaled {
   double scale = 1;
 };
 
-Scaled find_scaled(const c10::IValue& argument) {
-  at::Tensor first;
-  for_each_tensor(argument,
-                  [&](const at::Tensor& each) { first = first.defined() ? first : each; });
-  if (!first.has_storage()) return {};
+Scaled find_scaled(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return {};
   for (const std::weak_ptr<StepControl>& each : controls_of_this_thread()) {
     const std::shared_ptr<StepControl> control = each.lock();
-    const double scale = control ? control->scale_in(first.storage()) : 1;
+    const double scale = control ? control->scale_in(tensor.storage()) : 1;
     if (scale != 1) return {.control = control, .scale = scale};
   }
   return {};
 }
 
+at::Tensor first_tensor(const c10::IValue& argument) {
+  at::Tensor first;
+  for_each_tensor(argument,
+                  [&](const at::Tensor& each) { first = first.defined() ? first : each; });
+  return first;
+}
+
+bool is_weight(const at::Tensor& tensor) {
+  return tensor.defined() && (has_master(tensor) || (tensor.requires_grad() && tensor.is_leaf()));
+}
+
 }  // namespace
 
 void note_scaled_loss(const std::shared_ptr<StepControl>& control) {
-  intercept_edits();
   std::erase_if(controls_of_this_thread(),
                 [&](const auto& each) { return each.expired() || each.lock() == control; });
   controls_of_this_thread().push_back(control);
 }
 
-bool minds_scale(std::string_view op) {
-  return std::ranges::count(kClamps, op) + std::ranges::count(kNorms, op) > 0;
+bool may_meet_scaled_gradients() {
+  if (controls_of_this_thread().empty() || WithoutMasters::active()) return false;
+  const Region* region = current_region();
+  return (region == nullptr || region->model == 0) && !torch::autograd::get_current_node();
 }
+
+std::vector<double> scales_in(std::span<const at::Tensor> tensors) {
+  std::vector<double> scales;
+  scales.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) scales.push_back(find_scaled(tensor).scale);
+  return scales;
+}
+
+bool minds_scale(std::string_view op) { return find_cure(op) != kCures.end(); }
 
 at::Tensor scaled_again(const at::Tensor& edited, const at::Tensor& scaled, double scale) {
   const at::Tensor result = widen(edited).mul(scale).to(scaled.scalar_type());
@@ -67,23 +105,28 @@ at::Tensor scaled_again(const at::Tensor& edited, const at::Tensor& scaled, doub
 
 bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack& stack) {
-  if (controls_of_this_thread().empty() || WithoutMasters::active()) return false;
   const c10::FunctionSchema& schema = op.schema();
-  c10::IValue& argument = std::span(stack).last(schema.arguments().size())[0];
-  const Region* region = current_region();
-  const auto [control, scale] = region && region->model != 0 ? Scaled() : find_scaled(argument);
-  if (!control || schema.arguments().back().is_out()) return false;
-  if (std::ranges::count(kNorms, schema.name()) > 0) {
-    if (!control->first_to_take_norm()) return false;
+  const std::span<c10::IValue> arguments = std::span(stack).last(schema.arguments().size());
+  const Cure cure =
+      schema.arguments().back().is_out() ? Cure::warn : find_cure(schema.name())->second;
+  if (cure == Cure::unscale_for_weight && !is_weight(first_tensor(arguments[1]))) return false;
+  const at::Tensor scaled = first_tensor(arguments[0]);
+  const auto [control, scale] = find_scaled(scaled);
+  if (!control) return false;
+  if (cure == Cure::warn) {
+    if (!control->first_to_be_warned()) return false;
     warn(std::format(
-        "this is the norm of a gradient that carries the loss scale, so it is {} times too large. "
-        "Take the gradients from mezzo.master_params(optimizer), or clip with max_grad_norm",
-        scale));
+        "{} reads a gradient that carries the loss scale, and so is {} times too large. Take the "
+        "gradients from mezzo.master_params(optimizer), or clip with max_grad_norm",
+        schema.name(), scale));
     return false;
   }
+  if (cure == Cure::one_by_one) {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return true;
+  }
   const WithoutMasters without_masters;
-  const at::Tensor scaled = argument.toTensor();
-  argument = widen(scaled).div(scale);
+  arguments[0] = widen(scaled).div(scale);
   op.redispatchBoxed(keys, &stack);
   const at::Tensor result = scaled_again(stack.back().toTensor(), scaled, scale);
   stack.back() = schema.is_mutable() ? scaled.copy_(result) : result;

@@ -38,6 +38,19 @@ void require_scaled(const Parameters& parameters) {
       "That takes the place of a GradScaler");
 }
 
+// See Note [Gradients put back]. True if there is nothing to judge yet.
+bool were_put_back(const Parameters& parameters, const at::Tensor& cleared) {
+  const WithoutMasters without_masters;
+  double assigned = 0;
+  double scale = 1;
+  for (const auto& parameter : parameters) {
+    if (parameter->scale_put_back() == 1) continue;
+    scale = parameter->scale_put_back();
+    assigned += widen(parameter->weight().grad().detach()).square().sum().item<double>();
+  }
+  return scale == 1 || (assigned > cleared.item<double>() * scale) == (scale > 1);
+}
+
 }  // namespace
 
 StepControl::StepControl(const Options& options, size_t members)
@@ -76,16 +89,29 @@ std::vector<size_t> StepControl::hooked_parameters(size_t member) const {
   return hooked;
 }
 
-void StepControl::set_bystanders(Parameters parameters) {
+void StepControl::add_bystanders(const Parameters& parameters) {
   const std::scoped_lock lock(mutex_);
-  bystanders_.swap(parameters);
+  std::erase_if(bystanders_, [](const auto& each) { return each.expired(); });
+  bystanders_.insert(parameters.begin(), parameters.end());
+}
+
+Parameters StepControl::living_bystanders() const {
+  Parameters living;
+  for (const auto& each : bystanders_) {
+    std::shared_ptr<Parameter> parameter = each.lock();
+    if (parameter && parameter->weight().requires_grad()) living.push_back(std::move(parameter));
+  }
+  return living;
 }
 
 void StepControl::add_backup(std::shared_ptr<BufferBackup> backup) {
   backups_.push_back(std::move(backup));
 }
 
-void StepControl::adopt_gradients(const Member& member) const {
+void StepControl::adopt_gradients(Member& member) {
+  if (member.cleared.defined() && !were_put_back(member.parameters, member.cleared)) {
+    for (const auto& parameter : member.parameters) parameter->forget_clearing();
+  }
   for (const auto& parameter : member.parameters) parameter->adopt_gradient(scale_by_hand_);
 }
 
@@ -105,7 +131,7 @@ void StepControl::expect_scale(double scale) {
     }
   };
   for (const Member& member : members_) tell(member.parameters);
-  tell(bystanders_);
+  tell(living_bystanders());
 }
 
 double StepControl::scale_in(const c10::Storage& memory) {
@@ -116,10 +142,11 @@ double StepControl::scale_in(const c10::Storage& memory) {
     });
     return found == parameters.end() ? 1 : (*found)->pending_scale();
   };
-  for (const Member& member : members_) {
+  for (Member& member : members_) {
+    if (member.cleared.defined()) adopt_gradients(member);
     if (const double scale = scale_among(member.parameters); scale != 1) return scale;
   }
-  return scale_among(bystanders_);
+  return scale_among(living_bystanders());
 }
 
 Parameters StepControl::reduced_parameters() {
@@ -160,7 +187,7 @@ at::Tensor StepControl::measure_gradients(size_t member, const Measure& measure)
   }
   Parameters parameters;
   std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
-  for (const Member& other : members_) {
+  for (Member& other : members_) {
     adopt_gradients(other);
     if (&other != &members_.at(member) && is_spent(other.parameters)) continue;
     for (const auto& parameter : other.parameters) {
@@ -284,13 +311,18 @@ void StepControl::pass_scale_to_graphs() {
 void StepControl::end_step(size_t member) {
   forget_gradients(member);
   for (const auto& parameter : parameters(member)) parameter->forget_clearing();
+  members_[member].cleared.reset();
   sweep_masters();
   pass_scale_to_graphs();
   if (const auto warning = scaler_.check_progress(overflowed_)) warn(*warning);
 }
 
 void StepControl::note_clearing(size_t member) {
-  for (const auto& parameter : parameters(member)) parameter->note_clearing();
+  Parameters seen;
+  for (const auto& parameter : parameters(member)) {
+    if (parameter->note_clearing()) seen.push_back(parameter);
+  }
+  if (!seen.empty()) members_[member].cleared = sum_of_squares(seen);
 }
 
 void StepControl::forget_clearing() {

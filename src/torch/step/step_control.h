@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -62,8 +63,9 @@ class StepControl {
   }
   // The numbers of the member's parameters that have a gradient hook of the user's.
   [[nodiscard]] std::vector<std::size_t> hooked_parameters(std::size_t member) const;
-  // Weights that scaled losses reach, but that are in no member. They learn each pass's scale too.
-  void set_bystanders(Parameters parameters);
+  // Weights that scaled losses may reach, but that are in no member. While they live, they learn
+  // each pass's scale too.
+  void add_bystanders(const Parameters& parameters);
   // Its buffers are rolled back when a step is skipped.
   void add_backup(std::shared_ptr<BufferBackup> backup);
 
@@ -84,14 +86,14 @@ class StepControl {
   void forget_gradients(std::size_t member);
 
   // Notices the gradients that were set by hand.
-  void adopt_gradients(std::size_t member) const { adopt_gradients(members_.at(member)); }
+  void adopt_gradients(std::size_t member) { adopt_gradients(members_.at(member)); }
   std::vector<at::Tensor> master_params(std::size_t member);
   // Says that the user has got hold of true gradients, from which any that are set by hand come.
   void forget_clearing();
 
   // For Note [Clipping by hand]. The scale of a waiting gradient in `memory`, or 1.
   [[nodiscard]] double scale_in(const c10::Storage& memory);
-  bool first_to_take_norm() { return !std::exchange(has_taken_norm_, true); }
+  bool first_to_be_warned() { return !std::exchange(has_warned_, true); }
 
   // Ends what `Parameter::expose_master_params` began: the master parameters' values go to the
   // weights.
@@ -117,6 +119,7 @@ class StepControl {
  private:
   struct Member {
     Parameters parameters;
+    at::Tensor cleared;   // The true sum of squares. See Note [Gradients put back].
     bool stepped = true;  // On the latest check.
   };
 
@@ -127,7 +130,8 @@ class StepControl {
   void expect_scale(double scale);
   void move_scale(bool overflowed);
   void pass_scale_to_graphs();
-  void adopt_gradients(const Member& member) const;
+  void adopt_gradients(Member& member);
+  [[nodiscard]] Parameters living_bystanders() const;
   [[nodiscard]] std::uint64_t arrivals() const;
   Parameters reduced_parameters();
 
@@ -135,7 +139,7 @@ class StepControl {
   double max_grad_norm_;
   std::optional<Dtype> grad_dtype_;
   std::vector<Member> members_;
-  Parameters bystanders_;
+  std::set<std::weak_ptr<Parameter>, std::owner_less<>> bystanders_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;
   GradientCheck check_;
   std::shared_ptr<DeferredCheck> read_;  // Its pinned memory must not be freed during a capture.
@@ -148,7 +152,7 @@ class StepControl {
   int running_passes_ = 0;
   // Hooks may take many steps in one pass. They move the scale as one step would.
   enum class InPass : std::uint8_t { no_step, clean_steps, overflow } in_pass_ = InPass::no_step;
-  bool has_taken_norm_ = false;
+  bool has_warned_ = false;
   std::uint64_t arrivals_before_backward_ = 0;
   // A gradient that is set by hand is a true one, unless the last scaled pass reached no `.grad`:
   // then it is what `autograd.grad` returned from that pass.

@@ -106,7 +106,7 @@ def test_one_of_two_models_that_shared_a_scale_can_leave():
     models = [mlp(), mlp(seed=1)]
     optimizers = [torch.optim.SGD(model.parameters()) for model in models]
     mezzo.initialize(models, optimizers, dtype="fp16", loss_scale=256)
-    with pytest.raises(ValueError, match=r"also trains 16-bit weights.*pass that model too"):
+    with pytest.raises(ValueError, match=r"also trains weights.*pass that model too"):
         mezzo.restore(models[0], optimizers)
     mezzo.restore(models[0], optimizers[0])
     loss_of(models[0]).backward()
