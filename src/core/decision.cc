@@ -55,6 +55,7 @@ OpPolicy::OpPolicy(Policy policy, std::string_view op, Dtype dtype) : policy_(st
     return;
   }
   const Listing* listing = find_listing(*policy_.changes(), op, dtype);
+  listed_.stated = listing != nullptr;
   if (listing == nullptr) listing = find_listing(built_in(), op, dtype);
   listed_.unknown = listing == nullptr;
   listed_.reason = "it is in no list";
@@ -80,6 +81,7 @@ Decision OpPolicy::decide_among(std::span<const std::string_view> scopes,
             .output = rule->output,
             .unknown = listed_.unknown && !rule->op_class,
             .scoped = !rule->scopes.empty() && rule->op_class,
+            .stated = listed_.stated || rule->op_class,
             .reason = rule->reason};
   }
   return listed_;

@@ -24,6 +24,7 @@ struct Decision {
   std::optional<Width> output;  // Without a value, what the class gives.
   bool unknown = false;         // No list or rule gives the op a class.
   bool scoped = false;          // A rule that has a scope gives it.
+  bool stated = false;          // The user's own policy gives it.
   std::string_view reason;      // Lives as long as the policy.
 };
 

@@ -3,13 +3,20 @@ mezzo_add_library(torch
   devices.cc
   tensors.cc
   warnings.cc
+  cast/arguments.cc
   cast/call.cc
   cast/casting.cc
+  cast/chosen_types.cc
+  cast/hints.cc
   cast/interception.cc
+  cast/masks.cc
+  cast/numbers.cc
   cast/op_facts.cc
   cast/operand_casts.cc
   cast/region.cc
+  cast/softmax.cc
   cast/summary.cc
+  cast/value_facts.cc
   fused/attention.cc
   fused/cross_entropy.cc
   fused/dropout.cc

@@ -55,6 +55,10 @@ SCOPES = Feature(
         "_global_forward_pre_hooks _global_forward_hooks _global_forward_hooks_always_called",
     ),
 )
+HIGHER_ORDER_OPS = Feature(
+    "torch.cond and other higher-order ops",
+    needs=_in("torch._ops", "_higher_order_ops _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS"),
+)
 CHECKPOINTING = Feature(
     "activation checkpointing",
     module="torch.utils.checkpoint",

@@ -45,5 +45,6 @@ def scope() -> str:
 
 def cache_tag() -> str:
     """The version stands for the built-in policy and the routes."""
-    facts = (importlib.metadata.version("mezzo"), region(), routes())
+    in_model = bool(native.current_model())
+    facts = (importlib.metadata.version("mezzo"), region(), in_model, routes())
     return f"mezzo-{hashlib.sha256(repr(facts).encode()).hexdigest()}"

@@ -4,17 +4,23 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <format>
+#include <functional>
 
 #include "core/decision.h"
 #include "core/einsum.h"
 #include "core/formats.h"
 #include "core/op_table.h"
 #include "mezzo/error.h"
+#include "torch/cast/arguments.h"
+#include "torch/cast/chosen_types.h"
+#include "torch/cast/hints.h"
 #include "torch/cast/low_sums.h"
+#include "torch/cast/masks.h"
+#include "torch/cast/numbers.h"
 #include "torch/cast/observer.h"
-#include "torch/cast/operand_casts.h"
+#include "torch/cast/softmax.h"
+#include "torch/cast/value_facts.h"
 #include "torch/routes/routes.h"
 #include "torch/routes/table.h"
 #include "torch/routes/widening.h"
@@ -23,46 +29,6 @@
 
 namespace mezzo {
 namespace {
-
-constexpr at::ScalarType kNone = at::ScalarType::Undefined;
-
-// A GPU's ops also take numbers that lie on the CPU.
-bool is_castable(const at::Tensor& tensor, const Call& call) {
-  return tensor.defined() && find_dtype(tensor.scalar_type()) &&
-         (tensor.device().type() == call.device() || (tensor.is_cpu() && tensor.dim() == 0));
-}
-
-at::ScalarType wider(at::ScalarType a, at::ScalarType b) {
-  return a == kNone || a == b ? b : at::kFloat;
-}
-
-// The types in which a call's castable tensors arrive.
-struct Arrivals {
-  at::ScalarType data = kNone;     // Of the first input.
-  at::ScalarType widest = kNone;   // As in torch, tensors without dimensions count last.
-  at::ScalarType written = kNone;  // Of the first tensor that the op writes to.
-  bool writes = false;
-};
-
-Arrivals survey(const Call& call) {
-  Arrivals arrivals;
-  at::ScalarType widest_scalar = kNone;
-  for (size_t i = 0; i < call.arguments().size(); ++i) {
-    const Role role = call.facts().roles[i];
-    if (role == Role::written) arrivals.writes = true;
-    if (role != Role::input && role != Role::fill && role != Role::written) continue;
-    for_each_tensor(call.arguments()[i], [&](const at::Tensor& tensor) {
-      if (!is_castable(tensor, call)) return;
-      const at::ScalarType type = tensor.scalar_type();
-      if (arrivals.data == kNone) arrivals.data = type;
-      if (role == Role::written && arrivals.written == kNone) arrivals.written = type;
-      at::ScalarType& widest = tensor.dim() > 0 ? arrivals.widest : widest_scalar;
-      widest = wider(widest, type);
-    });
-  }
-  if (arrivals.widest == kNone) arrivals.widest = widest_scalar;
-  return arrivals;
-}
 
 std::optional<ArgumentValue> argument_value(const Call& call, std::string_view name) {
   const c10::IValue& value = call.argument(name);
@@ -131,75 +97,6 @@ void report_unknown(const OpFacts& facts, const Region& region) {
       has_replacement ? std::format("Use {}. Or r", known->replacement) : "R"));
 }
 
-// Finite values stay finite: a row masked with -1e9 must not become NaN in the softmax.
-at::Tensor saturated(const at::Tensor& tensor, Dtype dtype) {
-  if (dtype == Dtype::fp32 || dtype == dtype_of(tensor)) return tensor.to(scalar_type(dtype));
-  const at::Tensor wide = widen(tensor);
-  const double limit = largest_finite(dtype);
-  return at::where(wide.isinf(), wide, wide.clamp(-limit, limit)).to(scalar_type(dtype));
-}
-
-void saturate_number(c10::IValue& value, Dtype dtype) {
-  if (dtype == Dtype::fp32 || !(value.isDouble() || value.isInt())) return;
-  const double number = value.toScalar().toDouble();
-  if (std::isfinite(number) && std::abs(number) > largest_finite(dtype)) {
-    value = std::copysign(largest_finite(dtype), number);
-  }
-}
-
-at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const Call& call,
-                       OperandCasts& operands) {
-  const bool on_cpu = call.device() == at::kCPU;
-  const at::ScalarType type = scalar_type(dtype);
-  // A GPU's norms have kernels for weights in the data's type, unless they keep statistics.
-  const bool stays_narrow =
-      !on_cpu && tensor.scalar_type() == type && !call.facts().keeps_statistics;
-  if (role == Role::parameter && !stays_narrow) return widen(tensor);
-  if (tensor.scalar_type() == type) return tensor;
-  if (role == Role::mask && on_cpu) return widen(tensor);
-  if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
-    return saturated(tensor, dtype);
-  }
-  if (call.has_sparse_gradient()) return cast_for_sparse_gradient(tensor, type);
-  // An einsum of one operand may return a view of it.
-  const bool reorders =
-      call.facts().name == "aten::einsum" && call.arguments()[1].toListRef().size() == 1;
-  return call.facts().multiplies && !reorders ? operands.add(tensor) : tensor.to(type);
-}
-
-// With `tensors` false, only numbers are brought into range.
-void cast_arguments(Call& call, at::ScalarType type, bool tensors = true) {
-  const Dtype dtype = find_dtype(type).value_or(Dtype::fp32);
-  const NoAutocast no_autocast;
-  OperandCasts operands(scalar_type(dtype));
-  for (size_t i = 0; i < call.arguments().size(); ++i) {
-    const Role role = call.facts().roles[i];
-    if (role == Role::fill) saturate_number(call.arguments()[i], dtype);
-    if (!tensors || role == Role::other || role == Role::written || role == Role::statistic)
-      continue;
-    if (call.facts().multiplies && call.device() == at::kCUDA)
-      operands.add_if_flat(call.arguments()[i]);
-    map_tensors(call.arguments()[i], [&](const at::Tensor& tensor) {
-      return is_castable(tensor, call) ? cast_tensor(tensor, role, dtype, call, operands) : tensor;
-    });
-  }
-  operands.run();
-}
-
-void cast_results(Call& call, at::ScalarType type) {
-  // What a norm returns beside its output are statistics.
-  const size_t count = call.facts().fp32_inside ? 1 : call.results().size();
-  for (size_t i = 0; i < count; ++i) {
-    if (call.op().schema().returns()[i].alias_info() != nullptr &&
-        call.op().schema().is_mutable()) {
-      continue;
-    }
-    map_tensors(call.results()[i], [&](const at::Tensor& tensor) {
-      return is_castable(tensor, call) ? tensor.to(type) : tensor;
-    });
-  }
-}
-
 // A norm's kernel updates its statistics in fp32. Narrower ones get the result afterwards.
 void run_cast(Call& call, at::ScalarType type) {
   std::vector<std::pair<at::Tensor, at::Tensor>> statistics;
@@ -219,14 +116,20 @@ void run_in(Call& call, at::ScalarType type) {
   run_cast(call, type);
 }
 
-void run_following(Call& call, const Arrivals& arrivals) {
-  const bool in_place = arrivals.written != kNone && !call.facts().custom;
-  const at::ScalarType type = in_place ? arrivals.written : arrivals.widest;
-  // Most ops of a model end here, and arithmetic has nothing to cast.
-  if (!call.facts().promotes || call.facts().has_fill) {
-    cast_arguments(call, type, /*tensors=*/!call.facts().promotes);
-  }
+void run_following(Call& call, at::ScalarType type) {
+  // Most ops of a model end here, and arithmetic has no tensor to cast.
+  cast_arguments(call, type, /*tensors=*/!call.facts().promotes);
   run_cast(call, type);
+}
+
+// For an op that writes to its first argument. `finish` gets the fp32 result before it is rounded.
+template <class Finish>
+void run_in_place_in_fp32(Call& call, const Finish& finish) {
+  const NoAutocast no_autocast;
+  const at::Tensor target = call.arguments()[0].toTensor();
+  call.arguments()[0] = widen(target);
+  run_following(call, at::kFloat);
+  call.results()[0] = target.copy_(finish(call.results()[0].toTensor()));
 }
 
 void run_mixed(Call& call, at::ScalarType data) {
@@ -271,14 +174,50 @@ void run_unfused(Call& call, const Decision& decision, const Arrivals& arrivals,
   } else if (decision.op_class == OpClass::mixed) {
     run_mixed(call, arrivals.data);
   } else {
-    run_following(call, arrivals);
+    run_following(call, arrivals.followed);
   }
+}
+
+void run_by_class(Call& call, const Decision& decision, const Arrivals& arrivals,
+                  at::ScalarType low) {
+  if (decision.op_class == OpClass::low) cast_arguments(call, low);
+  if (!run_fused(call, decision, low)) run_unfused(call, decision, arrivals, low);
+}
+
+// For a call whose result would have the 16 bits of `dtype`.
+void run_narrow(Call& call, const Decision& decision, const Arrivals& arrivals, at::ScalarType low,
+                Dtype dtype) {
+  const bool loses = decision.op_class == OpClass::follow && loses_number(call, dtype);
+  if (call.facts().values->kind == Kind::draw_in_place) {
+    const DrawLimits limits(call, dtype);
+    run_in_place_in_fp32(call, [&](const at::Tensor& draws) { return limits.applied_to(draws); });
+  } else if (loses && !arrivals.writes) {
+    run_in(call, at::kFloat);
+  } else if (loses && call.facts().roles[0] == Role::written) {
+    run_in_place_in_fp32(call, [&](const at::Tensor& r) { return raised_into_range(r, dtype); });
+  } else {
+    const at::Tensor floor = floor_of_sum(call, dtype);
+    run_by_class(call, decision, arrivals, low);
+    if (floor.defined()) raise_to_floor(call.results()[0].toTensor(), floor);
+  }
+}
+
+at::ScalarType type_of_result(const Decision& decision, const Arrivals& arrivals,
+                              at::ScalarType low) {
+  if (decision.op_class == OpClass::fp32 || decision.output == Width::fp32) return at::kFloat;
+  return decision.op_class == OpClass::low ? low : arrivals.followed;
 }
 
 void run_decided(Call& call, const Decision& decision, const Arrivals& arrivals,
                  at::ScalarType low) {
-  if (decision.op_class == OpClass::low) cast_arguments(call, low);
-  if (!run_fused(call, decision, low)) run_unfused(call, decision, arrivals, low);
+  const Dtype dtype = find_dtype(type_of_result(decision, arrivals, low)).value_or(Dtype::fp32);
+  if (dtype == Dtype::fp32 || in_backward()) {
+    run_by_class(call, decision, arrivals, low);
+  } else if (decision.op_class == OpClass::mixed && !decision.stated && is_wide_softmax(call)) {
+    run_wide_softmax(call);
+  } else {
+    run_narrow(call, decision, arrivals, low, dtype);
+  }
   if (decision.output == Width::low) cast_results(call, low);
 }
 
@@ -294,11 +233,11 @@ bool draw_in_fp32(Call& call, const Decision& decision, const Arrivals& arrivals
     }
     return true;
   }
-  if (call.facts().roles[0] != Role::written || !is_16_bit(arrivals.written)) return false;
-  const at::Tensor target = call.arguments()[0].toTensor();
-  call.arguments()[0] = widen(target);
-  call.run();
-  call.results()[0] = target.copy_(call.results()[0].toTensor());
+  if (call.facts().roles[0] != Role::written || !is_16_bit(arrivals.written) ||
+      call.facts().values->kind == Kind::draw_in_place) {
+    return false;
+  }
+  run_in_place_in_fp32(call, std::identity());
   return true;
 }
 
@@ -323,26 +262,19 @@ void run_observed(Call& call, const Region& region, const Decision& decision,
   show_results(std::move(tensors));
 }
 
-}  // namespace
-
-Observer& observer() {
-  thread_local Observer current;
-  return current;
+// See Note [Islands].
+void run_in_island(Call& call, const Region& region, const Arrivals& arrivals) {
+  Decision decision = region.dtype == Dtype::fp32 ? Decision{} : decide(call, region, region.dtype);
+  const bool chosen = arrivals.writes || call.has_dtype_argument();
+  if (chosen || decision.op_class == OpClass::low || decision.op_class == OpClass::banned) {
+    decision = {};
+  }
+  decision.output.reset();
+  run_decided(call, decision, arrivals, at::kFloat);
 }
 
-bool run_by_policy(Call& call, const Region& region) {
+bool run_with_casts(Call& call, const Region& region, const Arrivals& arrivals) {
   const OpFacts& facts = call.facts();
-  const Arrivals arrivals = survey(call);
-  if (arrivals.data == kNone) {
-    if (facts.custom) return false;
-    call.run();
-    return true;
-  }
-  if (InsideOp::active()) {
-    // Types that differ are the outer op's mistake, and the inner kernel's to report.
-    run_on_route(call, arrivals.widest);
-    return true;
-  }
   const Dtype low =
       region.dtype == Dtype::fp32
           ? Dtype::fp32
@@ -361,6 +293,58 @@ bool run_by_policy(Call& call, const Region& region) {
     run_observed(call, region, follows ? Decision{} : decision, arrivals, scalar_type(low));
   } else {
     run_decided(call, follows ? Decision{} : decision, arrivals, scalar_type(low));
+  }
+  return true;
+}
+
+// A kernel that converts a tensor for its own use counts on the type that it asks for.
+bool is_kernels_conversion(const Call& call) {
+  return call.facts().values->kind == Kind::conversion && !c10::InferenceMode::is_enabled() &&
+         c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
+}
+
+bool run_fixed(Call& call, const Region& region, bool casts) {
+  const bool cares = region.in_model || (casts && region.dtype != Dtype::fp32);
+  if (!cares || InsideOp::active() || is_kernels_conversion(call) || in_backward()) return false;
+  note_readers_of_softmax(call);
+  run_in_chosen_type(call, region);
+  return true;
+}
+
+}  // namespace
+
+Observer& observer() {
+  thread_local Observer current;
+  return current;
+}
+
+bool run_by_policy(Call& call, const Region& region) {
+  const OpFacts& facts = call.facts();
+  const bool casts = at::autocast::is_autocast_enabled(call.device());
+  if (has_chosen_type(facts.values->kind)) return run_fixed(call, region, casts);
+  if (!casts && (!region.in_model || in_backward())) return false;
+  const Arrivals arrivals = survey(call);
+  const bool has_floats = arrivals.data != at::ScalarType::Undefined;
+  if (!has_floats && facts.custom) return false;
+  if (InsideOp::active()) {
+    // Types that differ are the outer op's mistake, and the inner kernel's to report.
+    run_on_route(call, arrivals.widest);
+    return true;
+  }
+  note_readers_of_softmax(call);
+  if (facts.values->kind == Kind::running_sum && call.has_dtype_argument()) {
+    widen_dtype_argument(call, region);
+  }
+  const Hint hint = hint_for_result(call);
+  if (!has_floats) {
+    call.run();
+  } else if (!casts) {
+    run_in_island(call, region, arrivals);
+  } else if (!run_with_casts(call, region, arrivals)) {
+    return false;
+  }
+  for (const c10::IValue& result : call.results()) {
+    for_each_tensor(result, [&](const at::Tensor& tensor) { leave_hint(tensor, hint); });
   }
   return true;
 }

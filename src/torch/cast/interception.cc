@@ -14,11 +14,27 @@
 #include "core/text.h"
 #include "torch/cast/casting.h"
 #include "torch/cast/region.h"
+#include "torch/cast/value_facts.h"
 
 namespace mezzo {
 namespace {
 
-constexpr std::array kKeys = {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA};
+using Key = c10::DispatchKey;
+
+std::vector<c10::DispatchKey> keys_to_catch(const OpFacts& facts) {
+  if (facts.custom) return {Key::AutocastCPU, Key::AutocastCUDA};
+  if (has_chosen_type(facts.values->kind)) return {kRegionKey};
+  return {Key::AutocastCPU, Key::AutocastCUDA, kRegionKey};
+}
+
+// The autocast key of the device that a call is for, if mezzo serves that device.
+std::optional<c10::DispatchKey> key_of_device(c10::DispatchKeySet keys) {
+  if (keys.has_backend(c10::BackendComponent::CUDABit)) return Key::AutocastCUDA;
+  const c10::BackendComponent backend = keys.highestBackendKey();
+  const bool on_cpu =
+      backend == c10::BackendComponent::CPUBit || backend == c10::BackendComponent::InvalidBit;
+  return on_cpu ? std::optional(Key::AutocastCPU) : std::nullopt;
+}
 
 class CastingKernel final : public c10::OperatorKernel {
  public:
@@ -30,9 +46,13 @@ class CastingKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     const Region* region = region_for_op();
+    std::optional<c10::impl::ExcludeDispatchKeyGuard> inside_kernel;
     if (region != nullptr && !facts_->withdrawn) {
-      Call call(*facts_, op, keys, key_, *stack);
-      if (run_by_policy(call, *region)) return;
+      if (const auto key = key_ == kRegionKey ? key_of_device(keys) : key_) {
+        Call call(*facts_, op, keys, *key, *stack);
+        if (run_by_policy(call, *region)) return;
+      }
+      inside_kernel.emplace(kRegionKey);
     }
     if (stock_ && !facts_->withdrawn) {
       stock_->callBoxed(op, keys, stack);
@@ -85,7 +105,12 @@ class Interceptor {
 
   Interceptor()
       : listening_(c10::Dispatcher::singleton().addRegistrationListener(
-            std::make_unique<Listener>(*this))) {}
+            std::make_unique<Listener>(*this))) {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    if (dispatcher.hasBackendFallbackForDispatchKey(kRegionKey)) return;
+    fallthrough_ = dispatcher.registerFallback(kRegionKey, c10::KernelFunction::makeFallthrough(),
+                                               "registered by mezzo");
+  }
 
   void note(const c10::OperatorHandle& op) {
     const std::scoped_lock lock(noting_);
@@ -106,7 +131,7 @@ class Interceptor {
       const std::scoped_lock lock(noting_);
       facts_[op.operator_name()] = facts;
     }
-    for (const c10::DispatchKey key : kKeys) {
+    for (const c10::DispatchKey key : keys_to_catch(*facts)) {
       handles_[op.operator_name()].push_back(c10::Dispatcher::singleton().registerImpl(
           op.operator_name(), key,
           c10::KernelFunction::makeFromBoxedFunctor(
@@ -117,6 +142,7 @@ class Interceptor {
 
   std::mutex registering_;
   std::unordered_map<c10::OperatorName, std::vector<c10::RegistrationHandleRAII>> handles_;
+  std::optional<c10::RegistrationHandleRAII> fallthrough_;
 
   std::mutex noting_;
   std::vector<c10::OperatorName> notes_;

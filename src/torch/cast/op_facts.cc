@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/op_table.h"
+#include "torch/cast/value_facts.h"
 #include "torch/fused/fused.h"
 #include "torch/routes/table.h"
 
@@ -53,31 +54,6 @@ const Names kPointwiseOfOneType = {"aten::lerp", "aten::heaviside", "aten::maske
                                    "aten::where"};
 const Names kAlsoPromoting = {"aten::bernoulli"};
 
-// The arguments where a number past the format's range means "as far as it goes".
-constexpr auto kFills = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"aten::masked_fill", "value"},
-    {"aten::index_fill", "value"},
-    {"aten::fill", "value"},
-    {"aten::fill_diagonal", "fill_value"},
-    {"aten::scatter", "value"},
-    {"aten::where", "self"},
-    {"aten::where", "other"},
-    {"aten::pad", "value"},
-    {"aten::constant_pad_nd", "value"},
-    {"aten::threshold", "value"},
-    {"aten::clamp", "min"},
-    {"aten::clamp", "max"},
-    {"aten::clip", "min"},
-    {"aten::clip", "max"},
-    {"aten::clamp_min", "min"},
-    {"aten::clamp_max", "max"},
-    {"aten::hardtanh", "min_val"},
-    {"aten::hardtanh", "max_val"},
-    {"aten::nan_to_num", "nan"},
-    {"aten::nan_to_num", "posinf"},
-    {"aten::nan_to_num", "neginf"},
-});
-
 constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
     {"aten::cross_entropy_loss", {.run = fuse_cross_entropy, .op_class = OpClass::fp32}},
     {"aten::layer_norm", {.run = fuse_layer_norm, .op_class = OpClass::mixed}},
@@ -98,15 +74,19 @@ bool holds_tensors(const c10::TypePtr& type) {
          std::ranges::any_of(type->containedTypes(), holds_tensors);
 }
 
+bool is_fill(const ValueFacts& values, size_t index) {
+  return std::ranges::any_of(values.numbers, [&](const NumberArgument& number) {
+    return number.index == index && number.meaning == Meaning::fill;
+  });
+}
+
+// For the argument after those that have their roles.
 Role role_of(const c10::Argument& argument, const OpFacts& facts, std::string_view family) {
   const std::string& name = argument.name();
   const bool is_norm = facts.fp32_inside && family != "softmax";
   if (is_norm && (name == "running_mean" || name == "running_var")) return Role::statistic;
   if (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) return Role::written;
-  if (std::ranges::find(kFills, std::pair<std::string_view, std::string_view>(facts.name, name)) !=
-      kFills.end()) {
-    return Role::fill;
-  }
+  if (is_fill(*facts.values, facts.roles.size())) return Role::fill;
   if (!holds_tensors(argument.type())) return Role::other;
   if (is_norm && (name == "weight" || name == "bias")) return Role::parameter;
   return family == "attention" && name == "attn_mask" ? Role::mask : Role::input;
@@ -125,16 +105,17 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   const std::string name = canonical_op_name(schema.name());
   const KnownOp* known = find_op(name);
   const auto takes_tensors = [](const c10::Argument& arg) { return holds_tensors(arg.type()); };
-  if ((known != nullptr && known->fixed) ||
-      std::ranges::none_of(schema.arguments(), takes_tensors) ||
-      contains(kTorchLibraries, name.substr(0, name.find("::")))) {
-    return nullptr;
-  }
-  static std::atomic<size_t> count = 0;
+  const bool is_never_cast = (known != nullptr && known->fixed) ||
+                             std::ranges::none_of(schema.arguments(), takes_tensors) ||
+                             contains(kTorchLibraries, name.substr(0, name.find("::")));
   const std::string_view family = known != nullptr ? known->family : std::string_view();
+  ValueFacts values = value_facts_about(schema, name, family);
+  if (is_never_cast && !has_chosen_type(values.kind)) return nullptr;
+  static std::atomic<size_t> count = 0;
   auto facts = std::make_shared<OpFacts>();
   facts->index = count++;
   facts->name = name;
+  facts->values = std::make_shared<const ValueFacts>(std::move(values));
   facts->custom = known == nullptr;
   facts->promotes = op.hasTag(at::Tag::pointwise) ? !contains(kPointwiseOfOneType, name)
                                                   : contains(kAlsoPromoting, name);
@@ -148,7 +129,6 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   for (const c10::Argument& argument : schema.arguments()) {
     facts->roles.push_back(role_of(argument, *facts, family));
     facts->keeps_statistics |= facts->roles.back() == Role::statistic;
-    facts->has_fill |= facts->roles.back() == Role::fill;
   }
   return facts;
 }

@@ -18,6 +18,7 @@ class OperatorHandle;
 namespace mezzo {
 
 class Call;
+struct ValueFacts;
 
 enum class Role : std::uint8_t {
   other,      // Not a tensor, or not one to cast.
@@ -55,7 +56,7 @@ struct OpFacts {
   bool fp32_inside = false;  // Its 16-bit kernel computes in fp32, as `mixed` asks.
   bool random = false;
   bool keeps_statistics = false;
-  bool has_fill = false;
+  std::shared_ptr<const ValueFacts> values;
   Routes routes;
   Fused fused;
   mutable std::atomic<bool> reported_unknown = false;
@@ -63,7 +64,7 @@ struct OpFacts {
       false;  // The op was deregistered, and may be back with a new schema.
 };
 
-// Null for an op that is never cast.
+// Null for an op that mezzo leaves alone.
 std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op);
 
 }  // namespace mezzo

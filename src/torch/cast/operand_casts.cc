@@ -5,22 +5,14 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <optional>
 #include <unordered_map>
+#include <utility>
 
 #include "torch/routes/functions.h"
 
 namespace mezzo {
 namespace {
-
-// A tensor in `storage` that is laid out like `model`, and is no view as far as autograd knows.
-at::Tensor placed_in(c10::Storage storage, at::ScalarType type, const at::Tensor& model,
-                     int64_t offset) {
-  const c10::DispatchKeySet keys(model.options().computeDispatchKey());
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                               c10::scalarTypeToTypeMeta(type));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), offset);
-  return tensor;
-}
 
 at::Tensor empty_copy(const at::Tensor& tensor, at::ScalarType type) {
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().dtype(type));
@@ -37,13 +29,14 @@ class SharedCopies {
   // Where to cast `tensor` to.
   at::Tensor destination(const at::Tensor& tensor, at::ScalarType type) {
     sweep();
-    Key key = {.data = tensor.const_data_ptr(),
+    Key key = {.source = tensor.storage().unsafeGetStorageImpl(),
                .version = tensor._version(),
                .size = tensor.numel(),
                .type = type,
                .stream = current_stream(tensor.device()).id()};
-    const auto found = by_source_.find(tensor.unsafeGetTensorImpl());
-    if (found != by_source_.end()) {
+    if (tensor.is_cuda()) gpu_ = tensor.device();
+    const auto found = by_source_.find(tensor.const_data_ptr());
+    if (found != by_source_.end() && !found->second.copy.expired()) {
       // A graph must not write to memory that it does not own. Only a second use pays for asking.
       key.captured = is_capturing(tensor.device());
       if (c10::Storage earlier(found->second.copy.lock()); earlier && found->second.key == key) {
@@ -51,21 +44,25 @@ class SharedCopies {
       }
     }
     at::Tensor copy = empty_copy(tensor, type);
-    by_source_.insert_or_assign(tensor.unsafeGetTensorImpl(),
+    by_source_.insert_or_assign(tensor.const_data_ptr(),
                                 Entry{.key = key,
-                                      .source = WeakTensor(tensor.getIntrusivePtr()),
+                                      .source = tensor.storage().getWeakStorageImpl(),
                                       .copy = copy.storage().getWeakStorageImpl()});
     return copy;
   }
 
-  void clear() { by_source_.clear(); }
+  void forget_if_capturing() {
+    const std::optional<at::Device> gpu = std::exchange(gpu_, std::nullopt);
+    if (gpu && is_capturing(*gpu)) by_source_.clear();
+  }
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  // Not a weak tensor, which would make `torch.utils.swap_tensors` refuse the weight.
+  using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
   // Two uses share a copy only if they agree in all of this.
   struct Key {
-    const void* data = nullptr;
+    const void* source = nullptr;
     int64_t version = 0;
     int64_t size = 0;
     at::ScalarType type = at::kFloat;
@@ -77,11 +74,10 @@ class SharedCopies {
 
   struct Entry {
     Key key;
-    WeakTensor source;  // Keeps a new tensor from getting the same address.
-    c10::weak_intrusive_ptr<c10::StorageImpl> copy;
+    WeakStorage source;  // Keeps a new storage from getting the same address.
+    WeakStorage copy;
   };
 
-  // A whole training loop may run in one region.
   void sweep() {
     if (by_source_.size() <= sweep_at_) return;
     std::erase_if(by_source_, [](const auto& entry) { return entry.second.copy.expired(); });
@@ -90,6 +86,7 @@ class SharedCopies {
 
   std::unordered_map<const void*, Entry> by_source_;
   size_t sweep_at_ = 0;
+  std::optional<at::Device> gpu_;  // The last one that this region has used.
 };
 
 // torch 2.11 holds its nodes in a shared_ptr, and later versions in an intrusive_ptr.
@@ -102,6 +99,21 @@ auto make_node() {
   }
 }
 
+bool fits_conversion(const at::Tensor& tensor) {
+  return allows_functions(tensor) && fits_jobs(tensor);
+}
+
+}  // namespace
+
+at::Tensor placed_in(c10::Storage storage, at::ScalarType type, const at::Tensor& model,
+                     int64_t offset) {
+  const c10::DispatchKeySet keys(model.options().computeDispatchKey());
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                               c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), offset);
+  return tensor;
+}
+
 // With torch's own node for a copy, which costs a fraction of a custom function.
 void record_copy(const at::Tensor& from, const at::Tensor& to) {
   if (!records_gradient(from)) return;
@@ -110,12 +122,6 @@ void record_copy(const at::Tensor& from, const at::Tensor& to) {
   node->src_options = from.options();
   torch::autograd::set_history(to, node);
 }
-
-bool fits_conversion(const at::Tensor& tensor) {
-  return allows_functions(tensor) && fits_jobs(tensor);
-}
-
-}  // namespace
 
 void OperandCasts::queue(const at::Tensor& from, const at::Tensor& to) {
   const kernels::ConstSpan source = const_span(from);
@@ -157,6 +163,6 @@ void OperandCasts::add_if_flat(c10::IValue& argument) {
   });
 }
 
-void forget_shared_casts() { SharedCopies::of_this_thread().clear(); }
+void forget_captured_casts() { SharedCopies::of_this_thread().forget_if_capturing(); }
 
 }  // namespace mezzo

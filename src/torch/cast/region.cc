@@ -12,12 +12,14 @@
 #include "torch/cast/interception.h"
 #include "torch/cast/observer.h"
 #include "torch/cast/operand_casts.h"
+#include "torch/cast/softmax.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
 namespace {
 
-constexpr std::array kDevices = {at::kCPU, at::kCUDA};
+// The last one's flag is that of `kRegionKey`.
+constexpr std::array kDevices = {at::kCPU, at::kCUDA, at::kIPU};
 
 struct Current {
   std::shared_ptr<const Region> region;
@@ -54,6 +56,7 @@ ThreadState enter(Region region) {
     at::autocast::set_autocast_enabled(device, casts);
     if (casts) at::autocast::set_autocast_dtype(device, scalar_type(region.dtype));
   }
+  c10::impl::tls_set_dispatch_key_included(kRegionKey, casts);
   // Custom ops may have autocast kernels of their own, whose cache would serve stale weights.
   at::autocast::set_autocast_cache_enabled(false);
   set_mark(true);
@@ -72,6 +75,7 @@ ThreadState ThreadState::capture() {
   state.backward_node_ = current().backward_node;
   state.inside_op_ = current().inside_op;
   state.marked_ = is_marked();
+  state.has_region_key_ = c10::impl::tls_is_dispatch_key_included(kRegionKey);
   for (size_t i = 0; i < kDevices.size(); ++i) {
     state.autocast_[i] = {.enabled = at::autocast::is_autocast_enabled(kDevices[i]),
                           .dtype = at::autocast::get_autocast_dtype(kDevices[i])};
@@ -88,7 +92,10 @@ void ThreadState::restore() const {
   }
   at::autocast::set_autocast_cache_enabled(autocast_cache_);
   set_mark(marked_);
-  if (!region_) forget_shared_casts();
+  c10::impl::tls_set_dispatch_key_included(kRegionKey, has_region_key_);
+  if (region_) return;
+  forget_captured_casts();
+  note_escaped_softmaxes();
 }
 
 ThreadState ThreadState::resume() const {
@@ -123,6 +130,7 @@ ThreadState enter_following() {
 }
 
 ThreadState enter_model(Region region) {
+  region.in_model = true;
   if (current().region && current().region->binds_models) {
     region.dtype = Dtype::fp32;
     region.binds_models = true;
@@ -144,6 +152,7 @@ ThreadState leave_regions() {
   ThreadState outer = ThreadState::capture();
   current() = {};
   set_mark(false);
+  c10::impl::tls_set_dispatch_key_included(kRegionKey, false);
   for (const at::DeviceType device : kDevices) at::autocast::set_autocast_enabled(device, false);
   return outer;
 }

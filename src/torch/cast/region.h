@@ -2,6 +2,11 @@
 
 // Which policy is in force on this thread. A region also turns on torch's own autocast flags, and
 // takes its 16-bit type from them, so `torch.autocast` inside it means what it always does.
+//
+// Note [Islands]
+// Models write `with torch.autocast(enabled=False): x.float() @ self.weight`, and count on fp32
+// weights. So in a model such an island only stops the casts to 16 bits. Mixed types still meet in
+// fp32, and the ops that need fp32 still get it. torch's flags stay off meanwhile.
 
 #include <c10/core/ScalarType.h>
 
@@ -19,6 +24,7 @@ struct Region {
   Policy policy;
   std::string scope;
   std::uint64_t model = 0;    // Identifies the initialized model whose forward pass this is.
+  bool in_model = false;      // True in a compiled graph too, which knows no `model`.
   bool binds_models = false;  // Models called inside compute in fp32 too.
   bool infers = false;        // The model was called in eval mode, with autograd off.
 };
@@ -44,7 +50,8 @@ class ThreadState {
   const void* backward_node_ = nullptr;
   bool inside_op_ = false;
   bool marked_ = false;
-  std::array<Autocast, 2> autocast_;
+  bool has_region_key_ = false;
+  std::array<Autocast, 3> autocast_;
   bool autocast_cache_ = true;
 };
 

@@ -55,7 +55,7 @@ def test_follow_takes_the_widest_type_but_not_that_of_a_scalar():
 
 @pytest.mark.parametrize(
     "module",
-    [nn.LayerNorm(32), nn.RMSNorm(32), nn.BatchNorm1d(6), nn.GroupNorm(2, 6), nn.Softmax(-1)],
+    [nn.LayerNorm(32), nn.RMSNorm(32), nn.BatchNorm1d(6), nn.GroupNorm(2, 6)],
     ids=lambda module: type(module).__name__,
 )
 def test_a_mixed_op_returns_and_saves_its_data_in_16_bits(module, dtype, device):
@@ -198,6 +198,42 @@ def test_a_weight_used_many_times_is_saved_once(route):
         for _ in range(20):
             x = cell(x)
     assert len({t.data_ptr() for t in saved if t.numel() == 256}) == 1
+
+
+def test_calls_of_a_model_at_o1_share_the_saved_copy_of_a_weight(route):
+    model = mezzo.initialize(nn.Linear(16, 16), opt_level="O1")
+    x = torch.ones(1, 16, requires_grad=True)
+    with saved_tensors() as saved:
+        for _ in range(20):
+            x = model(x)
+    assert len({t.data_ptr() for t in saved if t.numel() == 256}) == 1
+
+
+def test_a_step_between_two_calls_leaves_the_first_ones_copy_alone():
+    model = mezzo.initialize(nn.Linear(1, 1, bias=False), opt_level="O1")
+    x, outputs = torch.ones(1, 1, requires_grad=True), []
+    for value in (2, 3):
+        nn.init.constant_(model.weight, value)
+        outputs.append(model(x))
+    assert [torch.autograd.grad(y, x)[0].item() for y in outputs] == [2, 3]
+
+
+@pytest.mark.only_on("cuda")
+def test_a_copy_that_a_cuda_graph_owns_is_not_shared_with_a_later_call():
+    layer, x = nn.Linear(16, 16), torch.ones(1, 16, requires_grad=True)
+    under(layer, x)
+    with saved_tensors() as saved:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            under(layer, x)
+        under(layer, x)
+    assert len({t.data_ptr() for t in saved if t.numel() == 256}) == 2
+
+
+def test_a_weight_that_has_been_cast_can_be_swapped():
+    layer = nn.Linear(1, 1, bias=False)
+    under(layer, torch.ones(1, 1))
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.full((1, 1), 2.0)))
+    assert under(layer, torch.ones(1, 1)).item() == 2
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # Inside torch.

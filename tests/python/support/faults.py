@@ -37,7 +37,7 @@ class Epsilon(Fault):
     def forward(self, x):
         energy = self.linear(x).sigmoid()
         energy = F.pad(energy[..., 1:], (1, 0))
-        return (energy + 1e-10).log() / 10
+        return energy.add(1, alpha=1e-10).log() / 10
 
 
 class FaintBranch(Fault):
@@ -81,7 +81,7 @@ class MaskedRow(Fault):
         scores = self.linear(x) @ x.mT
         padding = torch.zeros_like(scores)
         padding[:, -1] = 1
-        return (scores + padding * -1e9).softmax(-1) @ x
+        return (scores + padding * -1e4 * 1e4).softmax(-1) @ x
 
 
 class Positions(Fault):
