@@ -21,6 +21,9 @@
 #include "torch/cast/observer.h"
 #include "torch/cast/softmax.h"
 #include "torch/cast/value_facts.h"
+#include "torch/masters/storage.h"
+#include "torch/masters/values.h"
+#include "torch/routes/functions.h"
 #include "torch/routes/routes.h"
 #include "torch/routes/table.h"
 #include "torch/routes/widening.h"
@@ -311,6 +314,19 @@ bool run_fixed(Call& call, const Region& region, bool casts) {
   return true;
 }
 
+// Returns whether it has. A cast or a route would come between the op and the master. See Note
+// [Edits of weights].
+bool run_as_edit(Call& call) {
+  const OpFacts& facts = call.facts();
+  const c10::IValue& first = call.arguments()[0];
+  if (facts.custom || !first.isTensor() || !may_have_master(first.toTensor())) return false;
+  const bool writes = facts.roles[0] == Role::written && !records_gradient(first.toTensor());
+  if (!(writes || facts.name == "aten::clone") || !has_master(first.toTensor())) return false;
+  const UsersCopy users_copy;
+  call.run();
+  return true;
+}
+
 }  // namespace
 
 Observer& observer() {
@@ -321,6 +337,7 @@ Observer& observer() {
 bool run_by_policy(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
   const bool casts = at::autocast::is_autocast_enabled(call.device());
+  if (!call.arguments().empty() && run_as_edit(call)) return true;
   if (has_chosen_type(facts.values->kind)) return run_fixed(call, region, casts);
   if (!casts && (!region.in_model || in_backward())) return false;
   const Arrivals arrivals = survey(call);

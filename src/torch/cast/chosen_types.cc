@@ -8,6 +8,7 @@
 #include "torch/cast/numbers.h"
 #include "torch/cast/softmax.h"
 #include "torch/cast/value_facts.h"
+#include "torch/masters/values.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -79,6 +80,7 @@ Hint run_conversion(Call& call, const Region& region) {
   const bool counts = has_large_integers(source) || hint_of(source) == Hint::positions;
   const bool stays_exact = counts && (type == at::kFloat || widen_dtype_argument(call, region));
   const Hint hint = stays_exact ? Hint::positions : prepare_source(call, 0, type);
+  const UsersCopy users_copy;
   call.run();
   return hint;
 }
@@ -86,6 +88,7 @@ Hint run_conversion(Call& call, const Region& region) {
 // (self, src)
 Hint run_copy(Call& call) {
   const Hint hint = prepare_source(call, 1, call.arguments()[0].toTensor().scalar_type());
+  const UsersCopy users_copy;
   call.run();
   // Positions that are copied into a part of a tensor say nothing about the rest.
   return hint == Hint::mask || hint == Hint::maybe_mask ? hint : Hint::none;

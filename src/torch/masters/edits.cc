@@ -1,6 +1,5 @@
 #include "torch/masters/edits.h"
 
-#include <ATen/autocast_mode.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -158,8 +157,8 @@ bool Operands::amount_to(Edit edit) const {
     case Edit::arithmetic:
       return has_its_size && (!in_pass || has_derived_ || !has_plain_);
     case Edit::copy:
-    case Edit::like:  // Autocast is off for the casts that mezzo makes itself.
-      return has_its_size && (!in_pass || at::autocast::is_autocast_enabled(at::kCPU));
+    case Edit::like:
+      return has_its_size && (!in_pass || UsersCopy::active());
     default:
       return true;
   }

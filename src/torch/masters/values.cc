@@ -76,11 +76,6 @@ void round_at_random(const at::Tensor& values, const at::Tensor& target, std::ui
               noise_key, copies);
 }
 
-bool& WithoutMasters::flag() {
-  thread_local bool is_set = false;
-  return is_set;
-}
-
 at::Tensor read_master(const at::Tensor& tensor, at::Tensor destination, MasterCopies& copies) {
   const OnWeight guard(tensor);
   const at::Tensor storage = master_storage(tensor);

@@ -15,21 +15,30 @@ namespace mezzo {
 // What is given one of these may leave its work there, so that many weights take one launch.
 using MasterCopies = JobQueue<kernels::MasterCopy>;
 
-// While it lives, ops on this thread see 16-bit values and no masters. See Note [Edits of weights].
-class WithoutMasters {
+// A mode of this thread, which is on while an object of the type lives.
+template <class Tag>
+class ThreadMode {
  public:
-  WithoutMasters() : outer_(std::exchange(flag(), true)) {}
-  WithoutMasters(const WithoutMasters&) = delete;
-  WithoutMasters& operator=(const WithoutMasters&) = delete;
-  ~WithoutMasters() { flag() = outer_; }
+  ThreadMode() : outer_(std::exchange(flag(), true)) {}
+  ThreadMode(const ThreadMode&) = delete;
+  ThreadMode& operator=(const ThreadMode&) = delete;
+  ~ThreadMode() { flag() = outer_; }
 
   static bool active() { return flag(); }
 
  private:
-  static bool& flag();
+  static bool& flag() {
+    thread_local bool is_on = false;
+    return is_on;
+  }
 
   bool outer_;
 };
+
+// Ops see 16-bit values and no masters. See Note [Edits of weights].
+using WithoutMasters = ThreadMode<struct WithoutMastersTag>;
+// A copy in a region is one that the model has asked for, and no cast of mezzo's.
+using UsersCopy = ThreadMode<struct UsersCopyTag>;
 
 // For work on a weight and its storage, whatever modes the caller is in.
 struct OnWeight {

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import swa_utils
 
 import mezzo
+from mezzo._extension import native
 from toys import (
     Weight,
     assert_identical,
@@ -51,6 +52,8 @@ AVERAGES = {
     "by rows": lambda t, s: [t[i].lerp_(s[i], 1 - M) for i in range(len(t))],
     "transposed": lambda t, s: t.t().lerp_(s.t(), 1 - M),
     "index_add": lambda t, s: t.index_add_(0, torch.arange(len(t)), s - t, alpha=1 - M),
+    "by index": lambda t, s: t.__setitem__(rows := torch.arange(4), t[rows] + (s - t) * (1 - M)),
+    "through clamp_min": lambda t, s: assign(t, (t.data * M + s.data * (1 - M)).clamp_min(-9)),
     "addmm": lambda t, s: t.addmm_(torch.eye(len(t)), s, beta=M, alpha=1 - M),
 }
 
@@ -102,6 +105,75 @@ def test_an_averaged_model_equals_that_of_the_masters(options, dtype):
         expected.update_parameters(plain)
     actual = mezzo.fp32_state_dict(average)
     torch.testing.assert_close(actual, expected.state_dict(), rtol=1e-6, atol=1e-7)
+
+
+def by_state_dict(model, convert=lambda value: value):
+    teacher, student = (convert(each.weight.detach()) for each in (model.teacher, model.student))
+    model.teacher.load_state_dict({"weight": teacher * M + student * (1 - M)})
+
+
+def with_autograd_on(model):
+    model.teacher.weight.data = model.teacher.weight.data * M + model.student.weight * (1 - M)
+
+
+def by_a_sum(model):
+    parts = [model.teacher.weight.data * M, model.student.weight.data * (1 - M)]
+    model.teacher.weight.data = torch.stack(parts).sum(0)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        by_state_dict,
+        lambda model: by_state_dict(model, torch.Tensor.float),
+        with_autograd_on,
+        by_a_sum,
+        torch.no_grad()(lambda model: model()),
+    ],
+)
+def test_so_it_does_by_other_ways(update, dtype):
+    model = Distilling(AVERAGES["new data"])
+    goal = model.student.weight.detach().clone()
+    mezzo.initialize(model, dtype=dtype).teacher.load_state_dict({"weight": torch.ones(4, 8)})
+    for _ in range(20):
+        update(model)
+    moved = mezzo.fp32_state_dict(model)["teacher.weight"] - 1
+    assert relative_error(moved, (goal - 1) * (1 - M**20)) < 0.005
+
+
+def test_an_activation_of_a_frozen_weights_size_gets_no_master(dtype):
+    table = Weight(seeded(1, 4, 8), lambda weight, x: (x.to(dtype) + weight) * 3 - weight)
+    model, x = mezzo.initialize(table.requires_grad_(False), dtype=dtype), seeded(2, 4, 8, seed=1)
+    assert_identical(model(x[:1]), model(x)[:1])
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [
+        lambda weight: weight.data.copy_(torch.ones_like(weight)),
+        lambda weight: weight.data.copy_(torch.ones_like(weight, dtype=torch.uint8)),
+        lambda weight: weight.data.fill_(1),
+        lambda weight: assign(weight, torch.ones_like(weight)),
+    ],
+)
+def test_nothing_of_the_old_master_stays_in_new_values(overwrite, dtype):
+    model, optimizer = prepared(mlp(), dtype=dtype)
+    stored = optimizer.state_dict()["mezzo"]["masters"][0]
+    before = stored.clone()
+    overwrite(model[0].weight)
+    assert_identical(mezzo.fp32_state_dict(model)["0.weight"], torch.ones(16, 8))
+    assert stored.equal(before) or stored.eq(stored[0, 0]).all()
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("free", [gc.collect, mezzo.allocator.release])
+def test_the_master_of_a_copy_that_is_gone_is_freed(free):
+    model = mezzo.initialize(nn.Linear(512, 512))
+    gc.collect()
+    before = native.allocator_bytes_in_use()
+    model.weight.detach().clone()
+    free()
+    assert native.allocator_bytes_in_use() == before
 
 
 @pytest.mark.parametrize("level", ["O2", "O3"])
@@ -215,6 +287,13 @@ def test_an_optimizer_that_was_not_initialized_delivers_its_update(kind, options
     assert relative_error(*moved) < 0.01
 
 
+def test_an_unusual_optimizer_that_was_not_initialized_gets_a_warning():
+    model = mezzo.initialize(mlp())
+    loss_of(model).backward()
+    with pytest.warns(UserWarning, match=r"Adafactor .* Pass it to mezzo.initialize"):
+        torch.optim.Adafactor(model.parameters()).step()
+
+
 def test_widening_a_model_gives_its_masters(dtype):
     model = mezzo.initialize(mlp(), dtype=dtype)
     assert_identical(model.float().state_dict(), mlp().state_dict())
@@ -228,7 +307,7 @@ def test_a_layer_that_widens_itself_during_inference_keeps_its_masters(dtype):
     model = Router(8, 4)
     expected = copy.deepcopy(model.state_dict())
     with torch.no_grad():
-        mezzo.initialize(model, dtype=dtype)(seeded(2, 8))
+        mezzo.initialize(model, dtype=dtype).eval()(seeded(2, 8))
     assert_identical(model.state_dict(), expected)
 
 
@@ -269,7 +348,7 @@ def test_removing_a_parametrization_leaves_what_fp32_would(apply, remove, dtype)
     torch.testing.assert_close(mezzo.fp32_state_dict(model), plain.state_dict(), rtol=1e-5, atol=0)
 
 
-def test_a_forward_pass_depends_on_the_state_dict_alone(dtype):
+def test_training_and_inference_read_the_16_bit_values(dtype):
     def build():
         return Weight(seeded(1, 8), lambda weight, x: (x + weight).float() * weight.float())
 
@@ -280,7 +359,7 @@ def test_a_forward_pass_depends_on_the_state_dict_alone(dtype):
     assert not mezzo.fp32_state_dict(loaded)["weight"].equal(seeded(1, 8))
     assert_identical(model(x), loaded(x))
     with torch.no_grad():
-        assert_identical(model(x), loaded(x))
+        assert_identical(model.eval()(x), loaded.eval()(x))
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])

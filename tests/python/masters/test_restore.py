@@ -92,6 +92,20 @@ def test_the_users_own_hooks_and_methods_stay():
     assert list(model[0].weight._backward_hooks.values()) == [hook]
 
 
+def test_a_model_that_was_rebuilt_since_is_restored_whole():
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=256)
+    temperature = nn.Parameter(torch.ones(()))
+    backward(loss_of(model) * temperature, optimizer)
+    expected = loss_of(model).detach()
+    nn.utils.parametrizations.spectral_norm(model[0])
+    model[3], model.precise = nn.Linear(16, 4), mezzo.fp32()
+    mezzo.restore(model, optimizer)
+    torch.testing.assert_close(temperature.grad, expected)
+    assert {tensor.dtype for tensor in model.state_dict().values()} == {torch.float32}
+    assert model.precise is not None
+    plain_step(model, optimizer)
+
+
 def test_a_restored_model_can_be_initialized_with_other_settings():
     model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=256)
     train(model, optimizer, [0])

@@ -42,6 +42,11 @@ CLIPS = {
     "value": lambda weights: clip_grad_value_(weights, 0.01),
     "clamp": lambda weights: [weight.grad.data.clamp_(-0.01, 0.01) for weight in weights],
     "new": clamp_new,
+    "and a later write": lambda weights: [
+        clip_grad_norm_(weights, 0.1),
+        [weight.grad.nan_to_num_(torch.nan, torch.inf).data.div_(2) for weight in weights],
+    ],
+    "decay": lambda weights: [weight.grad.data.add_(weight, alpha=0.5) for weight in weights],
 }
 
 
@@ -91,15 +96,17 @@ def test_gradients_that_are_copied_combined_and_put_back_keep_their_scale(clears
 
 
 @levels
-def test_true_gradients_that_follow_discarded_ones_are_not_unscaled(level):
+@pytest.mark.parametrize("source", ["mezzo.grad", "elsewhere"])
+def test_true_gradients_that_follow_discarded_ones_are_not_unscaled(level, source):
     def loop(model, optimizer):
         backward(loss_of(model), optimizer)
         assert model[0].weight.grad is not None
         optimizer.zero_grad()
         weights = list(model.parameters())
-        for weight, slope in zip(
-            weights, mezzo.grad(loss_of(model), weights, optimizer), strict=True
-        ):
+        slopes = [seeded(*weight.shape) / 10 for weight in weights]
+        if source == "mezzo.grad":
+            slopes = mezzo.grad(loss_of(model), weights, optimizer)
+        for weight, slope in zip(weights, slopes, strict=True):
             weight.grad = slope.to(weight.dtype)
         optimizer.step()
 
@@ -150,18 +157,99 @@ def test_the_steps_of_one_pass_lower_the_scale_once():
     assert mezzo.stats(optimizers[0]).loss_scale == 2**15
 
 
-@pytest.mark.parametrize("inside", [False, True])
-def test_an_optimizer_that_was_not_initialized_is_kept_from_scaled_gradients(inside):
-    model, temperature = mlp(), nn.Parameter(torch.ones(()))
+@pytest.mark.parametrize("kind", ["layer", "thawed", "parameter", "tensor"])
+def test_an_optimizer_that_was_not_initialized_is_kept_from_scaled_gradients(kind):
+    model, temperature = mlp(), torch.ones((), requires_grad=True)
+    temperature = nn.Parameter(temperature) if kind == "parameter" else temperature
+    model[3].requires_grad_(kind != "thawed")
     optimizer = torch.optim.SGD(model[0].parameters())
     mezzo.initialize(model, optimizer, dtype="fp16", loss_scale=1024)
-    other = torch.optim.SGD(model[3].parameters() if inside else [temperature])
+    for _ in range(4):
+        step(loss_of(model) * temperature, optimizer)
+    in_model = kind in {"layer", "thawed"}
+    other = torch.optim.SGD(model[3].requires_grad_().parameters() if in_model else [temperature])
+    other.zero_grad()
     backward(loss_of(model) * temperature, optimizer)
-    with pytest.raises(RuntimeError, match=r"loss scale of 1024.*Pass it to mezzo.initialize"):
+    with pytest.raises(RuntimeError, match=r"scaled by 1024.*Pass it to mezzo.initialize"):
+        other.step()
+    for weight in other.param_groups[0]["params"]:
+        weight.grad.data.div_(1024)
+    with pytest.warns(UserWarning, match="scaled by 1024"):
         other.step()
     other.zero_grad()
     (loss_of(model) * temperature).backward()
     other.step()
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], {})
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+
+@levels
+def test_a_wrapper_around_an_initialized_optimizer_is_no_outsider(level):
+    def loop(model, optimizer):
+        backward(loss_of(model), optimizer)
+        Wrapper(optimizer).step()
+
+    assert_as_in_fp32(loop, level)
+
+
+class Sam(torch.optim.Optimizer):
+    """Uses the gradients that it finds, and only then calls the closure."""
+
+    def __init__(self, weights, lr):
+        super().__init__(weights, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure):
+        weights = self.param_groups[0]["params"]
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights])
+        shifts = [weight.grad * 0.5 / norm for weight in weights]
+        torch._foreach_add_(weights, shifts)
+        self.zero_grad()
+        with torch.enable_grad():
+            closure()
+        for weight, shift in zip(weights, shifts, strict=True):
+            weight.sub_(shift + weight.grad * self.defaults["lr"])
+
+
+@levels
+def test_an_optimizer_may_move_the_weights_before_it_calls_its_closure(level):
+    plain = mlp()
+    optimizer = Sam(plain.parameters(), 1e-2)
+    for _ in range(3):
+        loss_of(plain).backward()
+        optimizer.step(lambda: loss_of(plain).backward())
+        optimizer.zero_grad()
+
+    def loop(model, optimizer):
+        backward(loss_of(model), optimizer)
+        optimizer.step(lambda: backward(loss_of(model), optimizer))
+
+    actual = change_by(loop, Sam, opt_level=level, dtype="fp16", loss_scale=1024)
+    pairs = zip(plain.parameters(), mlp().parameters(), strict=True)
+    assert relative_error(actual, torch.cat([(a - b).flatten() for a, b in pairs])) < 0.01
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_a_mask_that_a_pass_has_filled_outlasts_a_skipped_step(grad_mode):
+    def forward(weight):
+        model.mask[2:] = -torch.inf
+        return weight.sum()
+
+    model = Weight(torch.ones(2, 2), forward)
+    model.register_buffer("mask", torch.zeros(4))
+    model, optimizer = prepared(model, dtype="fp16")
+    with torch.set_grad_enabled(grad_mode):
+        model()
+    step(model.weight.sum() * 4, optimizer)
+    assert mezzo.stats(optimizer).skipped
+    assert model.mask.tolist() == [0, 0, -torch.inf, -torch.inf]
 
 
 @pytest.mark.parametrize("teacher", ["copy", "same", "apart"])
