@@ -35,9 +35,13 @@ mezzo_add_library(torch
   routes/convolution_methods.cc
   routes/exact_sums.cc
   routes/general.cc
+  routes/native.cc
   routes/norm.cc
+  routes/overlapping_views.cc
   routes/product.cc
   routes/recomputation.cc
+  routes/repeated_uses.cc
+  routes/sparse.cc
   routes/table.cc
   routes/widening.cc
   step/buffer_backup.cc

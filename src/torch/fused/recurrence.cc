@@ -9,9 +9,9 @@
 #include <ATen/record_function.h>
 
 #include "torch/fused/fused.h"
+#include "torch/routes/native.h"
 #include "torch/routes/product.h"
 #include "torch/routes/recomputation.h"
-#include "torch/routes/widening.h"
 
 namespace mezzo {
 namespace {
@@ -319,10 +319,11 @@ bool has_ordinary_shapes(const Network& net, const variable_list& inputs) {
 
 bool fuse_recurrence(Call& call) {
   const at::ScalarType type = call.arguments()[0].toTensor().scalar_type();
-  if (!is_16_bit(type) || !widens(type) || !fits_kernels(call)) return false;
+  if (!is_16_bit(type) || recurs_natively(call) || !fits_kernels(call)) return false;
   const std::optional<Network> net = network_of(call);
+  if (!net || !has_ordinary_shapes(*net, tensors_of(call))) return false;
+  gather_repeated_uses(call);
   const variable_list inputs = tensors_of(call);
-  if (!net || !has_ordinary_shapes(*net, inputs)) return false;
   run_with_functions(call, [&](auto /*arguments*/) {
     return std::ranges::any_of(inputs, records_gradient)
                ? Recurrence::apply(at::TensorList(inputs), &*net, &call)

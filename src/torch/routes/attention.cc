@@ -67,9 +67,11 @@ struct RoundedSoftmax : Function<RoundedSoftmax> {
 
   static variable_list backward(AutogradContext* context, variable_list gradients) {
     const NoAutocast no_autocast;
-    return {at::_softmax_backward_data(widen(gradients[0]),
-                                       widen(context->get_saved_variables()[0]), -1, at::kFloat),
-            {}};
+    // The formula needs rows that sum to 1, or the gradient of a probability near 1 is lost. A row
+    // that sees no key sums to 0.
+    const at::Tensor rounded = context->get_saved_variables()[0];
+    const at::Tensor sums = rounded.sum(-1, /*keepdim=*/true, at::kFloat).clamp_min(0.5);
+    return {at::_softmax_backward_data(widen(gradients[0]), rounded.div(sums), -1, at::kFloat), {}};
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include "torch/routes/convolution_methods.h"
 #include "torch/routes/functions.h"
+#include "torch/routes/native.h"
 #include "torch/routes/routes.h"
 
 namespace mezzo {
@@ -122,7 +123,11 @@ struct Convolution : Function<Convolution> {
 
 }  // namespace
 
-void run_convolution_widened(Call& call) {
+void run_convolution(Call& call) {
+  if (convolves_natively(call)) {
+    call.run();
+    return;
+  }
   run_with_functions(call, [](std::span<c10::IValue> a) {
     const std::optional<at::Tensor> bias = optional_tensor(a[2]);
     Plan plan = {.geometry = {.stride = a[3].toIntVector(),

@@ -2,12 +2,14 @@
 // up 1,000 times would get a gradient of 256 in bf16.
 
 #include <ATen/Context.h>
+#include <ATen/ceil_div.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/_unique2.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_dense_backward.h>
 
 #include "torch/routes/functions.h"
+#include "torch/routes/native.h"
 #include "torch/routes/routes.h"
 
 namespace mezzo {
@@ -79,7 +81,30 @@ bool may_repeat(const c10::IValue& indices) {
   return repeats;
 }
 
+// As many as under a window of 3 by 3. Their sum in 16 bits is off by about one more rounding.
+constexpr int64_t kFewAddends = 9;
+
+// Whether an element may lie in more than a few windows. A pool's stride defaults to its window.
+bool overlaps_much(const Call& call) {
+  const std::vector<int64_t> window = call.argument("kernel_size").toIntVector();
+  const c10::IValue& dilation = call.argument("dilation");
+  const bool dilates = !dilation.isNone() && !std::ranges::all_of(dilation.toIntVector(), is_one);
+  const std::vector<int64_t> strides = call.argument("stride").toIntVector();
+  if (window.empty() || (strides.empty() && !dilates)) return false;
+  const size_t axes = call.op().schema().arguments()[1].N().value_or(1);
+  int64_t windows = 1;
+  for (size_t axis = 0; axis < axes; ++axis) {
+    const int64_t stride = dilates ? 1 : std::max<int64_t>(strides[axis % strides.size()], 1);
+    windows *= at::ceil_div(window[axis % window.size()], stride);
+  }
+  return windows > kFewAddends;
+}
+
 }  // namespace
+
+void widen_gradient_of(const at::Tensor& result) {
+  result.grad_fn()->add_pre_hook(std::make_unique<WidenGradient>());
+}
 
 void run_with_fp32_gradient(Call& call) {
   if (!has_backward(call) || !allows_functions(call)) {
@@ -87,7 +112,7 @@ void run_with_fp32_gradient(Call& call) {
     return;
   }
   call.run();
-  call.results()[0].toTensor().grad_fn()->add_pre_hook(std::make_unique<WidenGradient>());
+  widen_gradient_of(call.results()[0].toTensor());
 }
 
 void run_widened_for_backward(Call& call) {
@@ -138,20 +163,40 @@ void run_pad(Call& call) {
   call.arguments()[2].toStringRef() == "replicate" ? run_widened_for_backward(call) : call.run();
 }
 
-// (self, output_size). Global pooling has one window.
+void run_sliding_pool(Call& call) {
+  has_backward(call) && overlaps_much(call) ? run_between_casts(call) : call.run();
+}
+
+void run_im2col(Call& call) { overlaps_much(call) ? run_with_fp32_gradient(call) : call.run(); }
+
+// (self, output_size). Unless it enlarges, an element lies in at most two windows along each axis.
 void run_adaptive_pool(Call& call) {
+  const at::Tensor& input = call.arguments()[0].toTensor();
+  const c10::ArrayRef<c10::IValue> sizes = call.arguments()[1].toListRef();
+  bool enlarges = false;
+  for (int64_t back = 1; back <= std::min<int64_t>(std::ssize(sizes), input.dim()); ++back) {
+    const c10::SymInt size = sizes[sizes.size() - back].toSymInt();
+    enlarges |= TORCH_GUARD_OR_FALSE(size.sym_gt(input.sym_size(-back)));
+  }
+  enlarges ? run_widened_for_backward(call) : call.run();
+}
+
+// (self, output_size). Global pooling has one window.
+void run_adaptive_pool_on_gpu(Call& call) {
   const bool is_global = std::ranges::all_of(
       call.arguments()[1].toListRef(), [](const c10::IValue& n) { return is_one(n.toSymInt()); });
   is_global ? call.run() : run_widened_for_backward(call);
 }
 
 // (self, kernel_size, stride, padding, dilation). Windows that do not overlap sum nothing.
-void run_max_pool3d(Call& call) {
+void run_max_pool3d_on_gpu(Call& call) {
   const std::vector<int64_t> stride = call.arguments()[2].toIntVector();
   const bool tiles = (stride.empty() || stride == call.arguments()[1].toIntVector()) &&
                      std::ranges::all_of(call.arguments()[4].toIntVector(), is_one);
   tiles ? call.run() : run_widened_for_backward(call);
 }
+
+void run_recurrence(Call& call) { recurs_natively(call) ? call.run() : run_recomputed(call); }
 
 void run_recurrence_on_gpu(Call& call) {
   const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();

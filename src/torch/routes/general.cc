@@ -8,18 +8,6 @@
 namespace mezzo {
 namespace {
 
-at::ScalarType data_type(const Call& call) {
-  at::ScalarType type = at::ScalarType::Undefined;
-  for (const c10::IValue& argument : call.arguments()) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (type == at::ScalarType::Undefined && find_dtype(tensor.scalar_type())) {
-        type = tensor.scalar_type();
-      }
-    });
-  }
-  return type;
-}
-
 // What a norm returns beside its output are statistics, and stay in fp32.
 void round_results(std::span<c10::IValue> results, at::ScalarType type, const OpFacts& facts) {
   for (c10::IValue& result : facts.fp32_inside ? results.first(1) : results) {
@@ -50,6 +38,18 @@ struct Recomputed : Function<Recomputed> {
 };
 
 }  // namespace
+
+at::ScalarType data_type(const Call& call) {
+  at::ScalarType type = at::ScalarType::Undefined;
+  for (const c10::IValue& argument : call.arguments()) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (type == at::ScalarType::Undefined && find_dtype(tensor.scalar_type())) {
+        type = tensor.scalar_type();
+      }
+    });
+  }
+  return type;
+}
 
 void run_in_parts(Call& call) { call.run_in_parts(); }
 

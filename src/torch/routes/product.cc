@@ -179,10 +179,11 @@ bool fuse_linear(Call& call) {
       (bias && (bias->sizes() != weight.sizes().slice(0, 1) || bias->scalar_type() != type))) {
     return false;
   }
-  run_with_functions(call, [&](auto /*arguments*/) {
-    return autograd_records()
-               ? Linear::apply(input.dim() > 2 ? input.contiguous() : input, weight, bias)
-               : linear_output(input, weight, bias);
+  gather_repeated_uses(call);
+  run_with_functions(call, [&](std::span<c10::IValue> a) {
+    return autograd_records() ? Linear::apply(input.dim() > 2 ? input.contiguous() : input,
+                                              a[1].toTensor(), optional_tensor(a[2]))
+                              : linear_output(input, weight, bias);
   });
   return true;
 }

@@ -9,6 +9,9 @@ namespace mezzo {
 
 class Call;
 
+// The type of the first floating argument.
+at::ScalarType data_type(const Call& call);
+
 // Any op, composed of others that have routes.
 void run_in_parts(Call& call);
 
@@ -19,9 +22,12 @@ void run_between_casts(Call& call);
 void run_recomputed(Call& call);
 
 void run_product_widened(Call& call);  // mm, bmm, addmm and baddbmm
-void run_convolution_widened(Call& call);
 void run_flash_attention_widened(Call& call);
 void run_math_attention_widened(Call& call);
+
+// On oneDNN where that is sound, and otherwise widened. See native.h.
+void run_convolution(Call& call);
+void run_recurrence(Call& call);
 
 // lstm, gru and the plain RNNs: on cuDNN if that takes the type, and otherwise in fp32.
 void run_recurrence_on_gpu(Call& call);
@@ -42,10 +48,22 @@ void run_index(Call& call);
 void run_gather(Call& call);
 void run_pad(Call& call);
 void run_adaptive_pool(Call& call);
-void run_max_pool3d(Call& call);
+void run_adaptive_pool_on_gpu(Call& call);
+void run_sliding_pool(Call& call);
+void run_max_pool3d_on_gpu(Call& call);
+void run_im2col(Call& call);
 
 // Any op that adds into its first argument, in place or not. Sums in fp32.
 void run_accumulation(Call& call);
+
+// Hands the node that has made `result` its gradient in fp32.
+void widen_gradient_of(const at::Tensor& result);
+
+// Does that from now on for `unfold` and `as_strided`, which as views have no class and no route.
+void watch_overlapping_views();
+
+// Makes autograd add up in fp32 the gradients of each 16-bit weight that a pass uses many times.
+void gather_repeated_uses(Call& call);
 
 // As `tensor.to(type)`, whose backward would refuse a sparse gradient.
 at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type);

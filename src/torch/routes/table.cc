@@ -2,9 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <string_view>
 
+#include "core/op_table.h"
+#include "torch/cast/region.h"
+#include "torch/routes/native.h"
 #include "torch/routes/routes.h"
+#include "torch/routes/sparse.h"
 #include "torch/routes/widening.h"
 #include "torch/tensors.h"
 
@@ -15,16 +20,37 @@ constexpr Routes on_cpu(Route route) { return {.cpu = route}; }
 constexpr Routes on_cuda(Route route) { return {.cuda = route}; }
 constexpr Routes on_both(Route route) { return {.cpu = route, .cuda = route}; }
 
-constexpr Routes kRecurrent = {.cpu = run_recomputed, .cuda = run_recurrence_on_gpu};
+template <bool (*is_native)(const Call&), Route route>
+void run_unless(Call& call) {
+  is_native(call) ? call.run() : route(call);
+}
+
+template <Route route>
+constexpr Routes kOnPlainCpu = on_cpu(run_unless<multiplies_natively, route>);
+
+constexpr Routes kRecurrent = {.cpu = run_recurrence, .cuda = run_recurrence_on_gpu};
+constexpr Routes kAdaptivePool = {.cpu = run_adaptive_pool, .cuda = run_adaptive_pool_on_gpu};
+constexpr Routes kMaxPool3d = {.cpu = run_sliding_pool, .cuda = run_max_pool3d_on_gpu};
+// The CPU's kernel also places its windows in 16 bits.
+constexpr Routes kFractionalPool = {.cpu = run_between_casts, .cuda = run_widened_for_backward};
 
 constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
-    {"aten::mm", on_cpu(run_product_widened)},
-    {"aten::bmm", on_cpu(run_product_widened)},
-    {"aten::addmm", on_cpu(run_product_widened)},
-    {"aten::baddbmm", on_cpu(run_product_widened)},
-    {"aten::convolution", on_cpu(run_convolution_widened)},
-    {"aten::_scaled_dot_product_flash_attention_for_cpu", on_cpu(run_flash_attention_widened)},
-    {"aten::_scaled_dot_product_attention_math", on_cpu(run_math_attention_widened)},
+    {"aten::mm", kOnPlainCpu<run_product_widened>},
+    {"aten::bmm", kOnPlainCpu<run_product_widened>},
+    {"aten::addmm", kOnPlainCpu<run_product_widened>},
+    {"aten::baddbmm", kOnPlainCpu<run_product_widened>},
+    {"aten::convolution", on_cpu(run_convolution)},
+    {"aten::_convolution", on_cpu(run_convolution)},
+    {"aten::mkldnn_convolution", kOnPlainCpu<run_recomputed>},
+    {"aten::scaled_dot_product_attention", on_cpu(run_unless<attends_natively, run_in_parts>)},
+    {"aten::_scaled_dot_product_flash_attention_for_cpu",
+     on_cpu(run_unless<attends_natively, run_flash_attention_widened>)},
+    {"aten::_scaled_dot_product_attention_math", kOnPlainCpu<run_math_attention_widened>},
+    // They add up their products one by one in 16 bits.
+    {"aten::addbmm", on_both(run_recomputed)},
+    {"aten::addbmm_", on_both(run_accumulation)},
+    {"aten::bilinear", on_both(run_in_parts)},
+    {"aten::_trilinear", on_both(run_recomputed)},
     // Step by step, their state and the gradients of their weights would be summed in 16 bits.
     {"aten::lstm", kRecurrent},
     {"aten::gru", kRecurrent},
@@ -58,22 +84,29 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::upsample_bilinear2d", on_cuda(run_with_fp32_gradient)},
     {"aten::upsample_bicubic2d", on_cuda(run_with_fp32_gradient)},
     {"aten::upsample_trilinear3d", on_cuda(run_with_fp32_gradient)},
-    {"aten::adaptive_avg_pool1d", on_cuda(run_adaptive_pool)},
-    {"aten::adaptive_avg_pool2d", on_cuda(run_adaptive_pool)},
-    {"aten::_adaptive_avg_pool2d", on_cuda(run_widened_for_backward)},
-    {"aten::adaptive_max_pool1d", on_cuda(run_adaptive_pool)},
-    {"aten::adaptive_max_pool2d", on_cuda(run_adaptive_pool)},
-    {"aten::adaptive_max_pool3d", on_cuda(run_adaptive_pool)},
-    {"aten::fractional_max_pool2d", on_cuda(run_widened_for_backward)},
-    {"aten::fractional_max_pool3d", on_cuda(run_widened_for_backward)},
-    {"aten::max_pool3d", on_cuda(run_max_pool3d)},
-    {"aten::max_pool3d_with_indices", on_cuda(run_max_pool3d)},
+    {"aten::adaptive_avg_pool1d", kAdaptivePool},
+    {"aten::adaptive_avg_pool2d", kAdaptivePool},
+    {"aten::_adaptive_avg_pool2d", {.cpu = run_adaptive_pool, .cuda = run_widened_for_backward}},
+    {"aten::adaptive_max_pool1d", kAdaptivePool},
+    {"aten::adaptive_max_pool2d", kAdaptivePool},
+    {"aten::adaptive_max_pool3d", kAdaptivePool},
+    {"aten::fractional_max_pool2d", kFractionalPool},
+    {"aten::fractional_max_pool3d", kFractionalPool},
+    {"aten::avg_pool1d", on_cpu(run_sliding_pool)},
+    {"aten::avg_pool2d", on_cpu(run_sliding_pool)},
+    {"aten::max_pool1d", on_cpu(run_sliding_pool)},
+    {"aten::max_pool1d_with_indices", on_cpu(run_sliding_pool)},
+    {"aten::max_pool2d", on_cpu(run_sliding_pool)},
+    {"aten::max_pool2d_with_indices", on_cpu(run_sliding_pool)},
+    {"aten::max_pool3d", kMaxPool3d},
+    {"aten::max_pool3d_with_indices", kMaxPool3d},
+    {"aten::im2col", on_cpu(run_im2col)},
     // Their forward kernels do.
     {"aten::index_add", on_both(run_accumulation)},
     {"aten::index_put", on_both(run_accumulation)},
     {"aten::_unsafe_index_put", on_both(run_accumulation)},
     {"aten::_unsafe_masked_index_put_accumulate", on_both(run_accumulation)},
-    {"aten::index_reduce", on_cuda(run_accumulation)},
+    {"aten::index_reduce", on_both(run_accumulation)},
     {"aten::put", on_both(run_accumulation)},
     {"aten::scatter", on_cuda(run_accumulation)},
     {"aten::scatter_add", on_cuda(run_accumulation)},
@@ -83,38 +116,53 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::cumprod", on_both(run_widened_for_backward)},
 });
 
+std::optional<Routes> listed_routes(std::string_view name) {
+  const auto* const listed =
+      std::ranges::find(kRoutes, name, &decltype(kRoutes)::value_type::first);
+  return listed == kRoutes.end() ? std::nullopt : std::optional(listed->second);
+}
+
+Routes routes_of_other_product(const c10::OperatorHandle& op, const OpFacts& facts) {
+  const bool is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  // Only `convolution` can tell whether a native CPU's kernel is sound.
+  if (find_op(facts.name)->family == "conv") {
+    return on_cpu(is_composite ? run_in_parts : run_recomputed);
+  }
+  return is_composite ? kOnPlainCpu<run_in_parts> : kOnPlainCpu<run_recomputed>;
+}
+
 }  // namespace
 
 Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
+  watch_overlapping_views();
   if (facts.custom) return on_both(run_in_parts);
   const c10::FunctionSchema& schema = op.schema();
   if (facts.name == "aten::scatter" && !schema.argumentIndexWithName("reduce")) return {};
   // Repeating each element equally often is an `expand`, whose backward is a plain sum.
   if (facts.name == "aten::repeat_interleave" && schema.overload_name() == "self_int") return {};
-  const auto* const listed =
-      std::ranges::find(kRoutes, facts.name, &decltype(kRoutes)::value_type::first);
-  const bool in_place = schema.name().ends_with('_');
-  if (in_place && listed != kRoutes.end() && listed->second.cuda == run_accumulation)
-    return listed->second;
+  const std::optional<Routes> listed = listed_routes(facts.name);
+  if (schema.name().ends_with('_')) {
+    if (listed && listed->cuda == run_accumulation) return *listed;
+    return listed_routes(schema.name()).value_or(Routes{});
+  }
   if (schema.is_mutable()) return {};
   // An overload that takes a type for its result chooses its own kernel.
   if (facts.multiplies && schema.argumentIndexWithName("out_dtype")) return {};
-  if (listed != kRoutes.end()) return listed->second;
-  if (!facts.multiplies) return {};
-  const bool is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
-  return on_cpu(is_composite ? run_in_parts : run_recomputed);
+  if (listed) return *listed;
+  return facts.multiplies ? routes_of_other_product(op, facts) : Routes{};
 }
 
 void run_on_route(Call& call, at::ScalarType type) {
+  if (!InsideOp::active()) gather_repeated_uses(call);
   const OpFacts& facts = call.facts();
   const bool on_cpu = call.device() == at::kCPU;
-  const Route route = on_cpu ? facts.routes.cpu : facts.routes.cuda;
-  const bool is_cpu_product = on_cpu && facts.multiplies;
-  if (route == nullptr || !is_16_bit(type) || (is_cpu_product && !widens(type))) {
+  Route route = on_cpu ? facts.routes.cpu : facts.routes.cuda;
+  if (is_sparse_product(call)) route = run_sparse_product;
+  if (route == nullptr || !is_16_bit(type)) {
     call.run();
     return;
   }
-  if (is_cpu_product) warn_once_of_widening(type);
+  if (on_cpu && facts.multiplies) warn_once_of_widening(type);
   route(call);
 }
 

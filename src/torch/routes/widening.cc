@@ -37,12 +37,13 @@ bool has_bf16_arithmetic() {
 
 }  // namespace
 
-bool widens(c10::ScalarType type) {
-  if (const std::optional<bool> choice = forced()) return *choice;
+bool widens(c10::ScalarType type) { return forced().load().value_or(!onednn_has(type)); }
+
+bool onednn_has(c10::ScalarType type) {
   // Even where a CPU has fp16 arithmetic, PyTorch lacks fast backward kernels for it.
-  if (type != at::kBFloat16) return true;
+  if (type != at::kBFloat16) return false;
   static const bool native = has_bf16_arithmetic();
-  return !native || !at::globalContext().userEnabledMkldnn();
+  return native && at::globalContext().userEnabledMkldnn();
 }
 
 void force_widening(std::optional<bool> widen) { forced() = widen; }

@@ -14,6 +14,9 @@ namespace mezzo {
 // Whether products in `type` take the widened route on this CPU.
 bool widens(c10::ScalarType type);
 
+// Whether oneDNN has fast kernels for `type` on this CPU, whatever a test has forced.
+bool onednn_has(c10::ScalarType type);
+
 // For tests: overrules the CPU for the whole process, or with no value stops doing so.
 void force_widening(std::optional<bool> widen);
 

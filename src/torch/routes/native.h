@@ -1,0 +1,22 @@
+#pragma once
+
+// Whether a product may run on PyTorch's own 16-bit kernel. That needs a native CPU, and a kernel
+// that keeps its long sums in fp32, as oneDNN's do. Any other call takes the widened route.
+
+namespace mezzo {
+
+class Call;
+
+// For an op whose kernel always sums in fp32.
+bool multiplies_natively(const Call& call);
+
+// For `scaled_dot_product_attention` and the flash kernel under it.
+bool attends_natively(const Call& call);
+
+// For `convolution` and `_convolution`.
+bool convolves_natively(const Call& call);
+
+// For lstm, gru and the plain RNNs.
+bool recurs_natively(const Call& call);
+
+}  // namespace mezzo
