@@ -69,6 +69,15 @@ CHECKPOINTING = Feature(
         "_checkpoint_without_reentrant_generator_impl|_checkpoint_without_reentrant_generator",
     ),
 )
+DISTRIBUTIONS = Feature(
+    "torch.distributions",
+    patches=_in(
+        "torch.distributions",
+        "ContinuousBernoulli.rsample Dirichlet.rsample GeneralizedPareto.rsample Laplace.rsample "
+        "relaxed_bernoulli.LogitRelaxedBernoulli.rsample Uniform.rsample "
+        "relaxed_categorical.ExpRelaxedCategorical.rsample",
+    ),
+)
 # _compile/dynamo.py and _compile/tracer.py import more of Dynamo. If that fails, it counts too.
 COMPILE = Feature(
     "torch.compile",
