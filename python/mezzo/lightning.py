@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.swa_utils import AveragedModel
 
 from mezzo._compat import patching, table
 from mezzo._masters.weights import weights_of
@@ -98,6 +99,10 @@ class Precision(_Plugin, pytorch.plugins.Precision):
         recipe.check_optimizers(optimizers)
         recipe.prepare_model(model)
         recipe.prepare_optimizers(optimizers, [model])
+        # torch cannot average fp16 weights into the fp32 copy that a callback has made earlier.
+        for held in (value for callback in trainer.callbacks for value in vars(callback).values()):
+            if isinstance(held, AveragedModel):
+                recipe.prepare_model(held.module)
 
     def backward(
         self, tensor: torch.Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any

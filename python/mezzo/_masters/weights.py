@@ -42,6 +42,18 @@ def is_known(weight: torch.Tensor) -> bool:
     return find_parameter(weight) is not None
 
 
+def set_owner(parameter: native.Parameter, module: nn.Module) -> None:
+    vars(parameter)["owner"] = weakref.ref(module)
+
+
+def owner_of(parameter: native.Parameter) -> nn.Module | None:
+    """An initialized module that holds the weight, if one is known."""
+    module: nn.Module | None = vars(parameter).get("owner", lambda: None)()
+    if module is None or "_mezzo" not in vars(module):
+        return None
+    return module if parameter.weight in set(own_weights(module).values()) else None
+
+
 def known_parameters() -> list[native.Parameter]:
     return list(_by_tensor.values())
 

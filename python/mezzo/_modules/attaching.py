@@ -1,16 +1,15 @@
 """Puts a `ModuleState` on a module, and takes it off."""
 
 import functools
-import weakref
 from collections.abc import Collection
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from mezzo._compat import patching, table
-from mezzo._extension import NARROW, native
+from mezzo._extension import NARROW
 from mezzo._masters.gradient_hooks import adapt_hooks
-from mezzo._masters.weights import own_weights, parameter_of
+from mezzo._masters.weights import own_weights, parameter_of, set_owner
 from mezzo._modules.state import (
     ATTRIBUTE,
     ModelState,
@@ -38,16 +37,9 @@ def attach_module(module: nn.Module, model: ModelState, path: str) -> None:
     }
     for parameter in state.parameters.values():
         parameter.follow_weight()
-        vars(parameter)["owner"] = weakref.ref(module)
+        set_owner(parameter, module)
         if parameter.weight.dtype in NARROW:
             adapt_hooks(parameter)
-
-
-def owner_of(parameter: native.Parameter) -> nn.Module | None:
-    """An initialized module that holds the weight, if one is known."""
-    module: nn.Module | None = vars(parameter).get("owner", lambda: None)()
-    holds_it = module is not None and parameter.weight in set(own_weights(module).values())
-    return module if module is not None and holds_it and module_state(module) else None
 
 
 def require_patchable(modules: Collection[nn.Module]) -> None:

@@ -25,6 +25,7 @@ from mezzo._masters.weights import (
     own_weights,
     register,
     require_fit,
+    set_owner,
     sweep_with_collector,
 )
 from mezzo._modules.plain_calls import allow_plain_calls
@@ -305,6 +306,7 @@ class ModuleState:
         self.parameters = {name: register(p) for name, p in parameters.items()}
         for parameter in self.parameters.values():
             parameter.follow_weight()
+            set_owner(parameter, self.module)
         follow_moves(self.module, self)  # Older pickles lack that.
 
 

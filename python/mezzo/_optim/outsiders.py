@@ -14,7 +14,13 @@ from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mezzo._extension import NARROW, native
-from mezzo._masters.weights import find_parameter, known_parameters, parameter_of, weights_of
+from mezzo._masters.weights import (
+    find_parameter,
+    known_parameters,
+    owner_of,
+    parameter_of,
+    weights_of,
+)
 
 # Their steps consist of ops that keep masters, and depend on no property of the weights' type.
 _ELEMENTWISE = {optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.Adadelta, optim.RMSprop}
@@ -26,6 +32,7 @@ class Bystanders:
     def __init__(self, control: native.StepControl) -> None:
         self._control = control
         self._losses = 0
+        self._has_warned = False
         self.reached: list[native.Parameter] = []
 
     def look_behind(self, loss: torch.Tensor) -> None:
@@ -34,8 +41,20 @@ class Bystanders:
         if self._losses.bit_count() > 1:
             return
         self.reached = [parameter_of(leaf, exact=True) for leaf in _leaves_behind(loss)]
+        if not self._has_warned and any(map(_has_backward_hooks, map(owner_of, self.reached))):
+            self._has_warned = True
+            warnings.warn(
+                "a module has a backward hook, whose gradients carry the loss scale. If it clips "
+                "or keeps them, as Opacus does, divide by mezzo.stats(optimizer).loss_scale there, "
+                "or use bf16",
+                stacklevel=4,
+            )
         may_thaw = (p for p in known_parameters() if not p.weight.requires_grad)
         self._control.add_bystanders([p for p in (*self.reached, *may_thaw) if not p.watched])
+
+
+def _has_backward_hooks(module: torch.nn.Module | None) -> bool:
+    return module is not None and bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def _leaves_behind(loss: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -45,7 +64,8 @@ def _leaves_behind(loss: torch.Tensor) -> Iterator[torch.Tensor]:
         if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(earlier for earlier, _ in node.next_functions)
-            if type(leaf := getattr(node, "variable", None)) in {torch.Tensor, torch.nn.Parameter}:
+            leaf: Any = getattr(node, "variable", None)
+            if type(leaf) in {torch.Tensor, torch.nn.Parameter}:
                 yield leaf
 
 

@@ -11,8 +11,15 @@ from torch.optim import Optimizer
 from mezzo._extension import NARROW, native
 from mezzo._masters.flat_weights import kept_flat
 from mezzo._masters.gradient_hooks import give_hooks_back
-from mezzo._masters.weights import own_buffers, own_weights, parameter_of, weights_of, widen
-from mezzo._modules.attaching import detach_module, owner_of
+from mezzo._masters.weights import (
+    own_buffers,
+    own_weights,
+    owner_of,
+    parameter_of,
+    weights_of,
+    widen,
+)
+from mezzo._modules.attaching import detach_module
 from mezzo._modules.state import models_among
 from mezzo._optim.rules import descends_from_torch
 from mezzo._optim.state import OptimizerState, find_state, inner_optimizer
@@ -28,7 +35,7 @@ from mezzo._train.transaction import change_together
 def restore(models: Models, optimizers: None = None) -> Models: ...
 @overload
 def restore(models: Models, optimizers: Optimizers) -> tuple[Models, Optimizers]: ...
-@public_in("mezzo")  # type: ignore[misc]
+@public_in("mezzo")
 def restore(models: Any, optimizers: Any = None) -> Any:
     """Makes plain fp32 PyTorch objects of initialized models and optimizers, in place.
 

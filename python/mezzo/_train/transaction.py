@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mezzo._extension import native
@@ -22,7 +22,7 @@ def change_together(
     states = [state for state in map(module_state, modules) if state is not None]
     attributes = Snapshot([*modules, *states, *optimizers])
     trainers = {model: set(model.optimizers) for model in models_among(modules)}
-    weights = {weight for module in modules for weight in own_weights(module).values()}
+    weights: set[Tensor] = {weight for module in modules for weight in own_weights(module).values()}
     weights.update(*map(weights_of, optimizers))
     new = [weight for weight in weights if find_parameter(weight) is None]
     retyping = native.Retyping()

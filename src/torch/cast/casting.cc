@@ -320,8 +320,13 @@ bool run_as_edit(Call& call) {
   const OpFacts& facts = call.facts();
   const c10::IValue& first = call.arguments()[0];
   if (facts.custom || !first.isTensor() || !may_have_master(first.toTensor())) return false;
-  const bool writes = facts.roles[0] == Role::written && !records_gradient(first.toTensor());
-  if (!(writes || facts.name == "aten::clone") || !has_master(first.toTensor())) return false;
+  // A factor such as 0.999 would otherwise take the op to fp32, from the 16-bit values.
+  const bool decays = facts.name == "aten::mul" && call.arguments()[1].isTensor() &&
+                      call.arguments()[1].toTensor().dim() == 0;
+  const bool changes = facts.roles[0] == Role::written || decays;
+  const bool is_edit =
+      (changes && !records_gradient(first.toTensor())) || facts.name == "aten::clone";
+  if (!is_edit || !has_master(first.toTensor())) return false;
   const UsersCopy users_copy;
   call.run();
   return true;

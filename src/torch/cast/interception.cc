@@ -15,6 +15,7 @@
 #include "torch/cast/casting.h"
 #include "torch/cast/region.h"
 #include "torch/cast/value_facts.h"
+#include "torch/routes/routes.h"
 
 namespace mezzo {
 namespace {
@@ -201,7 +202,10 @@ void check_arguments(const Rule& rule, const std::vector<c10::OperatorName>& reg
 
 }  // namespace
 
-void intercept_ops() { Interceptor::instance().catch_up(); }
+void intercept_ops() {
+  Interceptor::instance().catch_up();
+  watch_overlapping_views();
+}
 
 // Python's dispatcher passes on the keys that have had their turn too. It keeps its own, since the
 // kernels that torch.compile needs for symbolic sizes and hidden writes are registered there.

@@ -34,7 +34,7 @@ enum class Role : std::uint8_t {
 using Route = void (*)(Call&);
 
 struct Routes {
-  Route cpu = nullptr;  // For a product, only when widening.
+  Route cpu = nullptr;
   Route cuda = nullptr;
 };
 

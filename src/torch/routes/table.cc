@@ -134,7 +134,6 @@ Routes routes_of_other_product(const c10::OperatorHandle& op, const OpFacts& fac
 }  // namespace
 
 Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
-  watch_overlapping_views();
   if (facts.custom) return on_both(run_in_parts);
   const c10::FunctionSchema& schema = op.schema();
   if (facts.name == "aten::scatter" && !schema.argumentIndexWithName("reduce")) return {};

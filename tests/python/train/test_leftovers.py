@@ -79,6 +79,14 @@ def test_the_norm_of_a_scaled_gradient_gets_one_warning():
     model[0].bias.grad.norm()
 
 
+def test_so_does_a_backward_hook_on_a_module():
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
+    model[3].register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match=r"backward hook.*loss scale.*use bf16"):
+        step(loss_of(model), optimizer)
+    step(loss_of(model), optimizer)
+
+
 @levels
 @pytest.mark.parametrize("clears", ["model", "optimizer", "in place"])
 def test_gradients_that_are_copied_combined_and_put_back_keep_their_scale(clears, level):

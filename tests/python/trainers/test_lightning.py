@@ -173,10 +173,11 @@ def test_what_cannot_be_served_is_refused_before_the_model_changes():
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_weights_are_averaged(level):
+def test_weights_are_averaged(level, dtype):
     plain, module = Regression(), Regression()
     fit(plain, callbacks=[callbacks.EMAWeightAveraging(decay=0.9)])
-    fit(module, Precision(opt_level=level), callbacks=[callbacks.EMAWeightAveraging(decay=0.9)])
+    precision = Precision(opt_level=level, dtype=dtype, loss_scale=1024)
+    fit(module, precision, callbacks=[callbacks.EMAWeightAveraging(decay=0.9)])
     assert error_of_change(module, plain, Regression()) < 0.03
 
 
