@@ -61,6 +61,9 @@ target_link_libraries(mezzo_torch
   PUBLIC mezzo_core mezzo::libtorch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
 # No inner loop lives here, and torch's headers are slow to parse and to optimise.
 target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)
+# Each op passes through many small functions here, which should not go through the linker's tables.
+target_compile_options(mezzo_torch PRIVATE
+  -fno-plt -fno-semantic-interposition -fvisibility-inlines-hidden)
 target_precompile_headers(mezzo_torch PRIVATE <ATen/ATen.h> <torch/csrc/autograd/custom_function.h>)
 # But for this one, which is free of them.
 set_source_files_properties(cast/summary.cc PROPERTIES

@@ -4,28 +4,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty_like.h>
 
-#include "core/formats.h"
-
 namespace mezzo {
-
-at::ScalarType scalar_type(Dtype dtype) {
-  switch (dtype) {
-    case Dtype::fp16:
-      return at::kHalf;
-    case Dtype::bf16:
-      return at::kBFloat16;
-    case Dtype::fp32:
-      break;
-  }
-  return at::kFloat;
-}
-
-std::optional<Dtype> find_dtype(at::ScalarType type) {
-  for (const Dtype dtype : kDtypes) {
-    if (scalar_type(dtype) == type) return dtype;
-  }
-  return std::nullopt;
-}
 
 Dtype dtype_of(const at::Tensor& tensor) {
   if (const auto dtype = find_dtype(tensor.scalar_type())) return *dtype;
@@ -58,6 +37,15 @@ bool same_layout(const at::Tensor& a, const at::Tensor& b) {
 at::Tensor laid_out_like(const at::Tensor& tensor, const at::Tensor& model, at::ScalarType type) {
   if (tensor.scalar_type() == type && same_layout(tensor, model)) return tensor;
   return at::empty_like(model, type).copy_(tensor);
+}
+
+at::Tensor placed_in(c10::Storage memory, at::ScalarType type, const at::Tensor& model,
+                     at::IntArrayRef sizes, at::IntArrayRef strides, std::int64_t offset) {
+  const c10::DispatchKeySet keys(model.options().computeDispatchKey());
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(memory), keys,
+                                                               c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
 }
 
 kernels::ConstSpan const_span(const at::Tensor& tensor) {

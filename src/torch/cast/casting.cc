@@ -316,17 +316,20 @@ bool run_fixed(Call& call, const Region& region, bool casts) {
 
 // Returns whether it has. A cast or a route would come between the op and the master. See Note
 // [Edits of weights].
-bool run_as_edit(Call& call) {
+bool run_as_edit(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
   const c10::IValue& first = call.arguments()[0];
   if (facts.custom || !first.isTensor() || !may_have_master(first.toTensor())) return false;
+  if (records_gradient(first.toTensor())) return false;
   // A factor such as 0.999 would otherwise take the op to fp32, from the 16-bit values.
   const bool decays = facts.name == "aten::mul" && call.arguments()[1].isTensor() &&
                       call.arguments()[1].toTensor().dim() == 0;
-  const bool changes = facts.roles[0] == Role::written || decays;
-  const bool is_edit =
-      (changes && !records_gradient(first.toTensor())) || facts.name == "aten::clone";
-  if (!is_edit || !has_master(first.toTensor())) return false;
+  constexpr std::array kCopies = {"aten::clone", "aten::index", "aten::index_select",
+                                  "aten::gather"};
+  const bool copies = !region.infers && std::ranges::count(kCopies, facts.name) > 0;
+  if (!(facts.roles[0] == Role::written || decays || copies) || !has_master(first.toTensor())) {
+    return false;
+  }
   const UsersCopy users_copy;
   call.run();
   return true;
@@ -342,7 +345,7 @@ Observer& observer() {
 bool run_by_policy(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
   const bool casts = at::autocast::is_autocast_enabled(call.device());
-  if (!call.arguments().empty() && run_as_edit(call)) return true;
+  if (!call.arguments().empty() && run_as_edit(call, region)) return true;
   if (has_chosen_type(facts.values->kind)) return run_fixed(call, region, casts);
   if (!casts && (!region.in_model || in_backward())) return false;
   const Arrivals arrivals = survey(call);

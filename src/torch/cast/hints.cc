@@ -7,6 +7,7 @@
 
 #include "torch/cast/numbers.h"
 #include "torch/cast/value_facts.h"
+#include "torch/tensors.h"
 
 namespace mezzo {
 namespace {
@@ -99,7 +100,7 @@ Hint passed_on(const Call& call) {
 
 Hint hint_of(const at::Tensor& tensor) {
   const c10::Storage* storage = storage_for_hint(tensor);
-  return storage == nullptr ? Hint::none : Hints::instance().find(*storage);
+  return storage != nullptr && is_watched(*storage) ? Hints::instance().find(*storage) : Hint::none;
 }
 
 void leave_hint(const at::Tensor& tensor, Hint hint) {

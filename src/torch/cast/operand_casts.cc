@@ -107,15 +107,6 @@ bool fits_conversion(const at::Tensor& tensor) {
 
 }  // namespace
 
-at::Tensor placed_in(c10::Storage storage, at::ScalarType type, const at::Tensor& model,
-                     int64_t offset) {
-  const c10::DispatchKeySet keys(model.options().computeDispatchKey());
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
-                                                               c10::scalarTypeToTypeMeta(type));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), offset);
-  return tensor;
-}
-
 // With torch's own node for a copy, which costs a fraction of a custom function.
 void record_copy(const at::Tensor& from, const at::Tensor& to) {
   if (!records_gradient(from)) return;

@@ -40,10 +40,6 @@ class OperandCasts {
 // For the end of a region. Copies are shared with later ones, unless a CUDA graph may own them.
 void forget_captured_casts();
 
-// A tensor in `storage` that is laid out like `model`, and is no view as far as autograd knows.
-at::Tensor placed_in(c10::Storage storage, at::ScalarType type, const at::Tensor& model,
-                     int64_t offset);
-
 // Tells autograd that `to` is a copy of `from`.
 void record_copy(const at::Tensor& from, const at::Tensor& to);
 

@@ -59,6 +59,12 @@ struct Unboxed<kEdit, Op, Result(Arguments...)> {
   }
 
   static bool is_edit(Arguments... arguments) {
+    if constexpr (!std::is_reference_v<Result>) {
+      bool requires_grad = false;
+      const auto look = [&](const at::Tensor& tensor) { requires_grad |= tensor.requires_grad(); };
+      (visit_tensors(arguments, look), ...);
+      if (!may_read_masters(kEdit, requires_grad)) return false;
+    }
     Operands operands;
     const auto add = [&](bool written) {
       return [&operands, written](const at::Tensor& tensor) { operands.add(tensor, written); };

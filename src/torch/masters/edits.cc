@@ -25,6 +25,8 @@ bool is_in_formula() {
                               torch::autograd::get_current_node().get()) == nullptr;
 }
 
+bool is_pass(const Region* region) { return region != nullptr && !region->binds_models; }
+
 std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, c10::Stack& stack) {
   return std::span(stack).last(op.schema().arguments().size());
 }
@@ -121,7 +123,7 @@ void Operands::add(const at::Tensor& tensor, bool written) {
                          is_16_bit(type_with_masters(tensor.storage()));
   largest_ = std::max(largest_, tensor.numel());
   has_fp32_ |= tensor.scalar_type() == at::kFloat;
-  records_ |= tensor.requires_grad() && at::GradMode::is_enabled();
+  requires_grad_ |= tensor.requires_grad();
   if (!is_memory && !has_master(tensor)) {
     has_plain_ |= tensor.dim() > 0 && tensor.is_floating_point();
     has_plain_16_bits_ |= is_16_bit(tensor.scalar_type());
@@ -137,15 +139,21 @@ void Operands::add(const at::Tensor& tensor, bool written) {
   (written ? writes_storage_ : reads_storage_) |= master_storage(tensor).defined();
 }
 
+bool may_read_masters(Edit edit, bool requires_grad) {
+  if (edit == Edit::product) return true;
+  const Region* region = current_region();
+  const bool records = requires_grad && at::GradMode::is_enabled();
+  return !(is_pass(region) && (records || region->infers)) && !is_in_formula();
+}
+
 bool Operands::amount_to(Edit edit) const {
   if (largest_with_master_ == 0 || WithoutMasters::active()) return false;
   if (edit == Edit::overwrite) return writes_storage_;
   if (edit == Edit::product) return has_fp32_;
   if (writes_master_) return true;
-  if (is_in_formula()) return false;
+  if (!may_read_masters(edit, requires_grad_)) return false;
   const Region* region = current_region();
-  const bool in_pass = region != nullptr && !region->binds_models;
-  if (in_pass && (records_ || region->infers)) return false;
+  const bool in_pass = is_pass(region);
   const bool has_its_size = largest_with_master_ == largest_;
   switch (edit) {
     case Edit::write:
@@ -153,7 +161,7 @@ bool Operands::amount_to(Edit edit) const {
     case Edit::join:
       return region == nullptr && !has_plain_16_bits_;
     case Edit::look_up:
-      return reads_storage_ && !records_;
+      return reads_storage_ && (!in_pass || UsersCopy::active());
     case Edit::arithmetic:
       return has_its_size && (!in_pass || has_derived_ || !has_plain_);
     case Edit::copy:

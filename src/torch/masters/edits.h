@@ -53,8 +53,11 @@ class Operands {
   bool has_plain_ = false;    // A tensor without one, and no number.
   bool has_fp32_ = false;
   bool has_plain_16_bits_ = false;
-  bool records_ = false;
+  bool requires_grad_ = false;
 };
+
+// A quick test for an op that writes to nothing. False if it is no edit, whatever it reads.
+bool may_read_masters(Edit edit, bool requires_grad);
 
 // Runs a call for which `Operands::amount_to` holds. `keys` are those after BackendSelect.
 void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,

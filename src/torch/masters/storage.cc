@@ -158,11 +158,8 @@ at::Tensor place_in(const Stretch& stretch, at::IntArrayRef sizes, at::IntArrayR
   const at::Tensor& flat = stretch.storage;
   if (!flat.defined()) return {};
   const c10::InferenceMode normal(false);
-  at::Tensor part = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(flat.storage()),
-                                                             flat.key_set(), flat.dtype());
-  part.unsafeGetTensorImpl()->set_sizes_and_strides(
-      sizes, strides, flat.storage_offset() + offset - stretch.extent.begin);
-  return part;
+  return placed_in(flat.storage(), flat.scalar_type(), flat, sizes, strides,
+                   flat.storage_offset() + offset - stretch.extent.begin);
 }
 
 at::Tensor place_like(const at::Tensor& tensor, const Stretch& stretch) {

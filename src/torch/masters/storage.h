@@ -17,15 +17,13 @@
 
 #include <memory>
 
+#include "torch/tensors.h"
+
 namespace mezzo {
 
 // A quick test, which every tensor with a master passes and few others do.
 inline bool may_have_master(const at::Tensor& tensor) {
-  c10::StorageImpl* memory = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  auto borrowed = c10::intrusive_ptr<c10::StorageImpl>::reclaim(memory);
-  const bool is_watched = borrowed.weak_use_count() > 1;
-  borrowed.release();
-  return is_watched;
+  return is_watched(tensor.unsafeGetTensorImpl()->unsafe_storage());
 }
 
 // Of a 16-bit tensor that has memory of its own.

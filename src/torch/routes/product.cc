@@ -96,14 +96,38 @@ struct Product : Function<Product> {
   }
 };
 
-at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+// At small sizes, the views around a layer's products would cost more than those. So where autograd
+// needs none, the next three dispatch no op.
+bool needs_no_view(const at::Tensor& tensor) {
+  return !at::GradMode::is_enabled() && is_on_host(tensor) && !tensor._fw_grad(0).defined();
+}
+
+at::Tensor transposed(const at::Tensor& matrix) {
+  if (!needs_no_view(matrix)) return matrix.t();
+  return placed_in(matrix.storage(), matrix.scalar_type(), matrix, {matrix.size(1), matrix.size(0)},
+                   {matrix.stride(1), matrix.stride(0)}, matrix.storage_offset());
+}
+
+at::Tensor as_rows(const at::Tensor& tensor) {
+  const int64_t width = tensor.size(-1);
+  if (!needs_no_view(tensor) || !tensor.is_contiguous()) return tensor.reshape({-1, width});
+  return placed_in(tensor.storage(), tensor.scalar_type(), tensor, {tensor.numel() / width, width},
+                   {width, 1}, tensor.storage_offset());
+}
+
+// Gives a new product the leading dimensions of `model`.
+at::Tensor unflattened(at::Tensor rows, const at::Tensor& model) {
+  at::DimVector shape(model.sizes());
+  shape.back() = rows.size(1);
+  if (!needs_no_view(rows) || !rows.is_contiguous()) return at::_unsafe_view(rows, shape);
+  rows.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  return rows;
+}
 
 at::Tensor linear_output(const at::Tensor& input, const at::Tensor& weight,
                          const std::optional<at::Tensor>& bias) {
-  at::DimVector shape(input.sizes());
-  shape.back() = weight.size(0);
-  return at::_unsafe_view(multiply(as_rows(input), weight.t(), input.scalar_type(), 1, bias, 1),
-                          shape);
+  return unflattened(multiply(as_rows(input), transposed(weight), input.scalar_type(), 1, bias, 1),
+                     input);
 }
 
 // One node in place of four. Its gradients are not views, so the engine can add to them in place.
@@ -122,12 +146,10 @@ struct Linear : Function<Linear> {
     const at::Tensor rows = as_rows(gradients[0]);
     variable_list result(3);
     if (context->needs_input_grad(0)) {
-      at::DimVector shape(gradients[0].sizes());
-      shape.back() = saved[1].size(1);
-      result[0] = at::_unsafe_view(widened_product(rows, saved[1], rows.scalar_type()), shape);
+      result[0] = unflattened(widened_product(rows, saved[1], rows.scalar_type()), gradients[0]);
     }
     if (context->needs_input_grad(1)) {
-      result[1] = widened_product(rows.t(), as_rows(saved[0]), rows.scalar_type());
+      result[1] = widened_product(transposed(rows), as_rows(saved[0]), rows.scalar_type());
     }
     if (saved_notes<bool>(context) && context->needs_input_grad(2)) {
       result[2] = widened_product(rows.new_ones({1, rows.size(0)}), rows, rows.scalar_type())[0];

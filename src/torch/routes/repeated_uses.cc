@@ -46,6 +46,7 @@ Uses& uses_of(const Edge& edge, int64_t version) {
 
 // Counts a use of `weight`. Null while it has had only few.
 NodePointer gatherer_for(const at::Tensor& weight) {
+  if (weight.is_leaf() && !torch::autograd::impl::try_get_grad_accumulator(weight)) return {};
   const Edge edge = gradient_edge(weight);
   // Each use holds the node.
   if (std::cmp_less_equal(edge.function.use_count(), kFewUses) ||

@@ -137,6 +137,13 @@ def test_so_it_does_by_other_ways(update, dtype):
     assert relative_error(moved, (goal - 1) * (1 - M**20)) < 0.005
 
 
+def test_looking_up_an_embedding_gives_no_master(dtype):
+    table = mezzo.initialize(nn.Embedding(4, 8), dtype=dtype, output_dtype=None)
+    for grad_mode in (False, True):
+        with torch.set_grad_enabled(grad_mode):
+            assert_identical(table(torch.arange(4)).float(), through_a_file(table.weight).float())
+
+
 def test_an_activation_of_a_frozen_weights_size_gets_no_master(dtype):
     table = Weight(seeded(1, 4, 8), lambda weight, x: (x.to(dtype) + weight) * 3 - weight)
     model, x = mezzo.initialize(table.requires_grad_(False), dtype=dtype), seeded(2, 4, 8, seed=1)

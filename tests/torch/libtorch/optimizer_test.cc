@@ -65,6 +65,14 @@ void expect_equal(const State& a, const State& b) {
   for (const auto& item : a) EXPECT_TRUE(item.value().equal(b[item.key()])) << item.key();
 }
 
+TEST(Masters, TakeEditsThatAreTooSmallForTheWeight) {
+  const Training training({});
+  const at::NoGradGuard no_grad;
+  training.model->parameters()[0].mul_(1 - 1e-5);
+  EXPECT_TRUE(training.optimizer.fp32_state_dict()["0.weight"].equal(
+      make_model()->parameters()[0].mul(1 - 1e-5)));
+}
+
 TEST(Regions, NestAndEndWithTheirScope) {
   const at::Tensor x = torch::ones({2, 2});
   {
