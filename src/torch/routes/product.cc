@@ -20,6 +20,34 @@ at::DimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
   return shape;
 }
 
+// At small sizes, the views around a layer's products would cost more than those. So where autograd
+// needs none, `transposed`, `as_rows` and `unflattened` dispatch no op.
+bool needs_no_view(const at::Tensor& tensor) {
+  return !at::GradMode::is_enabled() && is_on_host(tensor) && !tensor._fw_grad(0).defined();
+}
+
+at::Tensor transposed(const at::Tensor& matrices) {
+  if (!needs_no_view(matrices)) return matrices.mT();
+  at::DimVector sizes(matrices.sizes());
+  at::DimVector strides(matrices.strides());
+  std::swap(sizes.end()[-2], sizes.back());
+  std::swap(strides.end()[-2], strides.back());
+  return placed_in(matrices.storage(), matrices.scalar_type(), matrices, sizes, strides,
+                   matrices.storage_offset());
+}
+
+// A bias is the usual addend, and needs no view either.
+kernels::Matrices addend_for(const at::Tensor& addend, const at::Tensor& result) {
+  if (addend.dim() != 1 || addend.size(0) != result.size(-1)) {
+    return matrices_of(addend.expand_as(result));
+  }
+  return {.data = addend.const_data_ptr(),
+          .dtype = dtype_of(addend),
+          .batch_stride = 0,
+          .row_stride = 0,
+          .column_stride = static_cast<size_t>(addend.stride(0))};
+}
+
 at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
                     double alpha, const std::optional<at::Tensor>& addend, double beta) {
   // As in BLAS, a NaN in the addend does not get past a beta of zero.
@@ -37,7 +65,7 @@ at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarT
                      .depth = static_cast<size_t>(left.size(-1)),
                      .left = matrices_of(left),
                      .right = matrices_of(right),
-                     .addend = adds ? matrices_of(addend->expand_as(result)) : kernels::Matrices{},
+                     .addend = adds ? addend_for(*addend, result) : kernels::Matrices{},
                      .alpha = static_cast<float>(alpha),
                      .beta = static_cast<float>(beta),
                      .result = mutable_span(result)},
@@ -82,12 +110,14 @@ struct Product : Function<Product> {
     const at::Tensor& gradient = gradients[0];
     // In its operand's layout, so that a weight can take it without a copy.
     const auto product = [&](const at::Tensor& a, const at::Tensor& b, Operand operand) {
-      return operand.transposed ? widened_product(b.mT(), a.mT(), operand.type, notes.alpha).mT()
-                                : widened_product(a, b, operand.type, notes.alpha);
+      if (!operand.transposed) return widened_product(a, b, operand.type, notes.alpha);
+      return transposed(widened_product(transposed(b), transposed(a), operand.type, notes.alpha));
     };
     variable_list result(6);
-    if (context->needs_input_grad(0)) result[0] = product(gradient, saved[1].mT(), notes.left);
-    if (context->needs_input_grad(1)) result[1] = product(saved[0].mT(), gradient, notes.right);
+    if (context->needs_input_grad(0))
+      result[0] = product(gradient, transposed(saved[1]), notes.left);
+    if (context->needs_input_grad(1))
+      result[1] = product(transposed(saved[0]), gradient, notes.right);
     // The engine sums it over the dimensions that were broadcast.
     if (notes.beta && context->needs_input_grad(2)) {
       result[2] = *notes.beta == 1 ? gradient : gradient.mul(*notes.beta);
@@ -95,18 +125,6 @@ struct Product : Function<Product> {
     return result;
   }
 };
-
-// At small sizes, the views around a layer's products would cost more than those. So where autograd
-// needs none, the next three dispatch no op.
-bool needs_no_view(const at::Tensor& tensor) {
-  return !at::GradMode::is_enabled() && is_on_host(tensor) && !tensor._fw_grad(0).defined();
-}
-
-at::Tensor transposed(const at::Tensor& matrix) {
-  if (!needs_no_view(matrix)) return matrix.t();
-  return placed_in(matrix.storage(), matrix.scalar_type(), matrix, {matrix.size(1), matrix.size(0)},
-                   {matrix.stride(1), matrix.stride(0)}, matrix.storage_offset());
-}
 
 at::Tensor as_rows(const at::Tensor& tensor) {
   const int64_t width = tensor.size(-1);
