@@ -214,7 +214,7 @@ at::ScalarType type_of_result(const Decision& decision, const Arrivals& arrivals
 void run_decided(Call& call, const Decision& decision, const Arrivals& arrivals,
                  at::ScalarType low) {
   const Dtype dtype = find_dtype(type_of_result(decision, arrivals, low)).value_or(Dtype::fp32);
-  if (dtype == Dtype::fp32 || in_backward()) {
+  if (dtype == Dtype::fp32 || in_backward() || in_users_function()) {
     run_by_class(call, decision, arrivals, low);
   } else if (decision.op_class == OpClass::mixed && !decision.stated && is_wide_softmax(call)) {
     run_wide_softmax(call);
@@ -308,7 +308,9 @@ bool is_kernels_conversion(const Call& call) {
 
 bool run_fixed(Call& call, const Region& region, bool casts) {
   const bool cares = region.in_model || (casts && region.dtype != Dtype::fp32);
-  if (!cares || InsideOp::active() || is_kernels_conversion(call) || in_backward()) return false;
+  if (!cares || InsideOp::active() || is_kernels_conversion(call) || in_backward() ||
+      in_users_function())
+    return false;
   note_readers_of_softmax(call);
   run_in_chosen_type(call, region);
   return true;
@@ -357,7 +359,8 @@ bool run_by_policy(Call& call, const Region& region) {
     return true;
   }
   note_readers_of_softmax(call);
-  if (facts.values->kind == Kind::running_sum && call.has_dtype_argument()) {
+  if (facts.values->kind == Kind::running_sum && call.has_dtype_argument() &&
+      !in_users_function()) {
     widen_dtype_argument(call, region);
   }
   const Hint hint = hint_for_result(call);

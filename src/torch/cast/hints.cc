@@ -1,5 +1,7 @@
 #include "torch/cast/hints.h"
 
+#include <ATen/ops/aminmax.h>
+
 #include <algorithm>
 #include <mutex>
 #include <optional>
@@ -50,12 +52,14 @@ class Hints {
 const c10::Storage* storage_for_hint(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
   const at::ScalarType type = tensor.scalar_type();
-  const bool matters = type == at::kHalf || (type == at::kFloat && !tensor.requires_grad());
+  const bool matters = type == at::kHalf || (type == at::kFloat && !tensor.requires_grad()) ||
+                       has_large_integers(tensor);
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
   return matters && storage ? &storage : nullptr;
 }
 
 bool fits(Hint hint, at::ScalarType type) {
+  if (!at::isFloatingType(type)) return hint == Hint::positions;
   return hint == Hint::mask || (hint == Hint::maybe_mask) == (type == at::kHalf);
 }
 
@@ -68,7 +72,7 @@ struct Operands {
   bool has_integers = false;
 
   void add(const at::Tensor& tensor, Role role) {
-    has_integers |= has_large_integers(tensor);
+    has_integers = has_integers || holds_counts(tensor);
     if (!tensor.is_floating_point()) return;
     const Hint hint = hint_of(tensor);
     has_mask |= hint == Hint::mask;
@@ -101,6 +105,17 @@ Hint passed_on(const Call& call) {
 Hint hint_of(const at::Tensor& tensor) {
   const c10::Storage* storage = storage_for_hint(tensor);
   return storage != nullptr && is_watched(*storage) ? Hints::instance().find(*storage) : Hint::none;
+}
+
+// Only on the host can their values be read without waiting. Masks have a batch and a length.
+bool holds_counts(const at::Tensor& tensor) {
+  if (!has_large_integers(tensor)) return false;
+  if (hint_of(tensor) == Hint::positions || tensor.dim() <= 1) return true;
+  if (!is_on_host(tensor) || tensor.numel() == 0 || !c10::isSignedType(tensor.scalar_type()))
+    return false;
+  const NoAutocast no_autocast;
+  const auto [low, high] = at::aminmax(tensor);
+  return low.item<int64_t>() < -1 || high.item<int64_t>() > 1;
 }
 
 void leave_hint(const at::Tensor& tensor, Hint hint) {

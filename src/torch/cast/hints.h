@@ -15,12 +15,15 @@ namespace mezzo {
 enum class Hint : std::uint8_t {
   none,
   no_mask,     // In fp32: a wave, probabilities, or the product of two tensors.
-  positions,   // In fp32: made from integers or from steps, and from nothing else.
+  positions,   // In fp32 or integers: made from counts or steps, and from nothing else.
   maybe_mask,  // In fp16: made from values that nobody has seen.
   mask,        // Made with a huge number.
 };
 
 Hint hint_of(const at::Tensor& tensor);
+
+// Whether it holds integers that may be positions, and not a mask or one-hot rows.
+bool holds_counts(const at::Tensor& tensor);
 
 // Does nothing where no decision could depend on the hint.
 void leave_hint(const at::Tensor& tensor, Hint hint);

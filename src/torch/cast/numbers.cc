@@ -4,6 +4,8 @@
 #include <ATen/ops/full_like.h>
 #include <ATen/ops/where.h>
 
+#include <ATen/functorch/TensorWrapper.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -25,6 +27,10 @@ std::optional<double> wrapped_number(const at::Tensor& tensor) {
       tensor.key_set().has(c10::DispatchKey::Python) || !tensor.is_cpu()) {
     return std::nullopt;
   }
+  if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor)) {
+    return wrapped_number(wrapper->value());
+  }
+  if (!tensor.has_storage()) return std::nullopt;
   if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
   if (tensor.scalar_type() != at::kLong) return std::nullopt;
   const int64_t number = *tensor.const_data_ptr<int64_t>();

@@ -1,6 +1,7 @@
 #include "torch/cast/region.h"
 
 #include <ATen/autocast_mode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
@@ -35,6 +36,20 @@ Current& current() {
 
 const void* running_node() { return torch::autograd::get_current_node().get(); }
 
+// Inside an autograd function both kinds of AD are off.
+bool is_in_function() {
+  return !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+         !c10::InferenceMode::is_enabled();
+}
+
+void change_region(const auto& change) {
+  if (!current().region) return;
+  Region region = *current().region;
+  change(region);
+  region.called_by_function = is_in_function();
+  current().region = std::make_shared<const Region>(std::move(region));
+}
+
 // Autograd hands its threads torch's own thread-local state, and so autocast's flags without the
 // region that has set them. That state has an autocast type for every kind of device, and a region
 // leaves its mark in the one for a kind that no longer exists.
@@ -60,6 +75,7 @@ ThreadState enter(Region region) {
   // Custom ops may have autocast kernels of their own, whose cache would serve stale weights.
   at::autocast::set_autocast_cache_enabled(false);
   set_mark(true);
+  region.called_by_function = is_in_function();
   current() = {.region = std::make_shared<const Region>(std::move(region)),
                .backward_node = running_node()};
   return outer;
@@ -102,6 +118,7 @@ ThreadState ThreadState::resume() const {
   ThreadState outer = capture();
   restore();
   current().backward_node = running_node();
+  change_region([](const Region&) {});
   return outer;
 }
 
@@ -140,11 +157,7 @@ ThreadState enter_model(Region region) {
 
 ThreadState enter_scope(std::string scope) {
   ThreadState outer = ThreadState::capture();
-  if (current().region) {
-    Region region = *current().region;
-    region.scope = std::move(scope);
-    current().region = std::make_shared<const Region>(std::move(region));
-  }
+  change_region([&](Region& region) { region.scope = std::move(scope); });
   return outer;
 }
 
@@ -167,7 +180,7 @@ const Region* region_for_op() {
 
 bool follows_scopes() {
   const Region* region = current_region();
-  return region != nullptr && (observer() || has_scopes(region->policy));
+  return region != nullptr && (observer() || has_scopes(region->policy) || in_users_function());
 }
 
 bool is_plainly_inside(std::uint64_t model) {
@@ -176,6 +189,12 @@ bool is_plainly_inside(std::uint64_t model) {
          std::ranges::all_of(kDevices,
                              [](auto d) { return at::autocast::is_autocast_enabled(d); }) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
+bool in_users_function() {
+  const Region* region = current_region();
+  return is_in_function() && (region == nullptr || !region->called_by_function) &&
+         !c10::impl::dispatch_mode_enabled();
 }
 
 bool in_backward() { return running_node() != current().backward_node; }

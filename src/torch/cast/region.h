@@ -23,10 +23,11 @@ struct Region {
   Dtype dtype = Dtype::bf16;  // fp32: everything is computed in fp32.
   Policy policy;
   std::string scope;
-  std::uint64_t model = 0;    // Identifies the initialized model whose forward pass this is.
-  bool in_model = false;      // True in a compiled graph too, which knows no `model`.
-  bool binds_models = false;  // Models called inside compute in fp32 too.
-  bool infers = false;        // The model was called in eval mode, with autograd off.
+  std::uint64_t model = 0;          // Identifies the initialized model whose forward pass this is.
+  bool in_model = false;            // True in a compiled graph too, which knows no `model`.
+  bool binds_models = false;        // Models called inside compute in fp32 too.
+  bool called_by_function = false;  // See `in_users_function`.
+  bool infers = false;              // The model was called in eval mode, with autograd off.
 };
 
 // A snapshot of a thread's region and autocast flags.
@@ -77,6 +78,11 @@ bool follows_scopes();
 
 // Whether a module of that model, called now, would find its region as it needs it, and no tracer.
 bool is_plainly_inside(std::uint64_t model);
+
+// Whether the op at hand is in the `forward` of a Python autograd function. Its `backward` runs
+// outside the region, and counts on the types that the code asks for. A module that the function
+// calls does not count, and nor does what `torch.utils.checkpoint` will run again in the region.
+bool in_users_function();
 
 // Whether the op at hand belongs to a backward pass that was started inside the region.
 bool in_backward();

@@ -169,10 +169,15 @@ at::Tensor saved_probabilities(const at::Tensor& tensor, at::ScalarType type) {
 }
 
 void note_readers_of_softmax(const Call& call) {
-  if (unread().empty() || call.facts().values->bears_rounding) return;
+  if (unread().empty()) return;
+  const ValueFacts& facts = *call.facts().values;
+  const bool stays_wide = facts.kind == Kind::conversion && call.has_dtype_argument() &&
+                          !is_16_bit(call.argument("dtype").toScalarType());
+  if (facts.bears_rounding && !stays_wide) return;
   std::erase_if(unread(), [&](const std::weak_ptr<Probabilities>& entry) {
     const std::shared_ptr<Probabilities> found = entry.lock();
     if (!found || found->wide.storage.expired()) return true;
+    if (facts.bears_bf16 && found->narrow_type == at::kBFloat16) return false;
     bool reads = false;
     for (const c10::IValue& argument : call.arguments()) {
       for_each_tensor(argument, [&](const at::Tensor& t) { reads |= found->wide.holds(t); });

@@ -67,7 +67,8 @@ const std::initializer_list<KindRow> kKinds = {
 
 const Names kFamiliesThatPassHints = {"arithmetic", "indexing", "movement", "exp",
                                       "log",        "pow",      "round"};
-const Names kFamiliesThatBearRounding = {"matmul", "conv", "dropout", "mean", "sum"};
+const Names kFamiliesThatBearRounding = {"matmul", "conv", "dropout"};
+const Names kFamiliesThatBearBf16 = {"mean", "sum"};
 
 bool contains(Names names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
@@ -99,6 +100,7 @@ ValueFacts value_facts_about(const c10::FunctionSchema& schema, std::string_view
   facts.passes_hints = contains(kFamiliesThatPassHints, family) && facts.kind != Kind::wave;
   facts.bears_rounding = !schema.is_mutable() && (facts.kind == Kind::conversion ||
                                                   contains(kFamiliesThatBearRounding, family));
+  facts.bears_bf16 = !schema.is_mutable() && contains(kFamiliesThatBearBf16, family);
   return facts;
 }
 

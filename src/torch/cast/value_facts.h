@@ -53,6 +53,7 @@ struct ValueFacts {
   std::vector<NumberArgument> numbers;
   bool passes_hints = false;    // A mask or positions are still that after it.
   bool bears_rounding = false;  // Its gradient is not large where its input is close to 0 or 1.
+  bool bears_bf16 = false;      // The same, unless the input may have underflowed.
 };
 
 // `name` is the op's name in the policy.

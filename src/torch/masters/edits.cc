@@ -15,12 +15,9 @@
 namespace mezzo {
 namespace {
 
-// Inside an autograd function both kinds of AD are off. Hooks on a weight are the user's own code.
+// Hooks on a weight are the user's own code.
 bool is_in_formula() {
-  if (!c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
-      !c10::InferenceMode::is_enabled()) {
-    return true;
-  }
+  if (in_users_function()) return true;
   return in_backward() && dynamic_cast<const torch::autograd::AccumulateGrad*>(
                               torch::autograd::get_current_node().get()) == nullptr;
 }

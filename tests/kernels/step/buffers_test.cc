@@ -66,7 +66,9 @@ TEST(Buffers, WhatIsPutBackDependsOnTheKindTheCheckAndTheValues) {
       {.statistic = true, .skipped = false, .now = NAN, .before = 1, .put_back = true},
       {.statistic = true, .skipped = false, .now = NAN, .before = INFINITY, .put_back = false},
       {.statistic = false, .skipped = true, .now = 2, .before = 1, .put_back = false},
-      {.statistic = false, .skipped = true, .now = -INFINITY, .before = 1, .put_back = true},
+      {.statistic = true, .skipped = false, .now = -INFINITY, .before = 1, .put_back = true},
+      {.statistic = false, .skipped = true, .now = INFINITY, .before = 1, .put_back = true},
+      {.statistic = false, .skipped = true, .now = -INFINITY, .before = 1, .put_back = false},
       {.statistic = false, .skipped = true, .now = NAN, .before = INFINITY, .put_back = false},
       {.statistic = false, .skipped = false, .now = NAN, .before = 1, .put_back = false},
   });

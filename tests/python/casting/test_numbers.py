@@ -157,6 +157,49 @@ def test_other_tensors_get_the_type_that_a_model_asks_for(dtype):
     assert {y.dtype for y in inside_a_model(convert, torch.ones(2), dtype=dtype)} == {dtype}
 
 
+def test_a_mask_of_integers_gets_it_too(dtype):
+    def convert(mask):
+        return [mask.to(dtype), (1.0 - mask).to(dtype), (mask * 2 - 1).to(dtype)]
+
+    mask = torch.ones(2, 4, dtype=torch.long).tril()
+    assert {y.dtype for y in inside_a_model(convert, mask, dtype=dtype)} == {dtype}
+
+
+def test_an_autograd_function_gets_the_values_that_its_backward_will_get(dtype):
+    def compute():
+        torch.manual_seed(0)
+        positions = torch.arange(3000, dtype=dtype)
+        return torch.stack([positions, torch.rand_like(positions), positions.softmax(0)])
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda context: compute())
+
+    assert inside_a_model(Function.apply, dtype=dtype).equal(compute())
+
+
+@pytest.mark.parametrize("by", ["torch", "another library"])
+def test_positions_stay_exact_in_a_reentrant_checkpoint(by, dtype):
+    class Calling(torch.autograd.Function):
+        forward = staticmethod(lambda context, function: function())
+
+    def steps(*_):
+        return torch.arange(3000, dtype=dtype)
+
+    def forward(net):
+        if by == "torch":
+            return checkpoint(steps, net.layer.bias, use_reentrant=True)
+        return Calling.apply(net.steps)
+
+    model = mezzo.initialize(Formula(forward, steps=Formula(steps)), dtype=dtype)
+    assert model().tolist() == list(range(3000))
+
+
+def test_numbers_work_under_torch_func(dtype):
+    with mezzo.autocast(dtype):
+        slopes = torch.func.grad(lambda x: (x / 4 + 1).sum())(torch.ones(2, dtype=dtype))
+    assert slopes.tolist() == [0.25, 0.25]
+
+
 def test_outside_a_model_the_callers_type_is_kept(dtype):
     with mezzo.autocast(dtype):
         made = [torch.arange(2, dtype=dtype), torch.arange(2).to(dtype), torch.rand(2, dtype=dtype)]

@@ -146,3 +146,14 @@ def test_only_self_attention_in_bf16_keeps_its_16_bits(dtype):
     with mezzo.autocast(dtype):
         kept = torch.ones(2, 2, 4, 4, dtype=dtype).softmax(-1).dtype
     assert kept == (torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
+
+
+@pytest.mark.parametrize("between", [lambda p: p.mean(0), lambda p: p.sum(0), torch.Tensor.double])
+def test_a_logarithm_behind_another_op_gets_a_right_gradient_in_fp16(between):
+    logits = (torch.randn(2, 8, 8) * 12).half()
+    narrow, wide = logits.clone().requires_grad_(), logits.float().requires_grad_()
+    with mezzo.autocast("fp16"):
+        loss = between(narrow.softmax(-1)).log().sum()
+    loss.backward()
+    between(wide.softmax(-1)).log().sum().backward()
+    torch.testing.assert_close(narrow.grad.float(), wide.grad, rtol=0.01, atol=0.01)
