@@ -322,7 +322,9 @@ bool run_as_edit(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
   const c10::IValue& first = call.arguments()[0];
   if (facts.custom || !first.isTensor() || !may_have_master(first.toTensor())) return false;
-  if (records_gradient(first.toTensor())) return false;
+  if (first.toTensor().requires_grad() && (autograd_records() || region.called_by_function)) {
+    return false;
+  }
   // A factor such as 0.999 would otherwise take the op to fp32, from the 16-bit values.
   const bool decays = facts.name == "aten::mul" && call.arguments()[1].isTensor() &&
                       call.arguments()[1].toTensor().dim() == 0;

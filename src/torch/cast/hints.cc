@@ -115,7 +115,7 @@ bool holds_counts(const at::Tensor& tensor) {
     return false;
   const NoAutocast no_autocast;
   const auto [low, high] = at::aminmax(tensor);
-  return low.item<int64_t>() < -1 || high.item<int64_t>() > 1;
+  return low.item<int64_t>() < -2 || high.item<int64_t>() > 2;  // As in `mask * 2 - 1`.
 }
 
 void leave_hint(const at::Tensor& tensor, Hint hint) {

@@ -9,7 +9,6 @@
 #include <unordered_map>
 #include <utility>
 
-#include "torch/cast/region.h"
 #include "torch/masters/storage.h"
 #include "torch/routes/functions.h"
 
@@ -125,9 +124,8 @@ void OperandCasts::queue(const at::Tensor& from, const at::Tensor& to) {
 
 at::Tensor OperandCasts::add(const at::Tensor& tensor) {
   // The kernel would not read a master.
-  const bool reads_master =
-      type_ == at::kFloat && current_region() != nullptr && current_region()->binds_models;
-  if (!fits_conversion(tensor) || (reads_master && has_master(tensor))) return tensor.to(type_);
+  if (!fits_conversion(tensor) || (type_ == at::kFloat && has_master(tensor)))
+    return tensor.to(type_);
   const bool shares = is_16_bit(type_) && autograd_records() && !tensor.is_inference();
   at::Tensor copy = shares ? SharedCopies::of_this_thread().destination(tensor, type_)
                            : empty_copy(tensor, type_);

@@ -22,7 +22,11 @@ bool is_in_formula() {
                               torch::autograd::get_current_node().get()) == nullptr;
 }
 
-bool is_pass(const Region* region) { return region != nullptr && !region->binds_models; }
+// Outside a pass, a parametrized weight is computed from the masters, in an fp32 region.
+bool is_pass(const Region* region) {
+  return region != nullptr &&
+         !(region->binds_models && region->scope.find("parametrizations") != std::string::npos);
+}
 
 std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, c10::Stack& stack) {
   return std::span(stack).last(op.schema().arguments().size());
@@ -122,7 +126,7 @@ void Operands::add(const at::Tensor& tensor, bool written) {
   has_fp32_ |= tensor.scalar_type() == at::kFloat;
   requires_grad_ |= tensor.requires_grad();
   if (!is_memory && !has_master(tensor)) {
-    has_plain_ |= tensor.dim() > 0 && tensor.is_floating_point();
+    has_plain_ |= tensor.dim() > 0 && tensor.scalar_type() != at::kBool;
     has_plain_16_bits_ |= is_16_bit(tensor.scalar_type());
     return;
   }
@@ -139,7 +143,9 @@ void Operands::add(const at::Tensor& tensor, bool written) {
 bool may_read_masters(Edit edit, bool requires_grad) {
   if (edit == Edit::product) return true;
   const Region* region = current_region();
-  const bool records = requires_grad && at::GradMode::is_enabled();
+  // A reentrant checkpoint records only when it runs again, and has to compute the same then.
+  const bool will_record = region != nullptr && region->called_by_function;
+  const bool records = requires_grad && (at::GradMode::is_enabled() || will_record);
   return !(is_pass(region) && (records || region->infers)) && !is_in_formula();
 }
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import mezzo
 from beside_fp32 import Formula, assert_as_in_fp32, compiled
+from toys import through_a_file
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -51,12 +52,12 @@ def test_an_island_in_a_compiled_model_can_read_a_16_bit_weight():
 def test_an_island_rounds_nothing(dtype):
     model = mezzo.initialize(island(lambda h, w: (h, (h / 3) @ w)), dtype=dtype)
     h, y = model(torch.randn(4, 16))
-    assert y.tolist() == ((h / 3) @ model.table.weight.float()).tolist()
+    assert y.tolist() == ((h / 3) @ through_a_file(model.table.weight).float()).tolist()
 
 
 def test_integers_meet_16_bits_in_an_island_as_they_always_do(dtype):
     model = mezzo.initialize(island(lambda h, w: w + torch.arange(16)), dtype=dtype)
-    expected = model.table.weight + torch.arange(16)
+    expected = through_a_file(model.table.weight) + torch.arange(16)
     with torch.inference_mode():
         assert model(torch.randn(4, 16)).tolist() == expected.tolist()
 
