@@ -188,7 +188,7 @@ void bind_step_control(py::module_& module) {
            ReleaseGil())
       .def("update_scale", &StepControl::update_scale)
       .def("end_step", &StepControl::end_step)
-      .def("adopt_gradients", py::overload_cast<size_t>(&StepControl::adopt_gradients))
+      .def("adopt_gradients", py::overload_cast<size_t>(&StepControl::adopt_gradients, py::const_))
       .def("note_clearing", &StepControl::note_clearing)
       .def("forget_clearing", &StepControl::forget_clearing)
       .def("forget_gradients", &StepControl::forget_gradients)

@@ -331,9 +331,8 @@ bool run_as_edit(Call& call, const Region& region) {
   constexpr std::array kCopies = {"aten::clone", "aten::index", "aten::index_select",
                                   "aten::gather"};
   const bool copies = !region.infers && std::ranges::count(kCopies, facts.name) > 0;
-  if (!(facts.roles[0] == Role::written || decays || copies) || !has_master(first.toTensor())) {
-    return false;
-  }
+  const bool may_edit = facts.roles[0] == Role::written || decays || copies;
+  if (!may_edit || !has_master(first.toTensor())) return false;
   const UsersCopy users_copy;
   call.run();
   return true;

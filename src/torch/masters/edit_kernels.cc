@@ -32,7 +32,7 @@ void visit_tensors(const Argument& argument, const Visit& visit) {
 }
 
 // For the ops that every step is full of, where boxing the arguments would cost more than the test.
-template <Edit kEdit, class Op, class Schema = typename Op::schema>
+template <Edit kEdit, class Op, class Schema = Op::schema>
 struct Unboxed;
 
 template <Edit kEdit, class Op, class Result, class... Arguments>

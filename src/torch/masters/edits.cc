@@ -25,7 +25,7 @@ bool is_in_formula() {
 // Outside a pass, a parametrized weight is computed from the masters, in an fp32 region.
 bool is_pass(const Region* region) {
   return region != nullptr &&
-         !(region->binds_models && region->scope.find("parametrizations") != std::string::npos);
+         (!region->binds_models || region->scope.find("parametrizations") == std::string::npos);
 }
 
 std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op, c10::Stack& stack) {
@@ -41,7 +41,10 @@ struct StandIn {
 void write_back(const StandIn& written, Edit edit) {
   const auto& [original, wide] = written;
   if (original.sizes() != wide.sizes()) original.resize_(wide.sizes());
-  if (edit == Edit::arithmetic || has_master(original)) return write_master(wide, original);
+  if (edit == Edit::arithmetic || has_master(original)) {
+    write_master(wide, original);
+    return;
+  }
   const Bookkeeping guard(original.is_inference());
   original.copy_(wide);
 }
@@ -100,7 +103,8 @@ void run_copy(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stac
   if (is_16_bit(type)) {
     copy_with_master(viewed_as(target, type), viewed_as(source, type));
   } else if (target.scalar_type() == at::kByte || target.is_meta() || source.is_meta()) {
-    return op.redispatchBoxed(keys, &stack);
+    op.redispatchBoxed(keys, &stack);
+    return;
   } else if (!target.is_same(source)) {
     copy_with_master(target, source, arguments_of(op, stack)[2].toBool());
   }
@@ -146,7 +150,8 @@ bool may_read_masters(Edit edit, bool requires_grad) {
   // A reentrant checkpoint records only when it runs again, and has to compute the same then.
   const bool will_record = region != nullptr && region->called_by_function;
   const bool records = requires_grad && (at::GradMode::is_enabled() || will_record);
-  return !(is_pass(region) && (records || region->infers)) && !is_in_formula();
+  const bool is_models_own = is_pass(region) && (records || region->infers);
+  return !is_models_own && !is_in_formula();
 }
 
 bool Operands::amount_to(Edit edit) const {
@@ -179,11 +184,18 @@ void run_edit(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys
               c10::Stack& stack) {
   // The CPU's kernel calls the single op for each tensor, on whichever device that is.
   if (edit == Edit::each) {
-    return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    return;
   }
   const WithoutMasters without_masters;
-  if (edit == Edit::copy) return run_copy(op, keys, stack);
-  if (edit == Edit::like) return run_like(op, keys, stack);
+  if (edit == Edit::copy) {
+    run_copy(op, keys, stack);
+    return;
+  }
+  if (edit == Edit::like) {
+    run_like(op, keys, stack);
+    return;
+  }
   run_in_fp32(edit, op, keys, stack);
 }
 

@@ -92,7 +92,7 @@ std::shared_ptr<Block> find_block(const c10::Storage& memory) {
 
 std::shared_ptr<Block> find_block(const at::Tensor& tensor) {
   if (!may_have_master(tensor) || !can_have_master(tensor)) return nullptr;
-  std::shared_ptr<Block> block = find_block(tensor.storage());
+  const std::shared_ptr<Block> block = find_block(tensor.storage());
   return block && block->type == tensor.scalar_type() ? block : nullptr;
 }
 
@@ -309,7 +309,10 @@ void MasterClaim::release() {
 }
 
 void MasterClaim::follow(const at::Tensor& weight) {
-  if (!can_have_master(weight)) return release();
+  if (!can_have_master(weight)) {
+    release();
+    return;
+  }
   if (block_ && key_of(*block_) == weight.storage().unsafeGetStorageImpl() &&
       block_->type == weight.scalar_type() && weight.storage_offset() == offset_ &&
       weight.sizes().equals(sizes_) && weight.strides().equals(strides_)) {

@@ -137,11 +137,13 @@ void copy_with_master(const at::Tensor& target, const at::Tensor& source, bool n
   if (source.scalar_type() != target.scalar_type()) {
     if (target.scalar_type() != at::kFloat || !has_master(source) || !is_plain(target) ||
         !same_layout(target, source)) {
-      return write_master(read_master(source), target);
+      write_master(read_master(source), target);
+      return;
     }
     MasterCopies copies;
     read_master(source, target, copies);
-    return copies.run();
+    copies.run();
+    return;
   }
   const at::Tensor from = master_storage(source);
   const bool awaited = set_awaits_weights(target, false);

@@ -75,7 +75,10 @@ at::Tensor Master::shared_value(MasterCopies& copies) {
 
 void Master::update(const at::Tensor& values, std::uint32_t noise_key, MasterCopies& copies) {
   follow_weight();
-  if (exact_) return write_master(values, weight(), copies);
+  if (exact_) {
+    write_master(values, weight(), copies);
+    return;
+  }
   round_at_random(values, weight(), noise_key, copies);
   drop_master_storage(weight());
 }

@@ -147,9 +147,10 @@ std::vector<Parameters> groups_sharing_memory(const Parameters& parameters) {
       continue;
     }
     const auto [begin, end] = extent_of(weight);
-    places.push_back({.memory = weight.storage().unsafeGetStorageImpl(),
-                      .bytes = {begin * weight.element_size(), end * weight.element_size()},
-                      .parameter = &parameter});
+    places.push_back(
+        {.memory = weight.storage().unsafeGetStorageImpl(),
+         .bytes = {.begin = begin * weight.element_size(), .end = end * weight.element_size()},
+         .parameter = &parameter});
   }
   std::ranges::sort(places, {}, [](const Place& p) { return std::pair(p.memory, p.bytes.begin); });
   std::vector<Parameters> groups;

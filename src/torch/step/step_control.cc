@@ -108,7 +108,7 @@ void StepControl::add_backup(std::shared_ptr<BufferBackup> backup) {
   backups_.push_back(std::move(backup));
 }
 
-void StepControl::adopt_gradients(Member& member) {
+void StepControl::adopt_gradients(const Member& member) const {
   if (member.cleared.defined() && !were_put_back(member.parameters, member.cleared)) {
     for (const auto& parameter : member.parameters) parameter->forget_clearing();
   }
@@ -134,7 +134,7 @@ void StepControl::expect_scale(double scale) {
   tell(living_bystanders());
 }
 
-double StepControl::scale_in(const c10::Storage& memory) {
+double StepControl::scale_in(const c10::Storage& memory) const {
   const auto scale_among = [&](const Parameters& parameters) {
     const auto found = std::ranges::find_if(parameters, [&](const auto& parameter) {
       return parameter->pending_scale() != 1 && parameter->weight().grad().has_storage() &&
@@ -142,7 +142,7 @@ double StepControl::scale_in(const c10::Storage& memory) {
     });
     return found == parameters.end() ? 1 : (*found)->pending_scale();
   };
-  for (Member& member : members_) {
+  for (const Member& member : members_) {
     if (member.cleared.defined()) adopt_gradients(member);
     if (const double scale = scale_among(member.parameters); scale != 1) return scale;
   }
@@ -187,7 +187,7 @@ at::Tensor StepControl::measure_gradients(size_t member, const Measure& measure)
   }
   Parameters parameters;
   std::unordered_set<Parameter*> seen;  // A parameter may be in several members.
-  for (Member& other : members_) {
+  for (const Member& other : members_) {
     adopt_gradients(other);
     if (&other != &members_.at(member) && is_spent(other.parameters)) continue;
     for (const auto& parameter : other.parameters) {

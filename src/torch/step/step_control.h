@@ -86,13 +86,13 @@ class StepControl {
   void forget_gradients(std::size_t member);
 
   // Notices the gradients that were set by hand.
-  void adopt_gradients(std::size_t member) { adopt_gradients(members_.at(member)); }
+  void adopt_gradients(std::size_t member) const { adopt_gradients(members_.at(member)); }
   std::vector<at::Tensor> master_params(std::size_t member);
   // Says that the user has got hold of true gradients, from which any that are set by hand come.
   void forget_clearing();
 
   // For Note [Clipping by hand]. The scale of a waiting gradient in `memory`, or 1.
-  [[nodiscard]] double scale_in(const c10::Storage& memory);
+  [[nodiscard]] double scale_in(const c10::Storage& memory) const;
   bool first_to_be_warned() { return !std::exchange(has_warned_, true); }
 
   // Ends what `Parameter::expose_master_params` began: the master parameters' values go to the
@@ -130,7 +130,7 @@ class StepControl {
   void expect_scale(double scale);
   void move_scale(bool overflowed);
   void pass_scale_to_graphs();
-  void adopt_gradients(Member& member);
+  void adopt_gradients(const Member& member) const;
   [[nodiscard]] Parameters living_bystanders() const;
   [[nodiscard]] std::uint64_t arrivals() const;
   Parameters reduced_parameters();
