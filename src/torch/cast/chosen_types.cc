@@ -77,7 +77,8 @@ Hint run_conversion(Call& call, const Region& region) {
     call.finish(saved);
     return Hint::none;
   }
-  const bool counts = holds_counts(source) || hint_of(source) == Hint::positions;
+  const bool counts =
+      source.is_floating_point() ? hint_of(source) == Hint::positions : holds_counts(source);
   const bool stays_exact = counts && (type == at::kFloat || widen_dtype_argument(call, region));
   const Hint hint = stays_exact ? Hint::positions : prepare_source(call, 0, type);
   const UsersCopy users_copy;

@@ -110,9 +110,9 @@ Hint hint_of(const at::Tensor& tensor) {
 // Only on the host can their values be read without waiting. Masks have a batch and a length.
 bool holds_counts(const at::Tensor& tensor) {
   if (!has_large_integers(tensor)) return false;
-  if (hint_of(tensor) == Hint::positions || tensor.dim() <= 1) return true;
-  if (!is_on_host(tensor) || tensor.numel() == 0 || !c10::isSignedType(tensor.scalar_type()))
-    return false;
+  if (!is_on_host(tensor) || tensor.numel() == 0 || !c10::isSignedType(tensor.scalar_type())) {
+    return hint_of(tensor) == Hint::positions || tensor.dim() <= 1;
+  }
   const NoAutocast no_autocast;
   const auto [low, high] = at::aminmax(tensor);
   return low.item<int64_t>() < -2 || high.item<int64_t>() > 2;  // As in `mask * 2 - 1`.

@@ -165,6 +165,12 @@ def test_a_mask_of_integers_gets_it_too(dtype):
     assert {y.dtype for y in inside_a_model(convert, mask, dtype=dtype)} == {dtype}
 
 
+@pytest.mark.only_on("cpu")
+def test_so_do_one_hot_rows(dtype):
+    rows = inside_a_model(lambda: F.one_hot(torch.arange(8)).to(dtype), dtype=dtype)
+    assert rows.dtype == dtype
+
+
 def test_an_autograd_function_gets_the_values_that_its_backward_will_get(dtype):
     def compute():
         torch.manual_seed(0)
