@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,25 @@ import onnx
 import onnxruntime
 import torch
 
-from benchmarks.convert.onnx_recipes import RECIPES
+from benchmarks.convert.onnx_models import new_folder
+from benchmarks.convert.recipes import audio, text, unet, vision, yolo
 
 TOLERANCE = 1e-3
+RECIPES = {
+    "minilm": text.minilm,
+    "bert": text.bert,
+    "sst2": text.sst2,
+    "gpt2": text.gpt2,
+    "smollm2": text.smollm2,
+    "flan-t5": text.flan_t5,
+    "lstm": text.lstm,
+    "resnet50": vision.resnet50,
+    "detr": vision.detr,
+    "yolo": yolo.yolo,
+    "unet": unet.unet,
+    "whisper-encoder": audio.whisper_encoder,
+    "wav2vec2": audio.wav2vec2,
+}
 
 
 class Positional(torch.nn.Module):
@@ -59,11 +74,7 @@ def distance_from_torch(recipe, path):
 def main(name, destination):
     recipe = RECIPES[name]()
     recipe.model.eval()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
-        folder = Path(scratch) / name
-        (folder / "data").mkdir(parents=True)
-        path = folder / "model.onnx"
+    with new_folder(destination, recipe.samples) as path:
         if recipe.published:
             shutil.copyfile(recipe.published, path)
         else:
@@ -73,9 +84,6 @@ def main(name, destination):
         print(f"{name}: {error:.1e} from torch")
         if not error < TOLERANCE:
             sys.exit(f"the export of {name} is wrong")
-        for i, sample in enumerate(recipe.samples):
-            np.savez(folder / "data" / f"{i:02}.npz", **sample)
-        folder.rename(destination)
 
 
 if __name__ == "__main__":

@@ -7,10 +7,20 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import skimage
-import torch
 from PIL import Image
 
 SAMPLES = 32
+FEW_SAMPLES = 8  # For the models that are mainly run on a GPU that is emulated, and so is slow.
+SHORT_SENTENCES = [  # From the Harvard sentences. Each takes two or three seconds to say.
+    "The birch canoe slid on the smooth planks.",
+    "Glue the sheet to the dark blue background.",
+    "It's easy to tell the depth of a well.",
+    "These days a chicken leg is a rare dish.",
+    "Rice is often served in round bowls.",
+    "The juice of lemons makes fine punch.",
+    "The box was thrown beside the parked truck.",
+    "Four hours of steady work faced us.",
+]
 PHOTOGRAPHS = [
     "astronaut.png",
     "camera.png",
@@ -44,6 +54,8 @@ def sentence_batches():
 
 def crops(height, width, count=SAMPLES):
     """Normalised batches of one image, each from 60% to all of what fits in its photograph."""
+    import torch  # Here, so that published models need none.
+
     uniform = random.Random(0).uniform
     for i in range(count):
         path = Path(skimage.data_dir) / PHOTOGRAPHS[i % len(PHOTOGRAPHS)]
