@@ -18,13 +18,15 @@
 
 #include "mezzo/dtype.h"
 #include "mezzo/error.h"
+#include "mezzo/onnx_metric.h"
 #include "mezzo/onnx_report.h"
 #include "mezzo/policy.h"
 
 namespace mezzo::onnx {
 
-// Which kernels exist: all that the ONNX schemas allow, or those of ONNX Runtime's CPU provider.
-enum class Target : std::uint8_t { generic, cpu };
+// Which kernels exist, and in which type they sum. `generic` has all that the ONNX schemas allow,
+// the next three are ONNX Runtime's providers, and the last is NVIDIA's TensorRT.
+enum class Target : std::uint8_t { generic, cpu, webgpu, cuda, tensorrt };
 
 // Sent after each sample of each run. To stop the work, throw.
 struct Progress {
@@ -32,6 +34,7 @@ struct Progress {
   std::int64_t most_runs = 0;  // The work may end sooner.
   std::int64_t sample = 0;     // From 1.
   std::int64_t samples = 0;
+  std::optional<double> best_error;  // In a search, that of the plan which it would now choose.
 };
 
 struct ConvertOptions {
@@ -47,6 +50,10 @@ struct ConvertOptions {
   std::filesystem::path report;       // A .json or .html to write; also if no plan is found.
   std::filesystem::path onnxruntime;  // Its shared library; by default the one that is installed.
   std::function<void(const Progress&)> progress;
+  std::vector<Metric> metrics;  // With `data`. One with a tolerance starts a search too.
+  std::string provider;  // With `data`: a real one, such as "webgpu", in place of the emulation.
+  std::optional<double> time_limit;   // In seconds. The search starts no run that would end later.
+  std::filesystem::path save_policy;  // Where to write Report::policy.
 };
 
 struct VerifyOptions {
@@ -57,6 +64,9 @@ struct VerifyOptions {
   std::filesystem::path report;
   std::filesystem::path onnxruntime;
   std::function<void(const Progress&)> progress;
+  std::vector<Metric> metrics;
+  std::optional<Target> target;  // By default the one that the model was converted for.
+  std::string provider;
 };
 
 // The search found no plan within the tolerance. The report is that of the closest one.
@@ -76,7 +86,8 @@ Report convert_file(const std::filesystem::path& input, const std::filesystem::p
 // What convert_file would do, without writing a model.
 Report plan(const std::filesystem::path& input, const ConvertOptions& options = {});
 
-// Runs both models in emulated 16-bit arithmetic. See Report::passed.
+// Runs the converted model in the target's emulated arithmetic, or in a real provider, and compares
+// it with the original on the CPU. See Report::passed.
 Report verify(const std::filesystem::path& original, const std::filesystem::path& converted,
               const VerifyOptions& options = {});
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "mezzo/dtype.h"
+#include "mezzo/policy.h"
 
 namespace mezzo::onnx {
 
@@ -31,12 +32,13 @@ struct Range {
 struct TensorReport {
   std::string name;
   std::string graph;
-  std::string node;  // The one that writes it; empty for inputs and initializers.
+  std::string node;  // The one that writes it, in the original if that has the tensor too.
   Dtype dtype = Dtype::fp32;
   bool weight = false;
   std::optional<Range> range;   // Known for weights, and for the rest once the model has run.
   std::optional<double> error;  // Its estimated distance from fp32, if the model has run.
   // Of all the growth in squared error from a node's inputs to its outputs, this tensor's share.
+  // Growth at a node that no rule could change counts for the last one before it that a rule could.
   double error_share = 0;
 };
 
@@ -52,23 +54,36 @@ struct Conversion {
   std::int64_t bytes_before = 0;
   std::int64_t bytes_after = 0;
   std::int64_t runs = 0;  // How often the model was run over the data.
+  // With data: the nodes that it took out of 16 bits, as a policy's [nodes] names them.
+  std::optional<std::vector<std::string>> moved;
 };
 
-// An error is the relative L2 distance from the fp32 result, or for an output that is not floating
-// the share of elements that differ. It is infinite if NaNs, infinities or shapes differ.
+// One output by one metric. An error is infinite if NaNs, infinities or shapes differ.
 struct OutputError {
   std::string name;
   double error = 0;  // The worst over the samples.
+  std::optional<std::string> metric;
+  std::optional<double> tolerance;
+};
+
+// What would happen on a target that sums in fp16, as WebGPU does.
+struct NarrowSums {
+  double error = 0;
+  std::vector<std::string> nodes;  // Those whose sums would fail, the worst first.
 };
 
 struct Verification {
   std::int64_t samples = 0;
-  bool synthetic = false;  // mezzo made the inputs up.
-  double error = 0;        // The worst over the outputs.
-  std::optional<double> tolerance;
+  bool synthetic = false;           // mezzo made the inputs up.
+  double error = 0;                 // That of the output which is worst for its tolerance...
+  std::optional<double> tolerance;  // ...and that tolerance.
   std::vector<OutputError> outputs;
   std::optional<std::string> first_overflow;  // A node, or an input that does not fit its type.
   std::vector<std::string> branches_not_run;  // As in NodeReport::graph.
+  std::optional<std::string> target;          // The one that was emulated...
+  std::optional<std::string> provider;        // ...or the real one that ran the model.
+  std::optional<std::string> no_kernel;       // A node that the target cannot run in 16 bits.
+  std::optional<NarrowSums> narrow_sums;      // From `verify` for the generic target, in fp16.
 };
 
 struct Report {
@@ -78,6 +93,7 @@ struct Report {
   std::vector<NodeReport> nodes;      // In running order.
   std::vector<TensorReport> tensors;  // Likewise.
   std::vector<std::string> warnings;
+  std::optional<Policy> policy;  // Of a conversion: gives the same model again, with no data.
 
   // False if a verification exceeded its tolerance.
   [[nodiscard]] bool passed() const;

@@ -1,28 +1,40 @@
-import enum
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from mezzo._core import Dtype, Policy
 
-class Target(enum.Enum):
-    generic = 0
-    cpu = 1
-
 class Array:
+    type: int
+    shape: list[int]
+    data: bytes
+    strings: list[bytes]
     def __init__(
         self, type: int, shape: Sequence[int], data: bytes, strings: list[bytes], /
+    ) -> None: ...
+
+_Outputs: TypeAlias = dict[str, list[Array]]
+
+class Metric:
+    @overload
+    def __init__(self, text: str, /) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, outputs: str, function: Callable[[_Outputs, _Outputs], float], /
     ) -> None: ...
 
 class _Options:
     data: Path
     onnxruntime: Path
-    def on_progress(self, listener: Callable[[int, int], None], /) -> None: ...
+    metrics: list[Metric]
+    provider: str
+    def set_target(self, name: str, /) -> None: ...
+    def on_progress(self, listener: Callable[[int, int, float | None], None], /) -> None: ...
 
 class ConvertOptions(_Options):
     dtype: Dtype
     policy: Policy
-    target: Target
+    time_limit: float | None
     low_io: list[str]
     keep_io: list[str]
     tolerance: float | None
@@ -38,6 +50,7 @@ class Report:
     def save(self, path: str, /) -> None: ...
     def passed(self) -> bool: ...
     def summary(self) -> str: ...
+    def policy(self) -> Policy | None: ...
     def json(self) -> str: ...
     def warnings(self) -> list[str]: ...
 
@@ -52,6 +65,8 @@ def verify(
     original: _Source, converted: _Source, options: VerifyOptions, feeds: _Feeds, /
 ) -> Report: ...
 def restore(model: _Source, output: str | None, /) -> tuple[bytes, Report]: ...
+
+def write_file(path: Path, contents: bytes, /) -> None: ...
 
 PROVIDER_NAME: str
 DISABLED_OPTIMIZERS_KEY: str

@@ -9,13 +9,15 @@
 #include <variant>
 
 #include "bindings/file_errors.h"
-#include "deploy/loading.h"
+#include "onnx/plan/targets.h"
 #include "onnx/rewrite/provider_fallback.h"
 #include "onnx/rewrite/restore.h"
 #include "provider/contract.h"
 #include "report/document.h"
+#include "report/printable.h"
 #include "tune/data/feeds.h"
 #include "tune/jobs.h"
+#include "tune/run/plugin.h"
 
 namespace py = pybind11;
 
@@ -23,13 +25,11 @@ namespace mezzo::onnx {
 namespace {
 
 namespace fs = std::filesystem;
+using Listener = std::function<void(std::int64_t, std::int64_t, std::optional<double>)>;
 using Feeds = std::optional<std::vector<Sample>>;
 
-// Users' names need not be UTF-8.
-py::str text(const std::string& bytes) {
-  return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
-}
+// A message holds names from the model, which may be any bytes, and ends up on a terminal.
+py::str text(std::string_view message) { return report::printable(message); }
 
 Model open(const py::object& source) {
   if (py::isinstance<py::bytes>(source)) return parse_model(source.cast<std::string_view>());
@@ -65,23 +65,44 @@ py::class_<Options> bind_options(py::module_& module, const char* name) {
       .def_readwrite("data", &Options::data)
       .def_readwrite("tolerance", &Options::tolerance)
       .def_readwrite("onnxruntime", &Options::onnxruntime)
-      .def("on_progress",
-           [](Options& options, std::function<void(std::int64_t, std::int64_t)> listener) {
-             options.progress = [listener = std::move(listener)](const Progress& at) {
-               listener(((at.run - 1) * at.samples) + at.sample, at.most_runs * at.samples);
-             };
-           });
+      .def_readwrite("metrics", &Options::metrics)
+      .def_readwrite("provider", &Options::provider)
+      .def("set_target",
+           [](Options& options, std::string_view name) {
+             options.target = parse_target(name, "target");
+           })
+      .def("on_progress", [](Options& options, Listener listener) {
+        options.progress = [listener = std::move(listener)](const Progress& at) {
+          listener(((at.run - 1) * at.samples) + at.sample, at.most_runs * at.samples,
+                   at.best_error);
+        };
+      });
+}
+
+void bind_measuring(py::module_& module) {
+  py::class_<Array>(module, "Array")
+      .def(py::init<std::int32_t, std::vector<std::int64_t>, std::string,
+                    std::vector<std::string>>())
+      .def_readonly("type", &Array::type)
+      .def_readonly("shape", &Array::shape)
+      .def_property_readonly("data", [](const Array& array) { return py::bytes(array.bytes); })
+      .def_property_readonly("strings", [](const Array& array) {
+        return std::vector<py::bytes>(array.strings.begin(), array.strings.end());
+      });
+  py::class_<Metric>(module, "Metric")
+      .def(py::init(&parse_metric))
+      .def(py::init([](std::string name, std::string outputs, decltype(Metric::function) function) {
+        return Metric{.name = std::move(name),
+                      .outputs = std::move(outputs),
+                      .function = std::move(function)};
+      }));
 }
 
 void bind_values(py::module_& module) {
-  py::enum_<Target>(module, "Target").value("generic", Target::generic).value("cpu", Target::cpu);
-  py::class_<Array>(module, "Array")
-      .def(py::init<std::int32_t, std::vector<std::int64_t>, std::string,
-                    std::vector<std::string>>());
   bind_options<ConvertOptions>(module, "ConvertOptions")
       .def_readwrite("dtype", &ConvertOptions::dtype)
       .def_readwrite("policy", &ConvertOptions::policy)
-      .def_readwrite("target", &ConvertOptions::target)
+      .def_readwrite("time_limit", &ConvertOptions::time_limit)
       .def_readwrite("low_io", &ConvertOptions::low_io)
       .def_readwrite("keep_io", &ConvertOptions::keep_io);
   bind_options<VerifyOptions>(module, "VerifyOptions")
@@ -91,7 +112,8 @@ void bind_values(py::module_& module) {
       .def_static("load", &Report::load)
       .def("save", &Report::save)
       .def("passed", &Report::passed)
-      .def("summary", [](const Report& report) { return text(report.summary()); })
+      .def("summary", &Report::summary)
+      .def("policy", [](const Report& report) { return report.policy; })
       .def("json", [](const Report& report) { return report_document(report, "report.json"); })
       .def("warnings", [](const Report& report) {
         py::list warnings;
@@ -101,6 +123,7 @@ void bind_values(py::module_& module) {
 }
 
 void bind_jobs(py::module_& module) {
+  module.def("write_file", &write_file_atomically);
   module.def("convert",
              [](const py::object& source, const ConvertOptions& options, const Feeds& feeds) {
                Model model = open(source);
@@ -150,7 +173,7 @@ void translate_errors(std::exception_ptr pending) {
   } catch (const InputError& error) {
     py::set_error(PyExc_ValueError, text(error.what()));
   } catch (const ToleranceError& error) {
-    const py::object type = py::module_::import("mezzo._onnx_report").attr("ToleranceError");
+    const py::object type = py::module_::import("mezzo.onnx").attr("ToleranceError");
     py::set_error(type, type(text(error.what()), error.report()));
   }
 }
@@ -161,6 +184,7 @@ void translate_errors(std::exception_ptr pending) {
 PYBIND11_MODULE(_onnx, module) {
   py::module_::import("mezzo._core");
   py::register_local_exception_translator(&mezzo::onnx::translate_errors);
+  mezzo::onnx::bind_measuring(module);
   mezzo::onnx::bind_values(module);
   mezzo::onnx::bind_jobs(module);
   mezzo::onnx::bind_provider(module);

@@ -11,7 +11,7 @@ add_executable(mezzo_cli
 set_target_properties(mezzo_cli PROPERTIES OUTPUT_NAME mezzo)
 target_include_directories(mezzo_cli PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(mezzo_cli PRIVATE MEZZO_VERSION="${PROJECT_VERSION}")
-target_link_libraries(mezzo_cli PRIVATE mezzo_deploy mezzo_tune mezzo_report mezzo_core CLI11::CLI11)
+target_link_libraries(mezzo_cli PRIVATE mezzo_deploy mezzo_tune mezzo_onnx mezzo_report mezzo_core CLI11::CLI11)
 mezzo_set_warnings(mezzo_cli)
 
 find_package(mimalloc CONFIG)

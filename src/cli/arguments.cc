@@ -56,7 +56,22 @@ void add_runtime(CLI::App& app, Arguments& arguments) {
            "ONNX Runtime's shared library (default: the installed one)");
 }
 
-void add_report_and_runtime(CLI::App& app, Arguments& arguments) {
+void add_target(CLI::App& app, Arguments& arguments, const std::string& absent) {
+  add_text(
+      app, "--target", "NAME", arguments.target,
+      std::format("Whose kernels and sums: generic, cpu, webgpu, cuda or tensorrt (default: {})",
+                  absent));
+}
+
+void add_provider(CLI::App& app, Arguments& arguments) {
+  add_text(app, "--provider", "NAME", arguments.provider,
+           "Run in this provider of ONNX Runtime: webgpu, cuda, mezzo, or any other that it has");
+}
+
+void add_measuring(CLI::App& app, Arguments& arguments) {
+  add_list(app, "--metric", "[OUTPUT=]NAME[:TOLERANCE]", arguments.metrics,
+           "How to measure the error: l2, channel, cosine, top1, kl or spectral; may be repeated");
+  add_provider(app, arguments);
   add_text(app, "--report", "FILE", arguments.report,
            "Write every node's type, ranges and errors to a .json or .html");
   add_runtime(app, arguments);
@@ -75,18 +90,18 @@ void reclaim_input(Arguments& arguments) {
 
 void add_convert(CLI::App& parent, Arguments& arguments) {
   CLI::App& app = *parent.add_subcommand("convert", "Convert an ONNX model to fp16 or bf16");
-  app.usage("Usage: mezzo convert IN.onnx -o OUT.onnx [OPTIONS]");
+  app.usage(
+      "Usage: mezzo convert IN.onnx -o OUT.onnx [OPTIONS]\n"
+      "       mezzo convert FOLDER -o FOLDER [OPTIONS]");
   app.callback([&arguments] {
     arguments.command = Command::convert;
     reclaim_input(arguments);
   });
-  add_text(app, "IN.onnx", " ", arguments.input, "The model");
+  add_text(app, "IN.onnx", " ", arguments.input, "The model, or a folder with models");
   add_output(app, arguments);
   add_text(app, "--dtype", "fp16|bf16", arguments.dtype, "The 16-bit type (default: fp16)");
   add_policy_option(app, arguments);
-  add_text(app, "--target", "generic|cpu", arguments.target,
-           "Use any kernel that ONNX allows (the default), or only those of ONNX Runtime's CPU "
-           "provider");
+  add_target(app, arguments, "generic");
   add_list(app, "--low-io", "[GLOBS]", arguments.low_io,
            "Give 16 bits to the inputs and outputs that match these comma-separated globs, or "
            "with none to all")
@@ -98,7 +113,11 @@ void add_convert(CLI::App& parent, Arguments& arguments) {
   add_text(app, "--tolerance", "ERROR", arguments.tolerance,
            "With --data: search for a plan whose relative error is at most this, such as 1e-2")
       ->needs(data);
-  add_report_and_runtime(app, arguments);
+  add_text(app, "--time-limit", "SECONDS", arguments.time_limit,
+           "End the search after this long, with the best plan so far");
+  add_text(app, "--save-policy", "FILE.toml", arguments.save_policy,
+           "Write a policy that gives the same model again with no data");
+  add_measuring(app, arguments);
 }
 
 void add_models_and_inputs(CLI::App& app, Arguments& arguments) {
@@ -117,13 +136,14 @@ void add_models_and_inputs(CLI::App& app, Arguments& arguments) {
 
 void add_verify(CLI::App& parent, Arguments& arguments) {
   CLI::App& app = add_command(parent, "verify",
-                              "Measure a converted model's error in emulated 16-bit arithmetic",
+                              "Measure a converted model's error, emulated or in a real provider",
                               Command::verify, arguments);
   app.usage("Usage: mezzo verify ORIGINAL.onnx CONVERTED.onnx [OPTIONS]");
   add_models_and_inputs(app, arguments);
   add_text(app, "--tolerance", "ERROR", arguments.tolerance,
            "The largest relative error that passes (default: 1e-2)");
-  add_report_and_runtime(app, arguments);
+  add_target(app, arguments, "the one that the model was converted for");
+  add_measuring(app, arguments);
 }
 
 void add_bench(CLI::App& parent, Arguments& arguments) {
@@ -134,6 +154,7 @@ void add_bench(CLI::App& parent, Arguments& arguments) {
   add_models_and_inputs(app, arguments);
   add_text(app, "--threads", "N", arguments.threads, "For each model (default: one for each core)");
   add_text(app, "--seconds", "S", arguments.seconds, "How long to time each model (default: 3)");
+  add_provider(app, arguments);
   add_runtime(app, arguments);
 }
 

@@ -31,6 +31,9 @@ struct Arguments {
   std::string target;
   std::string data;
   std::string tolerance;
+  std::string provider;
+  std::string time_limit;
+  std::string save_policy;
   std::string report;
   std::string onnxruntime;
   std::string threads;
@@ -38,6 +41,7 @@ struct Arguments {
   std::string op;
   std::string scope;
   std::vector<std::string> low_io;
+  std::vector<std::string> metrics;
   std::vector<std::string> shapes;
   std::vector<std::string> values;
 };

@@ -12,7 +12,9 @@
 #include "core/formats.h"
 #include "core/policy_changes.h"
 #include "mezzo/onnx.h"
+#include "onnx/plan/targets.h"
 #include "report/printable.h"
+#include "tune/folders.h"
 
 namespace mezzo::cli {
 namespace {
@@ -21,7 +23,7 @@ Policy policy_of(const Arguments& arguments) {
   return arguments.policy.empty() ? Policy() : Policy::load(arguments.policy);
 }
 
-onnx::Report convert_with_progress(const Arguments& arguments) {
+std::vector<onnx::Report> convert_with_progress(const Arguments& arguments) {
   ProgressBar bar;
   onnx::ConvertOptions options = {
       .policy = policy_of(arguments),
@@ -30,11 +32,20 @@ onnx::Report convert_with_progress(const Arguments& arguments) {
       .report = arguments.report,
       .onnxruntime = arguments.onnxruntime,
       .progress = [&bar](const onnx::Progress& progress) { bar.show(progress); },
+      .metrics = parse_metrics(arguments.metrics),
+      .provider = arguments.provider,
+      .save_policy = arguments.save_policy,
   };
   if (!arguments.dtype.empty()) options.dtype = parse_low_dtype(arguments.dtype);
-  if (!arguments.target.empty()) options.target = parse_target(arguments.target);
+  if (!arguments.target.empty()) options.target = onnx::parse_target(arguments.target, "--target");
   if (!arguments.tolerance.empty()) options.tolerance = parse_tolerance(arguments.tolerance);
-  return onnx::convert_file(arguments.input, arguments.output, options);
+  if (!arguments.time_limit.empty())
+    options.time_limit = parse_seconds("--time-limit", arguments.time_limit);
+  if (std::filesystem::is_directory(arguments.input))
+    return onnx::convert_folder(arguments.input, arguments.output, options);
+  std::vector<onnx::Report> reports;
+  reports.push_back(onnx::convert_file(arguments.input, arguments.output, options));
+  return reports;
 }
 
 onnx::Report verify_with_progress(const Arguments& arguments) {
@@ -46,7 +57,10 @@ onnx::Report verify_with_progress(const Arguments& arguments) {
       .report = arguments.report,
       .onnxruntime = arguments.onnxruntime,
       .progress = [&bar](const onnx::Progress& progress) { bar.show(progress); },
+      .metrics = parse_metrics(arguments.metrics),
+      .provider = arguments.provider,
   };
+  if (!arguments.target.empty()) options.target = onnx::parse_target(arguments.target, "--target");
   if (!arguments.tolerance.empty()) options.tolerance = parse_tolerance(arguments.tolerance);
   return onnx::verify(arguments.input, arguments.converted, options);
 }
@@ -59,7 +73,12 @@ ExitStatus print_report(const onnx::Report& report) {
 
 ExitStatus convert(const Arguments& arguments) {
   try {
-    return print_report(convert_with_progress(arguments));
+    const std::vector<onnx::Report> reports = convert_with_progress(arguments);
+    for (const onnx::Report& report : reports) {
+      if (&report != reports.data()) print_result("\n");
+      print_report(report);
+    }
+    return ExitStatus::done;
   } catch (const onnx::ToleranceError& error) {
     print_report(error.report());
     print_error(error.what());
@@ -80,7 +99,8 @@ void bench(const Arguments& arguments) {
                                 .values = parse_values(arguments.values),
                                 .onnxruntime = arguments.onnxruntime};
   if (!arguments.threads.empty()) options.threads = parse_threads(arguments.threads);
-  if (!arguments.seconds.empty()) options.seconds = parse_seconds(arguments.seconds);
+  if (!arguments.seconds.empty()) options.seconds = parse_seconds("--seconds", arguments.seconds);
+  if (!arguments.provider.empty()) options.provider = arguments.provider;
   const onnx::Comparison comparison = onnx::bench(arguments.input, arguments.converted, options);
   for (const std::string& warning : comparison.warnings) print_warning(warning);
   print_result(comparison_table(comparison));

@@ -43,9 +43,10 @@ std::string heading(const onnx::Comparison& comparison) {
     }
     if (shape.empty()) shapes += "scalar";
   }
-  return std::format("{} against {} in ONNX Runtime {},\non {}{}{}\n\n",
+  return std::format("{} against {} in ONNX Runtime {}{},\non {}{}{}\n\n",
                      report::printable(comparison.converted.model),
                      report::printable(comparison.original.model), comparison.runtime_version,
+                     comparison.provider == "mezzo" ? "" : " with " + comparison.provider,
                      report::counted(static_cast<std::int64_t>(comparison.samples),
                                      comparison.synthetic ? "synthetic sample" : "sample"),
                      shapes, comparison.shapes.size() > kMostShapes ? ", ..." : ".");

@@ -1,5 +1,6 @@
 #include "cli/option_values.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <format>
@@ -9,6 +10,7 @@
 #include "core/formats.h"
 #include "core/text.h"
 #include "mezzo/error.h"
+#include "tune/metrics/scoring.h"
 
 namespace mezzo::cli {
 namespace {
@@ -56,11 +58,10 @@ Dtype parse_low_dtype(std::string_view text) {
   return *dtype;
 }
 
-onnx::Target parse_target(std::string_view text) {
-  const std::string name = lowercase(trim(text));
-  if (name == "generic") return onnx::Target::generic;
-  if (name == "cpu") return onnx::Target::cpu;
-  refuse("--target", "generic or cpu", text);
+std::vector<onnx::Metric> parse_metrics(std::span<const std::string> texts) {
+  std::vector<onnx::Metric> metrics(texts.size());
+  std::ranges::transform(texts, metrics.begin(), onnx::parse_metric);
+  return metrics;
 }
 
 double parse_tolerance(std::string_view text) {
@@ -77,10 +78,10 @@ int parse_threads(std::string_view text) {
   refuse("--threads", "a whole number from 1 to 1024", text);
 }
 
-double parse_seconds(std::string_view text) {
+double parse_seconds(std::string_view option, std::string_view text) {
   const double seconds = to_number<double>(text).value_or(0);
   if (seconds > 0 && std::isfinite(seconds)) return seconds;
-  refuse("--seconds", "a positive number, such as 3", text);
+  refuse(option, "a positive number of seconds, such as 30", text);
 }
 
 std::vector<std::string> parse_low_io(std::span<const std::string> lists) {

@@ -14,10 +14,10 @@
 namespace mezzo::cli {
 
 Dtype parse_low_dtype(std::string_view text);
-onnx::Target parse_target(std::string_view text);
+std::vector<onnx::Metric> parse_metrics(std::span<const std::string> texts);
 double parse_tolerance(std::string_view text);
 int parse_threads(std::string_view text);
-double parse_seconds(std::string_view text);
+double parse_seconds(std::string_view option, std::string_view text);
 
 // Each list is comma-separated.
 std::vector<std::string> parse_low_io(std::span<const std::string> lists);

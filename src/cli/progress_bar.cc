@@ -38,11 +38,16 @@ std::string which_run(const onnx::Progress& progress) {
                      std::max(progress.most_runs, progress.run));
 }
 
+std::string best_so_far(const onnx::Progress& progress) {
+  return progress.best_error ? ", best error " + report::scientific(*progress.best_error) : "";
+}
+
 std::string bar(const onnx::Progress& progress) {
   const std::int64_t filled = std::clamp<std::int64_t>(
       kBarWidth * progress.sample / std::max<std::int64_t>(progress.samples, 1), 0, kBarWidth);
-  return std::format("[{:-<{}}] {}, sample {} of {}", std::string(static_cast<size_t>(filled), '#'),
-                     kBarWidth, which_run(progress), progress.sample, progress.samples);
+  return std::format("[{:-<{}}] {}, sample {} of {}{}",
+                     std::string(static_cast<size_t>(filled), '#'), kBarWidth, which_run(progress),
+                     progress.sample, progress.samples, best_so_far(progress));
 }
 
 }  // namespace
@@ -58,8 +63,8 @@ void ProgressBar::show(const onnx::Progress& progress) {
     std::cerr << std::format("\r{}{}", bar(progress).substr(0, longest_line()), kEraseRest);
     drawn_ = true;
   } else if (progress.run != last_run_) {
-    std::cerr << std::format("{}, on {}\n", which_run(progress),
-                             report::counted(progress.samples, "sample"));
+    std::cerr << std::format("{}, on {}{}\n", which_run(progress),
+                             report::counted(progress.samples, "sample"), best_so_far(progress));
   }
   last_run_ = progress.run;
 }

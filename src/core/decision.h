@@ -20,12 +20,12 @@ namespace mezzo {
 
 struct Decision {
   OpClass op_class = OpClass::follow;
-  Width accumulate = Width::fp32;
-  std::optional<Width> output;  // Without a value, what the class gives.
-  bool unknown = false;         // No list or rule gives the op a class.
-  bool scoped = false;          // A rule that has a scope gives it.
-  bool stated = false;          // The user's own policy gives it.
-  std::string_view reason;      // Lives as long as the policy.
+  std::optional<Width> accumulate;  // Without a value, fp32 wherever 16 bits could fail.
+  std::optional<Width> output;      // Without a value, what the class gives.
+  bool unknown = false;             // No list or rule gives the op a class.
+  bool scoped = false;              // A rule that has a scope gives it.
+  bool stated = false;              // The user's own policy gives it.
+  std::string_view reason;          // Lives as long as the policy.
 };
 
 // The value of the named argument in the call at hand, if the op has one.

@@ -1,9 +1,11 @@
 #include "core/files.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <format>
 #include <fstream>
 #include <iterator>
@@ -14,6 +16,42 @@
 namespace mezzo {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// Hugging Face's cache keeps each file once, under its hash, and links every revision to it.
+bool is_shared_blob(const fs::path& file) {
+  const fs::path folder = file.parent_path();
+  return folder.filename() == "blobs" && fs::is_directory(folder.parent_path() / "snapshots");
+}
+
+// Writing through a link leaves the link as it is, unless that would change a shared blob.
+fs::path file_to_replace(const fs::path& path) {
+  const fs::path whole = fs::absolute(path);
+  fs::path file = fs::weakly_canonical(whole);
+  if (is_shared_blob(file)) file = fs::weakly_canonical(whole.parent_path()) / whole.filename();
+  if (!is_shared_blob(file)) return file;
+  throw fs::filesystem_error("cannot write into Hugging Face's shared blobs at", path,
+                             make_error_code(std::errc::operation_not_permitted));
+}
+
+// Signals to this thread wait until it is gone.
+class SignalsHeld {
+ public:
+  SignalsHeld() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before_);
+  }
+  SignalsHeld(const SignalsHeld&) = delete;
+  SignalsHeld& operator=(const SignalsHeld&) = delete;
+  ~SignalsHeld() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
 
 std::string read_file(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -29,19 +67,33 @@ Draft::Draft(fs::path path) : path_(std::move(path)) {
   const fs::file_status status = fs::status(path_, error);
   if (fs::exists(status) && !fs::is_regular_file(status)) {
     descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);  // A rename would replace a device.
-  } else {
-    // Writing through a link must not replace the link.
-    target_ = fs::weakly_canonical(path_);
-    draft_ = target_.parent_path() / std::format(".mezzo-{:08x}.tmp", std::random_device()());
-    descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (descriptor_ < 0) fail();
+    return;
   }
-  if (descriptor_ < 0) fail();
-  if (fs::is_regular_file(status)) fs::permissions(draft_, status.permissions(), error);
+  target_ = file_to_replace(path_);
+  const bool replaces = fs::is_regular_file(fs::symlink_status(target_, error));
+  if (replaces && faccessat(AT_FDCWD, target_.c_str(), W_OK, AT_EACCESS) != 0) fail();
+  open_beside_target();
+  if (replaces) fchmod(descriptor_, static_cast<mode_t>(status.permissions()));
 }
 
 Draft::~Draft() {
   if (descriptor_ >= 0) close(descriptor_);
-  if (!draft_.empty()) unlink(draft_.c_str());
+  if (named_) unlink(draft_.c_str());
+}
+
+void Draft::open_beside_target() {
+  draft_ = target_.parent_path() / std::format(".mezzo-{:08x}.tmp", std::random_device()());
+  descriptor_ = open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+  if (descriptor_ >= 0 && access(link_to_descriptor().c_str(), F_OK) == 0) return;
+  if (descriptor_ >= 0) close(descriptor_);
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail();
+  named_ = true;
+}
+
+std::string Draft::link_to_descriptor() const {
+  return std::format("/proc/self/fd/{}", descriptor_);
 }
 
 void Draft::write(std::string_view bytes) {
@@ -57,9 +109,16 @@ void Draft::sync() {
 }
 
 void Draft::commit() {
+  const SignalsHeld held;
+  // A link cannot replace a file, so the draft has a name of its own for a moment.
+  if (!draft_.empty() && !named_) {
+    const std::string link = link_to_descriptor();
+    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, draft_.c_str(), AT_SYMLINK_FOLLOW) != 0) fail();
+    named_ = true;
+  }
   if (close(std::exchange(descriptor_, -1)) != 0) fail();
-  if (!draft_.empty() && rename(draft_.c_str(), target_.c_str()) != 0) fail();
-  draft_.clear();
+  if (named_ && rename(draft_.c_str(), target_.c_str()) != 0) fail();
+  named_ = false;
 }
 
 void Draft::fail() const {

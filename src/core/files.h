@@ -10,8 +10,9 @@ namespace mezzo {
 
 std::string read_file(const std::filesystem::path& path);
 
-// A file that is written under another name. Until `commit` returns, `path` holds what it held
-// before, and a draft that is dropped leaves nothing behind.
+// A file that is written without a name. Until `commit` returns, `path` holds what it held before.
+// A draft that is dropped leaves nothing behind, and neither does a process that is killed, except
+// on a file system that has no nameless files.
 class Draft {
  public:
   explicit Draft(std::filesystem::path path);
@@ -27,11 +28,14 @@ class Draft {
   void commit();
 
  private:
+  void open_beside_target();
+  [[nodiscard]] std::string link_to_descriptor() const;
   [[noreturn]] void fail() const;
 
   std::filesystem::path path_;
   std::filesystem::path target_;
-  std::filesystem::path draft_;  // Empty if `path` is a device or a pipe, and after `commit`.
+  std::filesystem::path draft_;  // Empty if `path` is a device or a pipe.
+  bool named_ = false;           // Whether `draft_` exists.
   int descriptor_ = -1;
 };
 

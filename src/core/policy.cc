@@ -24,6 +24,15 @@ const Policy& unchanged() {
 
 std::string_view name_of(OpClass op_class) { return kClassNames.at(static_cast<size_t>(op_class)); }
 
+std::string_view where_sums_are_low(const Decision& decision, std::string_view op, Dtype dtype) {
+  const bool in_fp16 =
+      dtype == Dtype::fp16 && decision.op_class != OpClass::fp32 && decision.output != Width::fp32;
+  if (in_fp16 && op.starts_with("onnx::")) return "holds on the targets that sum in 16 bits";
+  return in_fp16 && decision.op_class == OpClass::low
+             ? "holds for cuBLAS's forward products, and is unused elsewhere"
+             : "is unused, since only some kernels in fp16 can sum so";
+}
+
 std::string describe(const Decision& decision, std::string_view op, Dtype dtype) {
   std::string text(name_of(decision.op_class));
   if (decision.output) {
@@ -32,13 +41,8 @@ std::string describe(const Decision& decision, std::string_view op, Dtype dtype)
   text += std::format(", because {}{}", decision.reason.starts_with("rule") ? "of " : "",
                       decision.reason);
   if (decision.accumulate == Width::low) {
-    const bool may_reach_cublas = dtype == Dtype::fp16 && !op.starts_with("onnx::") &&
-                                  decision.op_class == OpClass::low &&
-                                  decision.output != Width::fp32;
-    text +=
-        may_reach_cublas
-            ? R"(; accumulate = "low" holds for cuBLAS's forward products, and is unused elsewhere)"
-            : R"(; accumulate = "low" is unused, since only cuBLAS's fp16 products can sum so)";
+    text += R"(; accumulate = "low" )";
+    text += where_sums_are_low(decision, op, dtype);
   }
   return text;
 }

@@ -58,10 +58,12 @@ class Reader {
         for (const toml::node* rule : items_of(*node)) {
           changes.rules.push_back(read_rule(*rule, changes.rules.size() + 1));
         }
+      } else if (key == "nodes") {
+        changes.nodes = read_nodes(*node);
       } else if (key != "version" && !read_list(key, *node, key, changes.lists)) {
         fail_on_key(*node, key, "",
                     {"low", "fp32", "mixed", "follow", "banned", "unknown", "fp16", "bf16", "rule",
-                     "version"});
+                     "nodes", "version"});
       }
     }
     const auto is_version = [](const auto& entry) { return entry.first == "version"; };
@@ -70,7 +72,7 @@ class Reader {
       if (is_version(entry)) continue;
       entry.second->visit([&](const auto& value) { canonical.insert(entry.first, value); });
     }
-    changes.toml = std::format("version = {}\n", kPolicyVersion);
+    changes.toml = std::format("version = {}\n", canonical.contains("nodes") ? kPolicyVersion : 1);
     if (!canonical.empty()) changes.toml += "\n" + as_toml(canonical) + "\n";
     return changes;
   }
@@ -139,11 +141,15 @@ class Reader {
     return entries;
   }
 
-  [[nodiscard]] std::string text_of(const toml::node& node, std::string_view key) const {
+  [[nodiscard]] std::string exact_text_of(const toml::node& node, std::string_view key) const {
     if (!node.is_string()) {
       fail(node, std::format("{} takes names in quotes, but got {}", key, as_toml(node)));
     }
-    return std::string(trim(node.ref<std::string>()));
+    return node.ref<std::string>();
+  }
+
+  [[nodiscard]] std::string text_of(const toml::node& node, std::string_view key) const {
+    return std::string(trim(exact_text_of(node, key)));
   }
 
   template <class Enum, size_t N>
@@ -182,6 +188,24 @@ class Reader {
       }
     }
     return lists;
+  }
+
+  [[nodiscard]] NodeTypes read_nodes(const toml::node& section) const {
+    if (!section.is_table()) {
+      fail(section, R"(nodes is a section of lists, [nodes], such as fp32 = ["/head/MatMul"])");
+    }
+    NodeTypes nodes;
+    for (const auto& [key, list] : entries_of(*section.as_table())) {
+      const auto type = find_name<NodeType>(kNodeTypeNames, key);
+      if (!type) {
+        fail_on_key(*list, key, " in [nodes]", {kNodeTypeNames.begin(), kNodeTypeNames.end()});
+      }
+      for (const toml::node* item : items_of(*list)) {
+        if (nodes.emplace(exact_text_of(*item, key), *type).first->second == *type) continue;
+        fail(*item, std::format("{} is in two lists of [nodes]; keep it in one", as_toml(*item)));
+      }
+    }
+    return nodes;
   }
 
   // False if `key` names no list.
@@ -319,6 +343,18 @@ class Reader {
 
 PolicyChanges read_policy(std::string_view toml, const std::string& origin) {
   return Reader(origin).read(toml);
+}
+
+std::string toml_with_nodes(const PolicyChanges& changes, const NodeTypes& nodes) {
+  toml::table lists;
+  for (const auto& [name, type] : nodes) {
+    const auto list = lists.emplace<toml::array>(kNodeTypeNames.at(static_cast<size_t>(type)));
+    list.first->second.as_array()->push_back(name);
+  }
+  toml::table document = toml::parse(changes.toml);
+  document.erase("nodes");
+  if (!nodes.empty()) document.insert("nodes", std::move(lists));
+  return as_toml(document);
 }
 
 }  // namespace mezzo

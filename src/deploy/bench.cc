@@ -3,23 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <format>
 #include <numeric>
 #include <thread>
 
-#include "core/text.h"
-#include "deploy/loading.h"
-#include "mezzo/error.h"
 #include "onnx/graph/prepare.h"
-#include "onnx/io/elements.h"
-#include "onnx/io/weights.h"
 #include "tune/cautions.h"
-#include "tune/data/cast_array.h"
 #include "tune/data/feeds.h"
-#include "tune/data/inputs.h"
-#include "tune/run/distance.h"
-#include "tune/run/running.h"
-#include "tune/run/values.h"
+#include "tune/metrics/distance.h"
+#include "tune/run/providers.h"
+#include "tune/run/runner.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -27,87 +19,30 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-struct Subject {
-  explicit Subject(const fs::path& path) : model(load_model(path)) {
-    Model normalized(model);
-    normalize(normalized);
-    const Graph graph = index(normalized);
-    inputs = inputs_of(graph);
-    outputs = outputs_of(graph);
-    for (const Node& node : graph.nodes) {
-      if (node.role != Role::input) continue;
-      const Value& value = graph.values[node.outputs[0].value];
-      if (has_16_bits(value.type)) narrow_inputs[value.name] = value.type;
-    }
+Interface interface_of(Model model) {
+  normalize(model);
+  return Interface(index(model));
+}
+
+struct Subject : Interface {
+  Subject(const Model& loaded, std::string_view wanted)
+      : Interface(interface_of(loaded)), model(loaded), provider(short_provider_name(wanted)) {}
+
+  // Returns warnings.
+  std::vector<std::string> open(Runner& runner, int threads) const {
+    return runner.open(model,
+                       {.provider = provider, .threads = threads, .file = model.files.front()});
   }
 
   Model model;
-  std::vector<Input> inputs;
-  std::map<std::string, std::int32_t> narrow_inputs;  // Samples have them in fp32.
-  std::vector<std::string> outputs;
+  std::string provider;
 };
 
-class Runner {
- public:
-  Runner(const Runtime& runtime, const Subject& subject, std::span<const Sample> samples)
-      : runtime_(runtime), subject_(subject) {
-    for (Sample sample : samples) {
-      for (auto& [name, arrays] : sample) {
-        if (!subject.narrow_inputs.contains(name)) continue;
-        for (Array& array : arrays) array = cast_array(array, subject.narrow_inputs.at(name));
-      }
-      feeds_.emplace_back(runtime, sample, subject.inputs);
-    }
-  }
-
-  // Returns warnings.
-  std::vector<std::string> open(int threads) {
-    Model model(subject_.model);
-    const auto options = quiet_options(runtime_);
-    runtime_.check(runtime_.api->SetIntraOpNumThreads(options.get(), threads));
-    session_ = blaming("load", [&] { return open_with_provider(runtime_, model, *options); });
-    return model.warnings;
-  }
-
-  std::vector<Owned<OrtValue>> run(std::size_t sample) {
-    return blaming("run", [&] {
-      return run_session(runtime_, *session_, feeds_[sample % feeds_.size()], subject_.outputs);
-    });
-  }
-
-  double time(std::size_t sample) {
-    const auto start = Clock::now();
-    run(sample);
-    return std::chrono::duration<double>(Clock::now() - start).count();
-  }
-
-  std::map<std::string, Arrays> results(std::size_t sample) {
-    std::map<std::string, Arrays> named;
-    const auto values = run(sample);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      for (Array& array : named[subject_.outputs[i]] = to_arrays(runtime_, *values[i])) {
-        if (has_16_bits(array.type)) array = cast_array(array, element::kFloat);
-      }
-    }
-    return named;
-  }
-
- private:
-  template <class Work>
-  std::invoke_result_t<Work> blaming(const char* action, const Work& work) const {
-    try {
-      return work();
-    } catch (const InputError& error) {
-      throw InputError(std::format("ONNX Runtime cannot {} {}: {}", action, subject_.model.name,
-                                   one_line(error.what())));
-    }
-  }
-
-  const Runtime& runtime_;
-  const Subject& subject_;
-  std::vector<Feed> feeds_;
-  Owned<OrtSession> session_ = {nullptr, nullptr};
-};
+double time(Runner& runner, std::size_t sample) {
+  const auto start = Clock::now();
+  runner.run(sample);
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
 
 std::vector<Sample> samples_for(const Subject& original, const Subject& converted,
                                 const BenchOptions& options) {
@@ -126,7 +61,7 @@ std::optional<Memory> measure_memory(const Subject& subject, std::span<const Sam
   return in_own_process([&] {
     Runner runner(load_runtime(options.onnxruntime), subject, samples);
     const std::int64_t before = memory_now().resident;
-    runner.open(options.threads);
+    subject.open(runner, options.threads);
     for (std::size_t i = 0; i <= samples.size(); ++i) runner.run(i);
     const Memory after = memory_now();
     return Memory{.resident = after.resident - before, .peak = after.peak - before};
@@ -150,7 +85,7 @@ void measure_error(Runner& original, Runner& converted, Comparison& comparison) 
 std::array<std::vector<double>, 2> take_turns(std::array<Runner, 2>& runners, double seconds) {
   constexpr double kTurnSeconds = 0.25;
   constexpr auto kThreadsSpin = std::chrono::milliseconds(60);
-  const double slower = std::max({runners[0].time(0), runners[1].time(0), 1e-6});
+  const double slower = std::max({time(runners[0], 0), time(runners[1], 0), 1e-6});
   const auto runs = static_cast<std::size_t>(std::min(kTurnSeconds, seconds) / slower) + 1;
   std::array<std::vector<double>, 2> times;
   for (double spent = 0; spent < 2 * seconds;) {
@@ -159,7 +94,7 @@ std::array<std::vector<double>, 2> take_turns(std::array<Runner, 2>& runners, do
       const auto start = Clock::now();
       runners[side].run(0);
       for (std::size_t i = 0; i < runs; ++i) {
-        times[side].push_back(runners[side].time(times[side].size()));
+        times[side].push_back(time(runners[side], times[side].size()));
       }
       spent += std::chrono::duration<double>(Clock::now() - start + kThreadsSpin).count();
     }
@@ -194,12 +129,14 @@ Performance performance_of(const Subject& subject, std::span<const Sample> sampl
 }  // namespace
 
 Comparison bench(const fs::path& original, const fs::path& converted, const BenchOptions& options) {
-  const std::array subjects = {Subject(original), Subject(converted)};
+  const std::array subjects = {Subject(load_model(original), options.provider),
+                               Subject(load_model(converted), options.provider)};
   const std::vector<Sample> samples = samples_for(subjects[0], subjects[1], options);
   const std::array memory = {measure_memory(subjects[0], samples, options),
                              measure_memory(subjects[1], samples, options)};
   const Runtime& runtime = load_runtime(options.onnxruntime);
   Comparison comparison = {.runtime_version = runtime.base->GetVersionString(),
+                           .provider = subjects[0].provider,
                            .samples = samples.size(),
                            .synthetic = options.data.empty()};
   for (const auto& [name, arrays] : samples.front()) {
@@ -207,8 +144,9 @@ Comparison bench(const fs::path& original, const fs::path& converted, const Benc
   }
   std::array runners = {Runner(runtime, subjects[0], samples),
                         Runner(runtime, subjects[1], samples)};
-  for (Runner& runner : runners) {
-    std::ranges::move(runner.open(options.threads), std::back_inserter(comparison.warnings));
+  for (std::size_t side = 0; side < 2; ++side) {
+    std::ranges::move(subjects.at(side).open(runners.at(side), options.threads),
+                      std::back_inserter(comparison.warnings));
   }
   measure_error(runners[0], runners[1], comparison);
   const auto times = take_turns(runners, options.seconds);

@@ -1,7 +1,6 @@
 #pragma once
 
-// Two models side by side in ONNX Runtime on this machine's CPU, with all its optimisations. A
-// model with bf16 runs with the provider.
+// Two models side by side in ONNX Runtime on this machine, with all its optimisations.
 
 #include <cstdint>
 #include <filesystem>
@@ -19,7 +18,8 @@ struct BenchOptions {
   std::map<std::string, std::vector<std::int64_t>> shapes;
   std::map<std::string, double> values;
   std::filesystem::path onnxruntime;
-  int threads = 0;  // The runtime's default.
+  std::string provider = "mezzo";  // Which leaves a model without bf16 to the CPU provider.
+  int threads = 0;                 // The runtime's default.
   double seconds = 3;
 };
 
@@ -35,8 +35,9 @@ struct Performance {
 struct Comparison {
   Performance original;
   Performance converted;
-  double error = 0;  // As `verify` defines it, but of the real results.
+  double error = 0;  // The relative L2 distance of the real results.
   std::string runtime_version;
+  std::string provider;
   std::size_t samples = 0;
   std::map<std::string, std::vector<std::int64_t>> shapes;  // Of the first sample.
   bool synthetic = false;

@@ -8,6 +8,7 @@ mezzo_add_library(kernels
   conv/winograd.cc
   gemm/gemm.cc
   gemm/gemv.cc
+  gemm/narrow.cc
   gemm/packed.cc
   nn/attention.cc
   nn/cross_entropy.cc

@@ -38,18 +38,22 @@ mezzo_add_library(onnx
   io/weights.cc
   io/wire.cc
   plan/constraints.cc
+  plan/fusions.cc
   plan/idioms.cc
+  plan/magnification.cc
   plan/magnitudes.cc
   plan/min_cut.cc
   plan/operand_types.cc
   plan/plan.cc
   plan/sizes.cc
+  plan/sums.cc
   plan/targets.cc
   rewrite/emulate.cc
   rewrite/opset.cc
   rewrite/provider_fallback.cc
   rewrite/restore.cc
-  rewrite/rewrite.cc)
+  rewrite/rewrite.cc
+  rewrite/split.cc)
 target_include_directories(mezzo_onnx SYSTEM PRIVATE ${BOOST_GRAPH_INCLUDE_DIR})
 target_link_libraries(mezzo_onnx PUBLIC mezzo_core mezzo_kernels PRIVATE mezzo_protobuf)
 target_compile_options(mezzo_onnx PRIVATE $<$<CONFIG:Release>:-O2>)

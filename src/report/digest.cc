@@ -104,7 +104,9 @@ std::vector<const OutputError*> worst_outputs(const Verification& verification) 
   outputs.reserve(verification.outputs.size());
   for (const OutputError& output : verification.outputs) outputs.push_back(&output);
   std::ranges::stable_sort(outputs, std::greater(), [](const OutputError* output) {
-    return std::isnan(output->error) ? std::numeric_limits<double>::infinity() : output->error;
+    const double error =
+        std::isnan(output->error) ? std::numeric_limits<double>::infinity() : output->error;
+    return std::pair(error > output->tolerance.value_or(error), error);
   });
   return outputs;
 }
@@ -114,7 +116,34 @@ std::int64_t search_runs(const Report& report) {
   return searched && report.conversion ? report.conversion->runs : 0;
 }
 
+std::string method(const Verification& verification) {
+  if (verification.provider)
+    return std::format("The model ran in ONNX Runtime's {} provider.", *verification.provider);
+  if (verification.target.value_or("generic") == "generic")
+    return "16-bit arithmetic was emulated, which assumes fp32 accumulators.";
+  return std::format("16-bit arithmetic was emulated, with the sums of the {} target.",
+                     *verification.target);
+}
+
+std::string narrow_sums_caution(const Verification& verification) {
+  const auto& sums = verification.narrow_sums;
+  if (!sums || sums->nodes.empty()) return {};
+  return std::format(
+      "With sums in 16 bits, as on WebGPU, the error would be {}. Convert for that target, or "
+      "these would fail:",
+      report::scientific(sums->error));
+}
+
+std::string label_of(const OutputError& output) {
+  return output.metric.value_or("l2") == "l2" ? output.name
+                                              : std::format("{} ({})", output.name, *output.metric);
+}
+
 std::string verdict(const Report& report, const Verification& verification) {
+  if (verification.no_kernel) {
+    return std::format(R"(Failed: the target cannot run "{}" in 16 bits; convert for that target.)",
+                       *verification.no_kernel);
+  }
   const bool finite = std::isfinite(verification.error);
   constexpr std::string_view kUnbounded = "differs from fp32 in its NaNs, infinities or shape";
   if (!verification.tolerance) {

@@ -12,8 +12,6 @@
 
 namespace mezzo::onnx {
 
-inline constexpr std::string_view kEmulationNote =
-    "16-bit arithmetic was emulated, which assumes fp32 accumulators.";
 inline constexpr std::string_view kSyntheticNote =
     "The inputs are synthetic: real data may give other errors.";
 
@@ -38,11 +36,20 @@ Dtype low_format(const Report& report);
 // The tensors that add error, the largest share first.
 std::vector<const TensorReport*> error_sources(const Report& report);
 
-// The worst first. NaN is worse than any number.
+// Those that fail first, and then the worst. NaN is worse than any number.
 std::vector<const OutputError*> worst_outputs(const Verification& verification);
 
 // How many runs the search took, or 0 if there was none.
 std::int64_t search_runs(const Report& report);
+
+// One sentence: what ran the converted model.
+std::string method(const Verification& verification);
+
+// One sentence on sums in 16 bits, which the list of their nodes follows. Empty if none would fail.
+std::string narrow_sums_caution(const Verification& verification);
+
+// Its name, and its metric unless that is the usual one.
+std::string label_of(const OutputError& output);
 
 // One sentence: the worst error against the tolerance.
 std::string verdict(const Report& report, const Verification& verification);

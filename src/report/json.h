@@ -3,6 +3,7 @@
 // A report as strict JSON, with the keys of the structs. An empty optional is null. What JSON
 // cannot hold is spelled without loss:
 //   - a number that is not finite is the string "inf", "-inf" or "nan";
+//   - a policy is the text of its file;
 //   - a text that is not UTF-8 is an object with its bytes, {"hex": "61ff"}.
 
 #include <cstdint>
@@ -64,12 +65,21 @@ inline constexpr auto kFields<Conversion> = std::tuple{
     std::pair("bytes_before", &Conversion::bytes_before),
     std::pair("bytes_after", &Conversion::bytes_after),
     std::pair("runs", &Conversion::runs),
+    std::pair("moved", &Conversion::moved),
 };
 
 template <>
 inline constexpr auto kFields<OutputError> = std::tuple{
     std::pair("name", &OutputError::name),
     std::pair("error", &OutputError::error),
+    std::pair("metric", &OutputError::metric),
+    std::pair("tolerance", &OutputError::tolerance),
+};
+
+template <>
+inline constexpr auto kFields<NarrowSums> = std::tuple{
+    std::pair("error", &NarrowSums::error),
+    std::pair("nodes", &NarrowSums::nodes),
 };
 
 template <>
@@ -81,6 +91,10 @@ inline constexpr auto kFields<Verification> = std::tuple{
     std::pair("outputs", &Verification::outputs),
     std::pair("first_overflow", &Verification::first_overflow),
     std::pair("branches_not_run", &Verification::branches_not_run),
+    std::pair("target", &Verification::target),
+    std::pair("provider", &Verification::provider),
+    std::pair("no_kernel", &Verification::no_kernel),
+    std::pair("narrow_sums", &Verification::narrow_sums),
 };
 
 template <>
@@ -91,6 +105,7 @@ inline constexpr auto kFields<Report> = std::tuple{
     std::pair("warnings", &Report::warnings),
     std::pair("nodes", &Report::nodes),
     std::pair("tensors", &Report::tensors),
+    std::pair("policy", &Report::policy),
 };
 
 template <class Struct>

@@ -90,6 +90,11 @@ class Reader {
     value = *dtype;
   }
 
+  void read(const Json& json, Policy& value) const {
+    require(json.is_string(), "a string");
+    value = Policy::parse(json.get_ref<const std::string&>());
+  }
+
   template <class T>
   void read(const Json& json, std::optional<T>& value) {
     if (!json.is_null()) read(json, value.emplace());

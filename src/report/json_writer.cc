@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/formats.h"
+#include "core/policy_changes.h"
 #include "report/figures.h"
 #include "report/json.h"
 #include "report/printable.h"
@@ -29,6 +30,8 @@ class Writer {
   void write(bool value) { text_ += value ? "true" : "false"; }
   void write(std::int64_t value) { text_ += std::to_string(value); }
   void write(Dtype dtype) { write_quoted(name_of(dtype)); }
+
+  void write(const Policy& policy) { write(policy.changes()->toml); }
 
   void write(double value) {
     if (!std::isfinite(value)) {

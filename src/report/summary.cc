@@ -24,6 +24,7 @@ constexpr size_t kMostReasons = 6;
 constexpr size_t kMostOps = 4;
 constexpr size_t kMostOutputs = 8;
 constexpr size_t kMostBranches = 5;
+constexpr size_t kMostNodes = 20;
 constexpr size_t kMostSources = 5;
 constexpr size_t kLongestName = 72;
 
@@ -99,7 +100,7 @@ Paragraph output_errors(const Report& report, const Verification& verification) 
   const std::vector<const OutputError*> outputs = worst_outputs(verification);
   Rows rows;
   for (const OutputError* output : outputs | std::views::take(kMostOutputs)) {
-    rows.emplace_back(abridged(output->name, kLongestName), report::scientific(output->error));
+    rows.emplace_back(abridged(label_of(*output), kLongestName), report::scientific(output->error));
   }
   const bool named = !report.conversion && !report.model.empty();
   Paragraph lines = aligned(
@@ -119,16 +120,13 @@ Paragraph first_overflow(const Verification& verification) {
   return {"First to overflow", "  " + *verification.first_overflow};
 }
 
-Paragraph branches_not_run(const Verification& verification) {
-  const std::vector<std::string>& branches = verification.branches_not_run;
-  if (branches.empty()) return {};
-  Paragraph lines = {"Branches that never ran, and so are not verified"};
-  for (const std::string& branch : branches | std::views::take(kMostBranches)) {
-    lines.push_back("  " + abridged(branch, kLongestName));
+Paragraph listed(std::string title, const std::vector<std::string>& names, size_t most) {
+  if (names.empty()) return {};
+  Paragraph lines = {std::move(title)};
+  for (const std::string& name : names | std::views::take(most)) {
+    lines.push_back("  " + abridged(name, kLongestName));
   }
-  if (branches.size() > kMostBranches) {
-    lines.push_back(std::format("  and {} more", branches.size() - kMostBranches));
-  }
+  if (names.size() > most) lines.push_back(std::format("  and {} more", names.size() - most));
   return lines;
 }
 
@@ -149,7 +147,7 @@ Paragraph largest_sources(const Report& report) {
 Paragraph conclusion(const Report& report, const Verification& verification) {
   Paragraph lines;
   if (verification.synthetic) lines.emplace_back(kSyntheticNote);
-  lines.emplace_back(kEmulationNote);
+  lines.push_back(method(verification));
   if (const std::int64_t runs = search_runs(report); runs > 0) {
     lines.push_back(std::format("The search took {} of the model.", counted(runs, "run")));
   }
@@ -168,11 +166,16 @@ std::string Report::summary() const {
   if (conversion) {
     add(conversion_figures(*this, *conversion));
     add(kept_in_fp32(*this));
+    if (conversion->moved) add(listed("Moved because of the data", *conversion->moved, kMostNodes));
   }
   if (verification) {
     add(output_errors(*this, *verification));
     add(first_overflow(*verification));
-    add(branches_not_run(*verification));
+    add(listed("Branches that never ran, and so are not verified", verification->branches_not_run,
+               kMostBranches));
+    if (verification->narrow_sums) {
+      add(listed(narrow_sums_caution(*verification), verification->narrow_sums->nodes, kMostNodes));
+    }
     add(largest_sources(*this));
     add(conclusion(*this, *verification));
   }

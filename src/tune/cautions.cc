@@ -13,7 +13,8 @@ namespace {
 void caution_about_the_cpu(const Graph& graph, const Plan& plan, Report& report) {
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const Node& node = graph.nodes[id];
-    if (!plan.nodes[id].low || target_runs(Target::cpu, graph, node, plan.dtype)) continue;
+    if (!plan.nodes[id].low || support_of(Target::cpu, graph, node, plan.dtype) == Support::runs)
+      continue;
     report.warnings.push_back(std::format(
         R"(ONNX Runtime's CPU provider fails on the {} node "{}" in fp16; to run it there, )"
         "convert for the cpu target",
@@ -44,7 +45,8 @@ void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Rep
     report.warnings.push_back(
         std::format("no node has {}; the report gives the reasons", mezzo::name_of(plan.dtype)));
   }
-  if (plan.dtype == Dtype::fp16) caution_about_the_cpu(graph, plan, report);
+  if (plan.dtype == Dtype::fp16 && target == Target::generic)
+    caution_about_the_cpu(graph, plan, report);
 }
 
 void caution_about_samples(const Judge& judge, Report& report) {

@@ -50,15 +50,39 @@ TensorReport describe_tensor(const Graph& graph, const Evidence& evidence, const
   if (const auto& extent = (*evidence.extents)[value.producer]) tensor.range = range_of(*extent);
   for (const Observations* observations : {evidence.converted, evidence.reference}) {
     const Observation* seen = observations == nullptr ? nullptr : observations->find(value);
-    if (seen != nullptr) tensor.range = range_of(seen->extent);
+    if (seen == nullptr) continue;
+    tensor.range = range_of(seen->extent);
+    if (!seen->writer.empty()) tensor.node = seen->writer;
   }
   return tensor;
 }
 
+// Whether a rule could give the node that writes the value more bits.
+bool can_blame(const Graph& graph, const Evidence& evidence, ValueId id) {
+  const Observation* original = evidence.reference->find(graph.values[id]);
+  if (original == nullptr || original->writer.empty()) return false;
+  const NodeId writer = graph.values[id].producer;
+  if (evidence.plan != nullptr)
+    return std::ranges::count(evidence.plan->nodes[writer].reads, std::optional(true)) > 0;
+  const auto is_narrow = [&](const Operand& operand) {
+    return operand.value != kNone && has_16_bits(graph.values[operand.value].type);
+  };
+  const auto is_widened_weight = [&](const Operand& operand) {
+    if (operand.value == kNone) return false;
+    const Node& cast = graph.nodes[graph.values[operand.value].producer];
+    return is_any_of(cast, "Cast") && is_narrow(cast.inputs[0]) &&
+           graph.nodes[input_of(graph, cast, 0)->producer].role == Role::weight;
+  };
+  return std::ranges::any_of(graph.nodes[writer].inputs, is_narrow) ||
+         std::ranges::any_of(graph.nodes[writer].inputs, is_widened_weight);
+}
+
 void describe_tensors(const Graph& graph, const Evidence& evidence, Report& report) {
-  const auto errors = evidence.reference == nullptr
-                          ? std::vector<ValueError>(graph.values.size())
-                          : errors_along(graph, *evidence.reference, *evidence.converted);
+  std::vector<ValueError> errors(graph.values.size());
+  if (evidence.reference != nullptr) {
+    errors = errors_along(graph, *evidence.reference, *evidence.converted);
+    pass_blame_back(graph, [&](ValueId id) { return can_blame(graph, evidence, id); }, errors);
+  }
   double growth = 0;
   report.tensors.reserve(graph.values.size());
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {

@@ -1,6 +1,7 @@
 #include "tune/jobs.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <format>
 
@@ -12,10 +13,11 @@
 #include "onnx/rewrite/opset.h"
 #include "onnx/rewrite/restore.h"
 #include "onnx/rewrite/rewrite.h"
-#include "report/document.h"
 #include "tune/cautions.h"
 #include "tune/data/feeds.h"
 #include "tune/describe.h"
+#include "tune/outputs.h"
+#include "tune/search/node_names.h"
 #include "tune/search/tuning.h"
 
 namespace mezzo::onnx {
@@ -23,39 +25,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void require_tolerance(double tolerance) {
-  if (std::isnan(tolerance) || tolerance < 0) {
-    throw InputError(
-        std::format("the tolerance is {}; give a relative error such as 0.01", tolerance));
-  }
-}
-
 SampleSource source_of(const fs::path& data, SampleSource samples) {
   if (samples || data.empty()) return samples;
   return [data](std::span<const Input> inputs) { return read_samples(data, inputs); };
-}
-
-void require_apart(const fs::path& output, std::span<const fs::path> files, std::string_view what) {
-  for (const fs::path& file : files) {
-    if (file.empty() ||
-        fs::weakly_canonical(fs::absolute(output)) != fs::weakly_canonical(fs::absolute(file)))
-      continue;
-    throw InputError(std::format("{} would replace {}; give it another name", what, file.string()));
-  }
-}
-
-// Finds out before the work, which can be long, that a file cannot be written.
-void require_writable_report(const fs::path& report, std::span<const fs::path> other_files) {
-  if (report.empty()) return;
-  require_report_extension(report);
-  require_apart(report, other_files, "the report");
-  const Draft trial(report);
-}
-
-void require_writable_model(const fs::path& output, const Model& model) {
-  require_apart(output, std::span(model.files).subspan(model.files.empty() ? 0 : 1), "the output");
-  if (!fs::exists(output) || fs::is_regular_file(output) || fs::is_directory(output))
-    const Draft trial(output);
 }
 
 std::pair<Graph, Constraints> survey(Model& model, const ConvertOptions& options) {
@@ -68,92 +40,136 @@ std::pair<Graph, Constraints> survey(Model& model, const ConvertOptions& options
   return {std::move(graph), std::move(constraints)};
 }
 
-void use_observed_shapes(Graph& graph, const Observations& observations) {
-  for (Value& value : graph.values) {
-    if (const Observation* seen = observations.find(value)) value.shape = seen->shape;
-  }
+// A metric's own tolerance asks for a search too.
+std::optional<double> tolerance_of(const ConvertOptions& options) {
+  const auto has_own = [](const Metric& metric) { return metric.tolerance.has_value(); };
+  if (options.tolerance || std::ranges::none_of(options.metrics, has_own)) return options.tolerance;
+  return kDefaultTolerance;
 }
 
-[[noreturn]] void give_up(Report report, const ConvertOptions& options) {
+void require_consistent(const ConvertOptions& options, bool has_data) {
+  require_16_bits(options.dtype);
+  require_valid(options.metrics, options.tolerance);
+  for (const auto& [given, what] : {std::pair(options.tolerance.has_value(), "tolerance"),
+                                    std::pair(!options.metrics.empty(), "metric"),
+                                    std::pair(!options.provider.empty(), "provider")}) {
+    if (given && !has_data)
+      throw InputError(std::format("a {} needs data to measure the error on; give both", what));
+  }
+  if (!options.time_limit) return;
+  if (std::isnan(*options.time_limit) || *options.time_limit <= 0) {
+    throw InputError(std::format("the time limit is {}; give a positive number of seconds",
+                                 *options.time_limit));
+  }
+  if (!tolerance_of(options))
+    throw InputError("a time limit is for the search; give data and a tolerance too");
+}
+
+std::optional<Deadline> deadline_of(const ConvertOptions& options) {
+  if (!options.time_limit) return std::nullopt;
+  return std::chrono::steady_clock::now() + std::chrono::duration<double>(*options.time_limit);
+}
+
+std::vector<std::string> moved_by_data(const Graph& graph, const Pins& before, const Pins& after) {
+  const std::vector<std::string> names = distinct_names(graph);
+  std::vector<std::string> moved;
+  for (const auto& [id, pin] : after) {
+    if (pin.type > (before.contains(id) ? before.at(id).type : NodeType::low))
+      moved.push_back(names[id]);
+  }
+  return moved;
+}
+
+[[noreturn]] void give_up(Report report, const ConvertOptions& options, bool out_of_time) {
+  const Verification verification = report.verification.value_or(Verification());
   const std::string message = std::format(
-      "no plan with 16 bits keeps {} within {:g}; the closest has an error of {:.3g}. Raise the "
-      "tolerance{}",
-      report.model, options.tolerance.value_or(0),
-      report.verification.value_or(Verification()).error,
+      "no plan with 16 bits {} {} within {:g}; the closest has an error of {:.3g}. Raise the {}{}",
+      out_of_time ? "was found in time that keeps" : "keeps", report.model,
+      verification.tolerance.value_or(0), verification.error,
+      out_of_time ? "time limit or the tolerance" : "tolerance",
       options.low_io.empty() ? "" : ", or keep the inputs and outputs in fp32");
   if (!options.report.empty()) report.save(options.report);
   throw ToleranceError(message, std::move(report));
 }
 
+// Returns the plan, and fills in the report but for what rewriting tells.
+Tuned plan_with_data(const Model& model, const Graph& graph, const Constraints& constraints,
+                     const Pins& pins, Judge& judge, std::optional<Deadline> deadline,
+                     Report& report) {
+  caution_about_samples(judge, report);
+  Tuned tuned = tune(model, graph, constraints, pins, judge, deadline);
+  std::ranges::copy(tuned.verdict.warnings, std::back_inserter(report.warnings));
+  report.verification = tuned.verdict.verification;
+  describe(graph,
+           {.plan = &tuned.plan,
+            .extents = &constraints.extents,
+            .reference = &judge.reference(),
+            .converted = &tuned.verdict.observations},
+           report);
+  Conversion& conversion =
+      report.conversion.emplace(sum_up(judge.reference().with_shapes(graph), tuned.plan));
+  conversion.runs = judge.runs();
+  conversion.moved = moved_by_data(graph, pins, tuned.pins);
+  return tuned;
+}
+
+Target target_for(const Model& converted, const VerifyOptions& options) {
+  if (options.target) return *options.target;
+  return parse_target(target_of(converted).value_or("generic"),
+                      std::format("the metadata mezzo.target of {}", converted.name));
+}
+
 }  // namespace
 
 Report convert(Model& model, const ConvertOptions& options, SampleSource samples) {
+  const auto deadline = deadline_of(options);
   samples = source_of(options.data, std::move(samples));
-  require_16_bits(options.dtype);
-  require_tolerance(options.tolerance.value_or(0));
-  if (options.tolerance && !samples)
-    throw InputError("a tolerance needs data to measure the error on; give both");
+  require_consistent(options, samples != nullptr);
   normalize(model);
   std::optional<Model> original = samples ? std::optional(Model(model)) : std::nullopt;
-  auto [graph, constraints] = survey(model, options);
+  const auto [graph, constraints] = survey(model, options);
   Report report = {.model = model.name, .warnings = model.warnings};
   std::ranges::copy(constraints.warnings, std::back_inserter(report.warnings));
-  Tuned tuned;
-  Evidence evidence = {.plan = &tuned.plan, .extents = &constraints.extents};
-  std::optional<Judge> judge;
+  Tuned tuned = {.pins = pins_of(options.policy, graph, report.warnings)};
   if (original) {
-    judge.emplace(std::move(*original),
-                  JudgeOptions{.samples = samples,
-                               .onnxruntime = options.onnxruntime,
-                               .progress = options.progress,
-                               .most_runs = options.tolerance ? kMostRuns : 2});
-    caution_about_samples(*judge, report);
-    use_observed_shapes(graph, judge->reference());
-    tuned = tune(model, graph, constraints, *judge, options.tolerance);
-    report.verification = tuned.verdict.verification;
-    evidence.reference = &judge->reference();
-    evidence.converted = &tuned.verdict.observations;
+    Judge judge(std::move(*original), {.samples = samples,
+                                       .metrics = options.metrics,
+                                       .tolerance = tolerance_of(options),
+                                       .target = options.target,
+                                       .provider = options.provider,
+                                       .onnxruntime = options.onnxruntime,
+                                       .progress = options.progress,
+                                       .most_runs = tolerance_of(options) ? kMostRuns : 2});
+    tuned = plan_with_data(model, graph, constraints, tuned.pins, judge, deadline, report);
   } else {
-    tuned.plan = make_plan(graph, constraints);
+    tuned.plan = make_plan(graph, constraints, tuned.pins);
+    describe(graph, {.plan = &tuned.plan, .extents = &constraints.extents}, report);
+    report.conversion = sum_up(graph, tuned.plan);
   }
-  describe(graph, evidence, report);
+  report.policy = with_pins(options.policy, graph, tuned.pins);
   caution_about_plan(graph, tuned.plan, options.target, report);
 
-  Conversion& conversion = report.conversion.emplace(sum_up(graph, tuned.plan));
-  conversion.target = options.target == Target::cpu ? "cpu" : "generic";
-  conversion.runs = judge ? judge->runs() : 0;
+  Conversion& conversion = *report.conversion;  // NOLINT(bugprone-unchecked-optional-access)
+  conversion.target = traits_of(options.target).name;
   conversion.casts = rewrite(model, graph, tuned.plan);
-  if (judge || std::ranges::count(tuned.plan.low_values, true) > 0)
-    set_converted(model, options.dtype);
+  if (!tuned.pins.empty() || std::ranges::count(tuned.plan.low_values, true) > 0)
+    set_converted(model, options.dtype, conversion.target);
   check_result(model);
   conversion.bytes_before = static_cast<std::int64_t>(model.size);
   if (!report.passed()) {
     conversion.bytes_after = static_cast<std::int64_t>(serialized_size(model));
-    give_up(std::move(report), options);
+    give_up(std::move(report), options, tuned.out_of_time);
   }
   return report;
 }
 
 Report convert_to_file(Model model, const fs::path& output, const ConvertOptions& options,
                        SampleSource samples) {
-  std::vector<fs::path> files = model.files;
-  files.push_back(output);
-  require_writable_report(options.report, files);
-  if (!output.empty()) {
-    require_apart(output, {&options.data, 1}, "the output");
-    require_writable_model(output, model);
-  }
+  require_writable(model, output, options);
   Report report = convert(model, options, std::move(samples));
-  std::optional<ModelDraft> draft;
-  if (!output.empty()) draft.emplace(model, output);
-  if (report.conversion)
-    report.conversion->bytes_after =
-        static_cast<std::int64_t>(draft ? draft->size() : serialized_size(model));
-  std::optional<Draft> page;
-  if (!options.report.empty())
-    page.emplace(options.report).write(report_document(report, options.report));
-  if (draft) draft->commit();
-  if (page) page->commit();
+  Drafts drafts;
+  drafts.add_conversion(model, output, options, report);
+  drafts.commit();
   return report;
 }
 
@@ -166,7 +182,7 @@ void restore_to_file(Model& model, const fs::path& output) {
 
 Report verify(Model original, Model converted, const VerifyOptions& options, SampleSource samples) {
   samples = source_of(options.data, std::move(samples));
-  require_tolerance(options.tolerance);
+  require_valid(options.metrics, options.tolerance);
   if (samples && (!options.shapes.empty() || !options.values.empty())) {
     throw InputError("shapes and values are for synthetic inputs; with data, leave them out");
   }
@@ -178,15 +194,24 @@ Report verify(Model original, Model converted, const VerifyOptions& options, Sam
   const auto synthetic = [&](std::span<const Input> inputs) {
     return synthetic_samples(inputs, options.shapes, options.values);
   };
+  const Target target = target_for(converted, options);
+  const bool tries_sums = target == Target::generic && options.provider.empty() &&
+                          has_narrow_sums(graph, Target::webgpu);
   Judge judge(std::move(original), {.samples = samples ? samples : synthetic,
+                                    .metrics = options.metrics,
+                                    .tolerance = options.tolerance,
+                                    .target = target,
+                                    .provider = options.provider,
                                     .onnxruntime = options.onnxruntime,
-                                    .progress = options.progress});
+                                    .progress = options.progress,
+                                    .most_runs = tries_sums ? 3 : 2});
   const Verdict verdict = judge.judge(converted);
   Report report = {.model = converted.name, .warnings = converted.warnings};
+  std::ranges::copy(verdict.warnings, std::back_inserter(report.warnings));
   caution_about_samples(judge, report);
   Verification& verification = report.verification.emplace(verdict.verification);
   verification.synthetic = !samples;
-  verification.tolerance = options.tolerance;
+  if (tries_sums) verification.narrow_sums = judge.try_narrow_sums(converted);
   const Extents extents = extents_of(converted, graph);
   describe(
       graph,

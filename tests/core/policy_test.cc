@@ -133,7 +133,7 @@ TEST(Policy, AMistakeGetsItsLineAndACure) {
       {"[[rule]]\nop = 'aten::zzz*'\nclass = 'low'", "matches no op"},
       {"[[rule]]\nwhen = 3\nclass = 'low'", "when is a table"},
       {"unknown = 'eror'", R"(did you mean "error"?)"},
-      {"new_key = 1\nversion = 2", "upgrade mezzo"},
+      {"new_key = 1\nversion = 3", "upgrade mezzo"},
       {"\xFF\xFEl", "UTF-16"},
   };
   for (const auto& [text, message] : cases) {

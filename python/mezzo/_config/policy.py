@@ -64,9 +64,7 @@ class Policy:
             "unknown": unknown,
         }
         # Through TOML, so that arguments and files have one reader and the same errors.
-        values = {key: _as_toml(value) for key, value in given.items() if value is not None}
-        lines = (f"{key} = {value}" for key, value in values.items() if value not in {"[]", "{}"})
-        self.__setstate__("\n".join(lines))
+        self.__setstate__(_document(given))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
@@ -81,8 +79,12 @@ class Policy:
         Example:
             policy = mezzo.Policy.load("policy.toml")
         """
+        return cls._wrapping(_core.Policy.load(os.fspath(path)))
+
+    @classmethod
+    def _wrapping(cls, native: _core.Policy) -> "Policy":
         policy = cls.__new__(cls)
-        object.__setattr__(policy, "_native", _core.Policy.load(os.fspath(path)))
+        object.__setattr__(policy, "_native", native)
         return policy
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -131,8 +133,7 @@ class Policy:
         return self
 
 
-_DEFAULT = Policy.__new__(Policy)
-_DEFAULT.__setstate__("")
+_DEFAULT = Policy._wrapping(_core.Policy(""))
 
 
 def as_policy(policy: PolicyLike) -> Policy:
@@ -153,12 +154,18 @@ def with_rules(
     With `before_scoped` they give way to the scoped rules that follow its last general one.
     """
     keys = tomllib.loads(policy._native.toml)
-    del keys["version"]
     own = keys.pop("rule", [])
     own = own if isinstance(own, list) else [own]
     general = (index + 1 for index, rule in enumerate(own) if "scope" not in rule)
     place = max(general, default=0) if before_scoped else len(own)
-    return Policy(**keys, rules=[*own[:place], *rules, *own[place:]])
+    keys["rule"] = [*own[:place], *rules, *own[place:]]
+    return Policy._wrapping(_core.Policy(_document(keys)))
+
+
+def _document(keys: Mapping[str, object]) -> str:
+    values = {key: _as_toml(value) for key, value in keys.items() if value is not None}
+    lines = (f"{key} = {value}" for key, value in values.items() if value not in {"[]", "{}"})
+    return "\n".join(lines)
 
 
 def _op_name(op: object) -> str:

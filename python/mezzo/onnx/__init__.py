@@ -14,6 +14,7 @@ OSError. In both cases nothing has been written.
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from mezzo import _onnx
@@ -30,6 +31,8 @@ from mezzo.onnx._arguments import (
     running,
     verify_options,
 )
+from mezzo.onnx._metrics import MetricLike
+from mezzo.onnx._record import Recorder
 from mezzo.onnx._report import Report, ToleranceError
 
 if TYPE_CHECKING:
@@ -42,6 +45,7 @@ __all__ = [
     "convert",
     "convert_file",
     "plan",
+    "record",
     "restore",
     "session",
     "verify",
@@ -57,6 +61,9 @@ def convert(
     keep_io_types: bool | str | Iterable[str] = True,
     data: Data = None,
     tolerance: float | None = None,
+    metric: MetricLike = None,
+    provider: str | None = None,
+    time_limit: float | None = None,
 ) -> "ModelProto":
     """Converts a model to compute in fp16 or bf16 wherever that is safe, and in fp32 elsewhere.
 
@@ -65,14 +72,17 @@ def convert(
         dtype: The 16-bit type, "fp16" or "bf16".
         policy: A `mezzo.Policy` or the path of a policy file, which says which ops run in which
             type. The default is the built-in policy.
-        target: "generic" uses every 16-bit kernel that ONNX's schemas allow. "cpu" uses only those
-            that work in ONNX Runtime's CPU provider.
+        target: The runtime to convert for: "cpu", "webgpu", "cuda" or "tensorrt". The default,
+            "generic", uses every 16-bit kernel that ONNX's schemas allow, and trusts their sums.
         keep_io_types: True keeps the types of the inputs and outputs, and False gives them 16
             bits. With a glob or a list of globs, only those whose names match keep their types.
         data: Sample inputs, in one of the forms that this module's docstring lists. Tensors that
             come near overflowing on them stay in fp32, and the result's error is measured.
         tolerance: The largest relative error to accept on `data`, which it requires. If the error
             is larger, a search moves more nodes to fp32.
+        metric: How to measure the error, as for `verify`.
+        provider: A real provider to measure the error in, as for `verify`.
+        time_limit: The seconds after which the search ends, with the best plan so far.
 
     Returns:
         The converted model, as a new `ModelProto`.
@@ -85,8 +95,8 @@ def convert(
         converted = mezzo.onnx.convert("model.onnx", "fp16", data="feeds/", tolerance=1e-2)
         onnx.save(converted, "model-fp16.onnx")
     """
-    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
-    with running(options, data) as feeds:
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance, time_limit)
+    with running(options, data, metric, provider) as feeds:
         converted, report = _onnx.convert(model_source(model), options, feeds)
     _warn(report)
     return _parse(converted)
@@ -102,6 +112,9 @@ def convert_file(
     keep_io_types: bool | str | Iterable[str] = True,
     data: Data = None,
     tolerance: float | None = None,
+    metric: MetricLike = None,
+    provider: str | None = None,
+    time_limit: float | None = None,
 ) -> Report:
     """Converts a model as `convert` does, and writes the result to a file.
 
@@ -112,7 +125,8 @@ def convert_file(
         output: The file to write, which may be the input. It is replaced only once the new file is
             complete. If the input has external data, or the result would be larger than 2 GB, the
             weights go to a ".data" file beside it.
-        dtype, policy, target, keep_io_types, data, tolerance: As for `convert`.
+        dtype, policy, target, keep_io_types, data, tolerance, metric, provider, time_limit:
+            As for `convert`.
 
     Returns:
         A `Report` with each node's type and the reason for it. Printing it shows a summary.
@@ -124,8 +138,8 @@ def convert_file(
         report = mezzo.onnx.convert_file("model.onnx", "model-bf16.onnx", "bf16")
         report.save("report.html")
     """
-    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
-    with running(options, data) as feeds:
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance, time_limit)
+    with running(options, data, metric, provider) as feeds:
         report = _onnx.convert_to_file(
             model_source(model), path_of(output, "the output"), options, feeds
         )
@@ -142,11 +156,15 @@ def plan(
     keep_io_types: bool | str | Iterable[str] = True,
     data: Data = None,
     tolerance: float | None = None,
+    metric: MetricLike = None,
+    provider: str | None = None,
+    time_limit: float | None = None,
 ) -> Report:
     """Shows which type `convert` would give each node, and why, without writing a model.
 
     Args:
-        model, dtype, policy, target, keep_io_types, data, tolerance: As for `convert`.
+        model, dtype, policy, target, keep_io_types, data, tolerance, metric, provider, time_limit:
+            As for `convert`.
 
     Returns:
         The `Report` that `convert_file` would return. Warnings are not issued, but only listed in
@@ -159,8 +177,8 @@ def plan(
         for node in mezzo.onnx.plan("model.onnx", "fp16").nodes:
             print(node.name, node.dtype, "because", node.reason)
     """
-    options = convert_options(dtype, policy, target, keep_io_types, tolerance)
-    with running(options, data) as feeds:
+    options = convert_options(dtype, policy, target, keep_io_types, tolerance, time_limit)
+    with running(options, data, metric, provider) as feeds:
         return Report(_onnx.convert_to_file(model_source(model), None, options, feeds))
 
 
@@ -172,12 +190,16 @@ def verify(
     tolerance: float = 1e-2,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     values: Mapping[str, float] | None = None,
+    target: str | None = None,
+    metric: MetricLike = None,
+    provider: str | None = None,
 ) -> Report:
     """Measures how far a 16-bit model's results are from those of its fp32 original.
 
-    16-bit arithmetic is emulated on the CPU: each op runs in fp32, and each 16-bit tensor is then
-    rounded to its type. An output's error is its relative L2 distance from the original's result,
-    on the sample where that is largest.
+    16-bit arithmetic is emulated on the CPU: each op runs in fp32 or with the target's own sums,
+    and each 16-bit tensor is then rounded to its type. By default an output's error is its relative
+    L2 distance from the original's result, unless a channel is ruined or ids have changed. The
+    worst sample counts.
 
     Args:
         original: The fp32 model, as a `ModelProto` or a path.
@@ -188,6 +210,12 @@ def verify(
         shapes: For synthetic inputs only: the shape of an input, or the size of a named dimension,
             as in `{"input_ids": (1, 128)}` or `{"sequence": 128}`.
         values: For synthetic inputs only: a number to fill an input with, as in `{"use_cache": 1}`.
+        target: The target to emulate. The default is the one that the model was converted for.
+        metric: "l2", "channel", "cosine", "top1", "kl" or "spectral", with its own tolerance if
+            written as "kl:1e-3". Or a dict from outputs to those, or a list of them. Or a function
+            `f(expected, actual)`, which takes two dicts of arrays and returns the error.
+        provider: A provider of ONNX Runtime that runs the converted model in place of the
+            emulation: "webgpu", "cuda", "mezzo" or any other that the runtime has.
 
     Returns:
         A `Report`. Its `passed` is False if the worst error is above `tolerance`, which raises no
@@ -197,8 +225,8 @@ def verify(
         report = mezzo.onnx.verify("model.onnx", "model-fp16.onnx", data="feeds/")
         assert report.passed, report
     """
-    options = verify_options(tolerance, shapes, values)
-    with running(options, data) as feeds:
+    options = verify_options(tolerance, shapes, values, target)
+    with running(options, data, metric, provider) as feeds:
         return Report(_onnx.verify(model_source(original), model_source(converted), options, feeds))
 
 
@@ -264,6 +292,24 @@ def session(
             _provider.add_to(options)
         # Falling back would load the model without the provider, and hide the real error.
         return runtime.InferenceSession(staged or source, options, enable_fallback=False)
+
+
+def record(session: "InferenceSession", folder: PathLike) -> "InferenceSession":
+    """Wraps a session so that it also saves each feed, as samples for `data`.
+
+    Args:
+        session: An `onnxruntime.InferenceSession`, which is not changed.
+        folder: Is created if need be, and gets one more .npz file for each run.
+
+    Returns:
+        An object to use in place of the session.
+
+    Example:
+        pipeline.session = mezzo.onnx.record(pipeline.session, "feeds/")
+    """
+    if not callable(getattr(session, "run", None)):
+        raise TypeError(f"session is an InferenceSession, but got {type(session).__name__}")
+    return Recorder(session, Path(path_of(folder, "the folder")))
 
 
 def _warn(report: _onnx.Report) -> None:

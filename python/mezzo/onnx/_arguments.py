@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from mezzo import _onnx
 from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.policy import PolicyLike, as_policy
+from mezzo.onnx._metrics import MetricLike, metrics_of
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -43,13 +44,13 @@ def convert_options(
     target: str,
     keep_io_types: bool | str | Iterable[str],
     tolerance: float | None,
+    time_limit: float | None,
 ) -> _onnx.ConvertOptions:
-    if target not in _onnx.Target.__members__:
-        raise ValueError(f'target must be "generic" or "cpu", but got {target!r}')
     options = _onnx.ConvertOptions()
     options.dtype = parse_16_bit_dtype(getattr(dtype, "__name__", dtype))  # numpy.float16
     options.policy = as_policy(policy)._native
-    options.target = _onnx.Target.__members__[target]
+    options.set_target(str(target))
+    options.time_limit = None if time_limit is None else float(time_limit)
     options.tolerance = None if tolerance is None else float(tolerance)
     if keep_io_types is not True:
         options.low_io = ["*"]
@@ -70,8 +71,11 @@ def verify_options(
     tolerance: float,
     shapes: Mapping[str, int | Sequence[int]] | None,
     values: Mapping[str, float] | None,
+    target: str | None,
 ) -> _onnx.VerifyOptions:
     options = _onnx.VerifyOptions()
+    if target is not None:
+        options.set_target(str(target))
     options.tolerance = float(tolerance)
     options.values = {name: float(value) for name, value in (values or {}).items()}
     try:
@@ -92,21 +96,24 @@ def path_of(path: PathLike, what: str) -> str:
 
 @contextlib.contextmanager
 def running(
-    options: _onnx.ConvertOptions | _onnx.VerifyOptions, data: Data
+    options: _onnx.ConvertOptions | _onnx.VerifyOptions, data: Data, metric: MetricLike, provider: str | None
 ) -> Iterator[Samples | None]:
     """Sets what running a model needs, and yields the samples if they are in memory."""
     shows_bar = sys.stderr is not None and sys.stderr.isatty()
     drawn = False
 
     # Calling into Python also lets Ctrl-C through.
-    def draw(done: int, most: int) -> None:
+    def draw(done: int, most: int, error: float | None) -> None:
         nonlocal drawn
         if shows_bar:
             drawn = True
             bar = "#" * (30 * done // most)
-            print(f"\rmezzo [{bar:<30}] {done} of at most {most}", end="", file=sys.stderr)
+            best = "" if error is None else f", best error {error:.2e}"
+            print(f"\rmezzo [{bar:<30}] {done} of at most {most}{best}", end="", file=sys.stderr)
 
     options.on_progress(draw)
+    options.metrics = metrics_of(metric)
+    options.provider = "" if provider is None else str(provider)
     if library := _runtime_library():
         options.onnxruntime = library
     samples = None
@@ -135,13 +142,13 @@ def _sample(feed: Feed) -> dict[str, list[_onnx.Array]]:
     if not isinstance(feed, Mapping):
         raise TypeError(f"a feed is a dict from names to arrays, but got {type(feed).__name__}")
     return {
-        name: [_array(name, part) for part in (value if _is_sequence(value) else [value])]
+        name: [_array(name, part) for part in (value if is_sequence(value) else [value])]
         for name, value in feed.items()
         if value is not None
     }
 
 
-def _is_sequence(value: object) -> bool:
+def is_sequence(value: object) -> bool:
     """As opposed to a tensor that is spelled as nested lists."""
     return isinstance(value, list | tuple) and all(hasattr(part, "ndim") for part in value)
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from mezzo import _onnx
+from mezzo._config.policy import Policy
 from mezzo._pickles import public_in
 
 
@@ -37,6 +38,12 @@ class Report:
     def passed(self) -> bool:
         """False if a verification exceeded its tolerance."""
         return self._native.passed()
+
+    @property
+    def policy(self) -> Policy | None:
+        """Of a conversion: the policy that gives the same model again, with no data."""
+        native = self._native.policy()
+        return None if native is None else Policy._wrapping(native)
 
     def __bool__(self) -> bool:
         return self.passed

@@ -2,6 +2,7 @@
 
 #include <onnx/defs/schema.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <format>
@@ -126,6 +127,16 @@ std::optional<double> number_of(const Node& node, std::string_view name) {
   return number == nullptr ? std::nullopt : std::optional(*number);
 }
 
+std::vector<std::int64_t> integers_of(const Node& node, std::string_view name) {
+  const auto* attribute = find_attribute(*node.proto, name);
+  if (attribute == nullptr) return {};
+  return {attribute->ints().begin(), attribute->ints().end()};
+}
+
+int opset_since(const Node& node) {
+  return node.schema == nullptr ? 0 : node.schema->since_version();
+}
+
 std::optional<std::vector<std::pair<std::int64_t, std::string>>> declared_shape(
     const Operand& port) {
   const proto::TypeProto* type = &port.declaration->type();
@@ -144,8 +155,12 @@ const Value* input_of(const Graph& graph, const Node& node, std::size_t index) {
   return &graph.values[node.inputs[index].value];
 }
 
+int passes_over(const Graph& graph) {
+  return std::ranges::max_element(graph.graphs, {}, &Subgraph::loops)->loops + 1;
+}
+
 bool is_any_of(const Node& node, std::string_view names) {
-  return node.op.starts_with(kStandard) && is_listed(short_op(node), names);
+  return is_listed(short_op(node), names);
 }
 
 bool in_families(const Node& node, std::string_view names) { return is_listed(node.family, names); }

@@ -100,6 +100,10 @@ std::vector<std::string> scopes_of(const Graph& graph, const Node& node);
 // The attribute's value, or else its schema's default.
 std::optional<ArgumentValue> attribute_of(const Node& node, std::string_view name);
 std::optional<double> number_of(const Node& node, std::string_view name);
+std::vector<std::int64_t> integers_of(const Node& node, std::string_view name);  // Or none.
+
+// The opset in which the node's form of its op appeared.
+int opset_since(const Node& node);
 
 // The sizes and names of the dimensions that an input declares for its tensors.
 std::optional<std::vector<std::pair<std::int64_t, std::string>>> declared_shape(
@@ -108,7 +112,11 @@ std::optional<std::vector<std::pair<std::int64_t, std::string>>> declared_shape(
 // The value of the node's input at `index`, or null.
 const Value* input_of(const Graph& graph, const Node& node, std::size_t index);
 
-// Whether a node is one of the standard ops that `names` lists between spaces.
+// How often to go over the nodes so that a fact reaches every loop's body, which comes before the
+// channels that feed it.
+int passes_over(const Graph& graph);
+
+// Whether a node is one of the ops that `names` lists between spaces, as `short_op` spells them.
 bool is_any_of(const Node& node, std::string_view names);
 bool in_families(const Node& node, std::string_view names);
 

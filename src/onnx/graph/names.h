@@ -20,4 +20,8 @@ class Names {
   absl::flat_hash_map<std::string, int> taken_;  // With the last number that was tried.
 };
 
+// A subgraph may use a name that a graph around it defines later, as the branches of optimum's
+// merged decoders do. ONNX's inference then takes the two values for one, so the inner is renamed.
+void rename_shadowing_values(Model& model);
+
 }  // namespace mezzo::onnx

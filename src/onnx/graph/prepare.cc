@@ -109,6 +109,7 @@ void normalize(Model& model) {
   if (const auto complaint = check_structure(model)) {
     throw InputError(std::format("{} is not a valid model: {}", model.name, *complaint));
   }
+  rename_shadowing_values(model);
 }
 
 void check_result(Model& model) {

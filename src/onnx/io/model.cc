@@ -8,7 +8,15 @@
 namespace mezzo::onnx {
 namespace {
 
-bool is_mark(const proto::StringStringEntryProto& entry) { return entry.key() == "mezzo.dtype"; }
+constexpr std::string_view kDtypeKey = "mezzo.dtype";
+constexpr std::string_view kTargetKey = "mezzo.target";
+
+std::optional<std::string> mark_of(const Model& model, std::string_view key) {
+  for (const proto::StringStringEntryProto& entry : model.proto().metadata_props()) {
+    if (entry.key() == key) return entry.value();
+  }
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -41,19 +49,24 @@ const proto::ModelProto& Model::proto() const { return *storage_->proto; }
 
 int opset_of(const Model& model) { return opset_of(model.proto()); }
 
-bool was_converted(const Model& model) {
-  return std::ranges::any_of(model.proto().metadata_props(), is_mark);
+bool was_converted(const Model& model) { return mark_of(model, kDtypeKey).has_value(); }
+
+std::optional<std::string> target_of(const Model& model) { return mark_of(model, kTargetKey); }
+
+void set_converted(Model& model, Dtype dtype, std::string_view target) {
+  if (was_converted(model)) return;
+  for (const auto& [key, value] :
+       {std::pair(kDtypeKey, mezzo::name_of(dtype)), std::pair(kTargetKey, target)}) {
+    proto::StringStringEntryProto& mark = *model.proto().add_metadata_props();
+    mark.set_key(key);
+    mark.set_value(value);
+  }
 }
 
-void set_converted(Model& model, std::optional<Dtype> dtype) {
-  auto& entries = *model.proto().mutable_metadata_props();
-  if (!dtype) {
-    google::protobuf::erase_if(entries, is_mark);
-  } else if (!was_converted(model)) {
-    proto::StringStringEntryProto& mark = *entries.Add();
-    mark.set_key("mezzo.dtype");
-    mark.set_value(mezzo::name_of(*dtype));
-  }
+void unset_converted(Model& model) {
+  google::protobuf::erase_if(*model.proto().mutable_metadata_props(), [](const auto& entry) {
+    return entry.key() == kDtypeKey || entry.key() == kTargetKey;
+  });
 }
 
 }  // namespace mezzo::onnx

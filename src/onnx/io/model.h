@@ -58,7 +58,11 @@ int opset_of(const Model& model);
 // A converted model says so in its metadata. What it still has in fp32 may be there for a reason
 // that only data shows, so a second conversion leaves that alone.
 bool was_converted(const Model& model);
-void set_converted(Model& model, std::optional<Dtype> dtype);
+void set_converted(Model& model, Dtype dtype, std::string_view target);
+void unset_converted(Model& model);
+
+// The name of the target that it was converted for, if it says.
+std::optional<std::string> target_of(const Model& model);
 
 // Both throw InputError if it is no ONNX model, or its weights are not all there.
 Model load_model(const std::filesystem::path& path);
@@ -73,7 +77,9 @@ std::string serialize(const Model& model);
 // model would pass 2 GB, go to one file beside it, whose name no file of the input has.
 class ModelDraft {
  public:
-  ModelDraft(const Model& model, const std::filesystem::path& path);
+  // `weights` overrides that file's name.
+  ModelDraft(const Model& model, const std::filesystem::path& path,
+             const std::filesystem::path& weights = {});
 
   [[nodiscard]] std::size_t size() const { return size_; }
   void commit();

@@ -121,21 +121,22 @@ std::string serialize(const Model& model) {
   return with_weights(model, model.proto().SerializeAsString()).flat();
 }
 
-ModelDraft::ModelDraft(const Model& model, const fs::path& path) : graph_(path) {
+ModelDraft::ModelDraft(const Model& model, const fs::path& path, const fs::path& weights)
+    : graph_(path) {
   const std::string slim = model.proto().SerializeAsString();
   Rope graph = with_weights(model, slim);
   const bool too_large = graph.size() > kLargestFile;
   const bool replaces_input = is_input(model, path);
   if (too_large || std::ranges::any_of(model.blobs, &Blob::external)) {
-    const fs::path file = weights_path(model, path);
-    Rope weights;
+    const fs::path file = weights.empty() ? weights_path(model, path) : weights;
+    Rope data;
     graph = with_weights(model, slim, [&](const Blob& blob, TensorProto& tensor) {
-      if (too_large || blob.external) append_external(blob, file.filename(), weights, tensor);
+      if (too_large || blob.external) append_external(blob, file.filename(), data, tensor);
       return too_large || blob.external;
     });
     weights_ = std::make_unique<Draft>(file);
-    write(weights, *weights_, replaces_input);
-    size_ = weights.size();
+    write(data, *weights_, replaces_input);
+    size_ = data.size();
   }
   write(graph, graph_, replaces_input);
   size_ += graph.size();

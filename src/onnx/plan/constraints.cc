@@ -11,13 +11,25 @@
 #include "onnx/io/elements.h"
 #include "onnx/io/weights.h"
 #include "onnx/plan/operand_types.h"
-#include "onnx/plan/targets.h"
+#include "onnx/plan/sums.h"
 
 namespace mezzo::onnx {
 namespace {
 
 // A smaller table is not worth a cast.
 constexpr std::int64_t kEmbeddingElements = 1 << 16;
+
+// A smaller weight is not worth one either.
+constexpr std::int64_t kWidenedElements = 1 << 10;
+
+// A weight, as it is stored or rearranged.
+bool is_large_weight(const Graph& graph, const Value& value) {
+  const Node* writer = &graph.nodes[value.producer];
+  while (is_any_of(*writer, "Identity Reshape Squeeze Transpose Unsqueeze"))
+    writer = &graph.nodes[input_of(graph, *writer, 0)->producer];
+  return writer->role == Role::weight && writer->tensor != nullptr &&
+         count_of(*writer->tensor) >= kWidenedElements;
+}
 
 bool any_matches(const std::vector<std::string>& globs, std::string_view name) {
   return std::ranges::any_of(globs, [&](const auto& glob) { return glob_matches(glob, name); });
@@ -45,14 +57,17 @@ class ConstraintFinder {
         castable_(opset_ == 0 || opset_ >= first_opset_with_casts(options.dtype)),
         settled_(was_converted(model)),
         scoped_(has_scopes(options.policy)),
-        constraints_{.dtype = options.dtype} {}
+        constraints_{.dtype = options.dtype, .target = options.target} {}
 
   Constraints run() && {
     constraints_.extents = extents_of(model_, graph_);
-    constrain_by_magnitude(graph_, constraints_.extents, options_.dtype, fp32_constraints_);
+    const Intervals intervals =
+        constrain_by_magnitude(graph_, constraints_.extents, options_.dtype, fp32_constraints_);
     constrain_by_idiom(graph_, fp32_constraints_);
+    constrain_by_magnification(
+        graph_, intervals, options_.dtype, [&](const Node& port) { return asks_for_low(port); },
+        fp32_constraints_);
     constraints_.groups = find_same_type_groups(graph_);
-    constraints_.groups_are_binding = options_.target == Target::cpu;
     constraints_.nodes.reserve(graph_.nodes.size());
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id)
       constraints_.nodes.push_back(constraint_of(id));
@@ -78,8 +93,8 @@ class ConstraintFinder {
       return constraint;
     }
     const Decision decision = decide(node);
-    const bool runs =
-        node.proto == nullptr || target_runs(options_.target, graph_, node, options_.dtype);
+    const bool runs = node.proto == nullptr ||
+                      support_of(options_.target, graph_, node, options_.dtype) == Support::runs;
     if (!runs) std::ranges::replace(constraint.inputs, OperandType::any, OperandType::fp32);
     const Fp32Constraint& fp32 = fp32_constraints_[id];
     const bool low = decision.op_class == OpClass::low;
@@ -95,11 +110,12 @@ class ConstraintFinder {
     } else if (low && decision.output == Width::fp32 && castable_ && only_tensors(node)) {
       constraint = widened(std::move(constraint), decision);
     } else if (!runs) {
-      keep(constraint, "the target has no 16-bit kernel for it");
+      constrain_missing_kernel(node, low && allowed && castable_, constraint);
     } else if (!allowed || !castable_) {
       constrain_opset(node, low && !constraint.creates, constraint);
     } else {
       constrain_by_class(node, decision, constraint);
+      constrain_sum(node, decision, constraint);
       round_outputs(node, decision, fp32, constraint);
     }
     return constraint;
@@ -115,7 +131,7 @@ class ConstraintFinder {
     const Decision decision = policy.decide_among(
         scopes, [&](std::string_view name) { return attribute_of(node, name); });
     deciding_.insert(decision.reason);
-    if (decision.accumulate == Width::low) accumulates_low_ = true;
+    if (decision.accumulate == Width::low) asks_for_low_sums_ = true;
     if (decision.op_class == OpClass::banned) {
       throw InputError(std::format(
           R"({}: the {} node "{}" is banned, because {}; replace it, or give it another class)",
@@ -199,6 +215,34 @@ class ConstraintFinder {
     }
   }
 
+  void constrain_missing_kernel(const Node& node, bool wanted, NodeConstraint& constraint) const {
+    constexpr std::string_view kReason = "the target has no 16-bit kernel for it";
+    keep(constraint, kReason);
+    if (wanted && traits_of(options_.target).widening == Widening::weights)
+      sum_in_fp32(graph_, node, options_.target, kReason, constraint);
+  }
+
+  void constrain_sum(const Node& node, const Decision& decision, NodeConstraint& constraint) {
+    const auto summation = narrow_sum_of(options_.target, node, options_.dtype);
+    if (!summation || constraint.required == RequiredType::fp32) return;
+    if (decision.accumulate == Width::low) {
+      has_low_sums_ = true;
+    } else if (decision.accumulate == Width::fp32) {
+      sum_in_fp32(graph_, node, options_.target, decision.reason, constraint);
+    } else if (const auto parts = parts_for_safety(graph_, node, *summation, opset_)) {
+      constraint.parts = *parts;
+    } else {
+      sum_in_fp32(graph_, node, options_.target,
+                  "the target would sum it in 16 bits, and the sum may be too long for that",
+                  constraint);
+    }
+  }
+
+  [[nodiscard]] bool asks_for_low(const Node& port) const {
+    const std::string name = name_of(graph_, port);
+    return any_matches(options_.low_io, name) && !any_matches(options_.keep_io, name);
+  }
+
   [[nodiscard]] bool is_embedding(const Value& table) const {
     return graph_.nodes[table.producer].role == Role::weight && table.shape &&
            table.shape->size() == 2 && count_of(*table.shape) >= kEmbeddingElements;
@@ -209,7 +253,7 @@ class ConstraintFinder {
     const std::string name = name_of(graph_, node);
     ports_.push_back(name);
     keep(constraint, "inputs and outputs keep their types");
-    if (!any_matches(options_.low_io, name) || any_matches(options_.keep_io, name)) {
+    if (!asks_for_low(node)) {
       if (node.tensor != nullptr && goes_with_node(constraint)) ++default_inputs_;
       return;
     }
@@ -252,9 +296,10 @@ class ConstraintFinder {
       if (rule.scopes.empty() || deciding_.contains(rule.reason)) continue;
       warnings.push_back(std::format("{} decides no node of {}", rule.reason, model_.name));
     }
-    if (accumulates_low_) {
-      warnings.emplace_back(
-          R"(accumulate = "low" is unused: ONNX leaves the type of a sum to the runtime)");
+    if (asks_for_low_sums_ && !has_low_sums_) {
+      warnings.push_back(std::format(
+          R"(accumulate = "low" is unused: the {} target sums none of those nodes in 16 bits)",
+          traits_of(options_.target).name));
     }
     if (settled_) {
       warnings.push_back(
@@ -284,14 +329,34 @@ class ConstraintFinder {
   std::set<std::string> unknown_;
   std::vector<std::string> ports_;
   int default_inputs_ = 0;
-  bool accumulates_low_ = false;
+  bool asks_for_low_sums_ = false;
+  bool has_low_sums_ = false;
 };
 
 }  // namespace
 
+void sum_in_fp32(const Graph& graph, const Node& node, Target target, std::string_view reason,
+                 NodeConstraint& constraint) {
+  keep(constraint, reason);
+  const Widening widening = traits_of(target).widening;
+  for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+    OperandType& type = constraint.inputs[i];
+    if (type != OperandType::node || widening == Widening::whole) continue;
+    if (widening == Widening::operands && is_product(node)) {
+      type = OperandType::low;
+    } else if (is_large_weight(graph, *input_of(graph, node, i))) {
+      type = OperandType::stored;
+    }
+  }
+}
+
 Constraints find_constraints(const Model& model, const Graph& graph,
                              const ConvertOptions& options) {
   require_16_bits(options.dtype);
+  if (options.dtype == Dtype::bf16 && !traits_of(options.target).has_bf16) {
+    throw InputError(
+        std::format("the {} target has no bf16; use fp16", traits_of(options.target).name));
+  }
   return ConstraintFinder(model, graph, options).run();
 }
 

@@ -11,6 +11,7 @@
 #include "mezzo/onnx.h"
 #include "onnx/graph/graph.h"
 #include "onnx/plan/fp32_constraints.h"
+#include "onnx/plan/fusions.h"
 #include "onnx/plan/targets.h"
 
 namespace mezzo::onnx {
@@ -23,7 +24,8 @@ enum class OperandType : std::uint8_t {
   node,  // The node's.
   fp32,
   low,
-  any,  // An input that the node takes as it comes.
+  any,     // An input that the node takes as it comes.
+  stored,  // A weight that the node widens, if its other readers let it have 16 bits.
 };
 
 struct NodeConstraint {
@@ -33,17 +35,22 @@ struct NodeConstraint {
   std::vector<OperandType> outputs;
   bool creates = false;  // It reads no floating data, so its result can be born in either type.
   bool widens = false;   // When low, it computes in fp32 on inputs that were rounded.
+  int parts = 1;         // When low, its sum is cut into so many.
 };
 
 struct Constraints {
   Dtype dtype = Dtype::fp16;
+  Target target = Target::generic;
   std::vector<NodeConstraint> nodes;
   std::vector<SameTypeGroup> groups;
-  bool groups_are_binding = false;  // Even for a node that requires 16 bits.
   Extents extents;
   int wanted_opset = 0;  // If a later opset would let more of the `low` nodes have 16 bits.
   std::vector<std::string> warnings;
 };
+
+// Makes the node compute in fp32, in the cheapest way that the target has.
+void sum_in_fp32(const Graph& graph, const Node& node, Target target, std::string_view reason,
+                 NodeConstraint& constraint);
 
 // Throws InputError for a banned op, a glob in `low_io` that matches nothing, and an unknown op if
 // the policy says so.

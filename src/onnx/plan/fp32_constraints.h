@@ -3,6 +3,7 @@
 // Why a node must stay in fp32, as far as the graph itself shows.
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -38,9 +39,26 @@ class Fp32Constraints {
   std::vector<Fp32Constraint> constraints_;
 };
 
+// A guess at where a value's numbers lie.
+struct Interval {
+  double low = -1;
+  double high = 1;
+  bool constant = false;  // No guess went into it.
+  double smallest = 0;    // The least magnitude but zero, if that is known.
+};
+
+using Intervals = std::vector<Interval>;  // One for each value.
+
+double magnitude(const Interval& a);
+
 // Constants that do not fit the format, what is computed from them, and what an epsilon guards.
-void constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
-                            Fp32Constraints& constraints);
+Intervals constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
+                                 Fp32Constraints& constraints);
+
+// Values whose rounding a reader would magnify. `is_rounded` says which inputs come in 16 bits.
+void constrain_by_magnification(const Graph& graph, const Intervals& intervals, Dtype dtype,
+                                const std::function<bool(const Node&)>& is_rounded,
+                                Fp32Constraints& constraints);
 
 // Normalisations, positions, angles, indices, quantization and running sums.
 void constrain_by_idiom(const Graph& graph, Fp32Constraints& constraints);
@@ -49,6 +67,8 @@ void constrain_by_idiom(const Graph& graph, Fp32Constraints& constraints);
 bool moves_values(const Node& node);
 
 bool scatters_with_reduction(const Node& node);
+
+bool squares_itself(const Node& node);
 
 // Works on each element alone, or only moves them.
 bool is_light(const Node& node);

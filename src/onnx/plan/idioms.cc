@@ -220,11 +220,6 @@ class Idioms {
     return is_any_of(node, "Sqrt Reciprocal Log") && squares_[node.inputs[0].value];
   }
 
-  static bool squares_itself(const Node& node) {
-    return is_any_of(node, "Pow") || (is_any_of(node, "Mul Einsum") && node.inputs.size() == 2 &&
-                                      node.inputs[0].value == node.inputs[1].value);
-  }
-
   // A square, or a sum of squares with constant weights.
   [[nodiscard]] bool gives_squares(const Node& node) const {
     if (squares_itself(node)) return true;
@@ -327,6 +322,11 @@ bool scatters_with_reduction(const Node& node) {
   const ArgumentValue none = "none";
   return is_any_of(node, "ScatterElements ScatterND") &&
          attribute_of(node, "reduction").value_or(none) != none;
+}
+
+bool squares_itself(const Node& node) {
+  return is_any_of(node, "Pow") || (is_any_of(node, "Mul Einsum") && node.inputs.size() == 2 &&
+                                    node.inputs[0].value == node.inputs[1].value);
 }
 
 bool is_light(const Node& node) {

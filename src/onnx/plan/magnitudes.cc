@@ -13,15 +13,6 @@
 namespace mezzo::onnx {
 namespace {
 
-struct Interval {
-  double low = -1;
-  double high = 1;
-  bool constant = false;  // No guess went into it.
-  double smallest = 0;    // The least magnitude but zero, if that is known.
-};
-
-double magnitude(const Interval& a) { return std::max(std::abs(a.low), std::abs(a.high)); }
-
 Interval between(std::initializer_list<double> ends, bool constant) {
   constexpr double kFar = 1e100;  // Keeps products of bounds finite.
   const double low = std::clamp(std::min(ends), -kFar, kFar);
@@ -80,9 +71,7 @@ class Magnitudes {
  public:
   Magnitudes(const Graph& graph, const Extents& extents, Dtype dtype)
       : graph_(graph), dtype_(dtype), intervals_(graph.values.size()) {
-    // A loop's body comes before the channels that feed it.
-    const int loops = std::ranges::max(graph.graphs, {}, &Subgraph::loops).loops;
-    for (int pass = 0; pass <= loops; ++pass) {
+    for (int pass = 0; pass < passes_over(graph); ++pass) {
       for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
         const Node& node = graph.nodes[id];
         const auto& extent = extents[id];
@@ -95,6 +84,7 @@ class Magnitudes {
   }
 
   const Interval& operator[](ValueId value) const { return intervals_[value]; }
+  [[nodiscard]] Intervals intervals() && { return std::move(intervals_); }
   [[nodiscard]] bool too_large(const Interval& a) const {
     return magnitude(a) > largest_finite(dtype_);
   }
@@ -188,7 +178,7 @@ class Magnitudes {
 
   const Graph& graph_;
   Dtype dtype_;
-  std::vector<Interval> intervals_;
+  Intervals intervals_;
 };
 
 // A tiny bias is lost in the sum whatever its type. A tiny number that is added everywhere is there
@@ -266,9 +256,11 @@ void constrain_offset_scores(const Graph& graph, const Magnitudes& magnitudes, D
 
 }  // namespace
 
-void constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
-                            Fp32Constraints& constraints) {
-  const Magnitudes magnitudes(graph, extents, dtype);
+double magnitude(const Interval& a) { return std::max(std::abs(a.low), std::abs(a.high)); }
+
+Intervals constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
+                                 Fp32Constraints& constraints) {
+  Magnitudes magnitudes(graph, extents, dtype);
   std::vector<bool> guarded(graph.nodes.size());
   for (ValueId id = 0; id < std::ssize(graph.values); ++id) {
     const Value& value = graph.values[id];
@@ -288,6 +280,7 @@ void constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dt
     }
   }
   constrain_offset_scores(graph, magnitudes, dtype, constraints);
+  return std::move(magnitudes).intervals();
 }
 
 }  // namespace mezzo::onnx

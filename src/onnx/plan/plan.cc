@@ -23,7 +23,24 @@ constexpr double kMostElements = 0x1p31;
 std::int32_t choice_of(NodeId node, OperandType type) {
   if (type == OperandType::none || type == OperandType::any) return kNone;
   if (type == OperandType::node) return choice_of(node);
-  return type == OperandType::low ? kLow : kFp32;
+  return type == OperandType::fp32 ? kFp32 : kLow;
+}
+
+bool is_rounded(OperandType type) {
+  return type == OperandType::low || type == OperandType::stored;
+}
+
+void apply(const Pin& pin, const Graph& graph, const Node& node, Target target,
+           NodeConstraint& constraint) {
+  if (pin.type == NodeType::fp32_sums) {
+    sum_in_fp32(graph, node, target, pin.reason, constraint);
+    return;
+  }
+  constraint.required = pin.type == NodeType::low ? RequiredType::low : RequiredType::fp32;
+  constraint.reason = pin.reason;
+  if (pin.type == NodeType::low) return;
+  std::ranges::replace_if(constraint.inputs, is_rounded, OperandType::node);
+  std::ranges::replace_if(constraint.outputs, is_rounded, OperandType::node);
 }
 
 class Planner {
@@ -37,29 +54,17 @@ class Planner {
     for_each_end(&Node::inputs, &NodeConstraint::inputs);
   }
 
-  Plan run(std::span<const Pin> pins) && {
+  Plan run() && {
     Plan plan = {.dtype = constraints_.dtype};
-    std::vector<RequiredType> required_types;
     plan.nodes.reserve(graph_.nodes.size());
-    for (const NodeConstraint& constraint : constraints_.nodes) {
-      required_types.push_back(constraint.required);
-      plan.nodes.push_back({.reason = constraint.reason});
-    }
-    for (const Pin& pin : pins) {
-      if (required_types[pin.node] == RequiredType::fp32 || graph_.nodes[pin.node].proto == nullptr)
-        continue;
-      required_types[pin.node] = pin.low ? RequiredType::low : RequiredType::fp32;
-      plan.nodes[pin.node].reason = pin.reason;
-    }
-    join_sides(required_types);
-    low_ = min_cut(choice_of(static_cast<NodeId>(required_types.size())), nets(), kLow, kFp32);
-    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
-      if (constraints_.nodes[id].creates && required_types[id] == RequiredType::either)
+    join_sides();
+    low_ = min_cut(choice_of(static_cast<NodeId>(graph_.nodes.size())), nets(), kLow, kFp32);
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (constraints_.nodes[id].creates && required_of(id) == RequiredType::either)
         settle_creator(id);
     }
-    for (NodeId id = 0; id < std::ssize(required_types); ++id)
-      fill(id, required_types[id], plan.nodes[id]);
     for (const auto& ends : ends_) plan.low_values.push_back(!ends.empty() && is_low(ends.front()));
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) fill(id, plan);
     return plan;
   }
 
@@ -74,32 +79,34 @@ class Planner {
     }
   }
 
+  [[nodiscard]] RequiredType required_of(NodeId id) const {
+    return constraints_.nodes[id].required;
+  }
+
   bool is_low(std::int32_t choice) { return low_[same_.find(choice)]; }
 
   // A weight is placed by its readers, and the caller's word on an input or a result stands.
-  [[nodiscard]] bool can_yield(ValueId value,
-                               const std::vector<RequiredType>& required_types) const {
+  [[nodiscard]] bool can_yield(ValueId value) const {
     const NodeId writer = graph_.values[value].producer;
     return !ends_[value].empty() && ends_[value].front() != kLow &&
            !constraints_.nodes[writer].creates &&
-           (graph_.nodes[writer].role != Role::input ||
-            required_types[writer] != RequiredType::low);
+           (graph_.nodes[writer].role != Role::input || required_of(writer) != RequiredType::low);
   }
 
-  void join_sides(const std::vector<RequiredType>& required_types) {
+  void join_sides() {
     for (ValueId id = 0; id < std::ssize(ends_); ++id) {
       if (graph_.values[id].container == Container::tensor) continue;
       for (const std::int32_t end : ends_[id]) same_.join(ends_[id].front(), end);
     }
     for (const SameTypeGroup& group : constraints_.groups) {
-      if (!constraints_.groups_are_binding || !can_yield(group.value, required_types)) continue;
+      if (!traits_of(constraints_.target).fuses_norms || !can_yield(group.value)) continue;
       for (const NodeId node : group.nodes) same_.join(ends_[group.value].front(), choice_of(node));
     }
-    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
-      if (required_types[id] == RequiredType::fp32) same_.join(choice_of(id), kFp32);
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (required_of(id) == RequiredType::fp32) same_.join(choice_of(id), kFp32);
     }
-    for (NodeId id = 0; id < std::ssize(required_types); ++id) {
-      if (required_types[id] == RequiredType::low && same_.find(choice_of(id)) != kFp32)
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (required_of(id) == RequiredType::low && same_.find(choice_of(id)) != kFp32)
         same_.join(choice_of(id), kLow);
     }
   }
@@ -153,15 +160,20 @@ class Planner {
         std::ranges::all_of(std::span(ends).subspan(1), [&](auto end) { return is_low(end); });
   }
 
-  void fill(NodeId id, RequiredType required, NodePlan& node) {
+  void fill(NodeId id, Plan& plan) {
     const NodeConstraint& constraint = constraints_.nodes[id];
+    const RequiredType required = constraint.required;
+    NodePlan& node = plan.nodes.emplace_back(NodePlan{.reason = constraint.reason});
     const bool low = is_low(choice_of(id));
     node.low = low && !constraint.widens;
     node.reads.reserve(constraint.inputs.size());
-    for (const OperandType type : constraint.inputs) {
-      const std::int32_t choice = choice_of(id, type);
+    for (std::size_t i = 0; i < constraint.inputs.size(); ++i) {
+      const std::int32_t choice = choice_of(id, constraint.inputs[i]);
       node.reads.push_back(choice == kNone ? std::nullopt : std::optional(is_low(choice)));
+      if (constraint.inputs[i] == OperandType::stored)
+        node.reads.back() = plan.low_values[graph_.nodes[id].inputs[i].value];
     }
+    if (node.low) node.parts = constraint.parts;
     if (required == RequiredType::low && !low)
       node.reason = "it shares a sequence, or a norm that runtimes fuse, with a node in fp32";
     if (required != RequiredType::either) return;
@@ -183,8 +195,27 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const Graph& graph, const Constraints& constraints, std::span<const Pin> pins) {
-  return Planner(graph, constraints).run(pins);
+bool pin_matters(const Node& node, const NodeConstraint& constraint, NodeType type) {
+  if (node.proto == nullptr || in_families(node, "query")) return false;
+  if (type == NodeType::low) return constraint.required == RequiredType::either;
+  return constraint.required != RequiredType::fp32 ||
+         (type == NodeType::fp32 && (std::ranges::any_of(constraint.inputs, is_rounded) ||
+                                     std::ranges::any_of(constraint.outputs, is_rounded)));
+}
+
+void add_pin(Pins& pins, NodeId node, const Pin& pin) {
+  Pin& held = pins.try_emplace(node, pin).first->second;
+  if (pin.type > held.type) held = pin;
+}
+
+Plan make_plan(const Graph& graph, const Constraints& constraints, const Pins& pins) {
+  if (pins.empty()) return Planner(graph, constraints).run();
+  Constraints pinned = constraints;
+  for (const auto& [id, pin] : pins) {
+    if (pin_matters(graph.nodes[id], pinned.nodes[id], pin.type))
+      apply(pin, graph, graph.nodes[id], constraints.target, pinned.nodes[id]);
+  }
+  return Planner(graph, pinned).run();
 }
 
 }  // namespace mezzo::onnx

@@ -7,11 +7,12 @@
 //   3. A minimum cut places the rest, so that the fewest bytes pass through casts. Ties go to fp32.
 //   4. A weight, or an op that creates values, is born in 16 bits if all that read it want that.
 
+#include <map>
 #include <optional>
-#include <span>
 #include <string_view>
 #include <vector>
 
+#include "core/policy_changes.h"
 #include "onnx/graph/graph.h"
 #include "onnx/plan/constraints.h"
 
@@ -23,6 +24,7 @@ struct NodePlan {
   // For each input, whether it must have 16 bits; nothing if the node takes it as it is. A node
   // that is not low widens such an input again.
   std::vector<std::optional<bool>> reads;
+  int parts = 1;  // Into how many its sum is cut.
 };
 
 struct Plan {
@@ -31,13 +33,21 @@ struct Plan {
   std::vector<bool> low_values;  // Which fp32 values become 16-bit.
 };
 
-// Overrides the constraint on a node. Inputs and outputs cannot be pinned.
+// Overrides the constraint on a node, but never gives 16 bits to one that requires fp32.
 struct Pin {
-  NodeId node = kNone;
-  bool low = false;
+  NodeType type = NodeType::fp32;
   std::string_view reason;
 };
 
-Plan make_plan(const Graph& graph, const Constraints& constraints, std::span<const Pin> pins = {});
+// Inputs, outputs and initializers cannot be pinned.
+using Pins = std::map<NodeId, Pin>;
+
+// False if such a pin would change nothing.
+bool pin_matters(const Node& node, const NodeConstraint& constraint, NodeType type);
+
+// Of two pins on a node the wider counts, or else the first.
+void add_pin(Pins& pins, NodeId node, const Pin& pin);
+
+Plan make_plan(const Graph& graph, const Constraints& constraints, const Pins& pins = {});
 
 }  // namespace mezzo::onnx

@@ -45,7 +45,8 @@ bool needs_help(const Graph& graph, const Node& node) {
   return node.role == Role::op && any_operand(graph, node, is_bf16) &&
          !any_operand(graph, node, is_container) &&
          (node.proto->domain().empty() || node.proto->domain() == "com.microsoft") &&
-         !is_any_of(node, "BitCast") && !target_runs(Target::cpu, graph, node, Dtype::bf16);
+         !is_any_of(node, "BitCast") &&
+         support_of(Target::cpu, graph, node, Dtype::bf16) != Support::runs;
 }
 
 bool takes(const ProviderAbilities& provider, const Graph& graph, const Node& node) {

@@ -104,7 +104,7 @@ void widen(Model& model) {
 void restore(Model& model) {
   normalize(model);
   widen(model);
-  set_converted(model, std::nullopt);
+  unset_converted(model);
   std::set<std::string> unknown;
   for (const Node& node : simplify_casts(model).nodes) {
     if (node.proto != nullptr && node.family.empty()) unknown.insert(node.op);

@@ -8,6 +8,7 @@
 #include "onnx/graph/order.h"
 #include "onnx/io/proto.h"
 #include "onnx/io/weights.h"
+#include "onnx/rewrite/split.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -46,6 +47,8 @@ class Rewriter {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       rewrite_inputs(id);
       rewrite_outputs(id);
+      if (plan_.nodes[id].parts > 1)
+        split_sum(graph_, graph_.nodes[id], plan_.nodes[id].parts, names_);
     }
     if (casts_ > 0 && opset_of(model_.proto()) == 0) set_opset(model_.proto(), "", 13);
     sort_nodes(model_);

@@ -66,7 +66,7 @@ Html verdict_banners(const Report& report) {
   if (const std::int64_t runs = search_runs(report); runs > 0) {
     detail += std::format("The search took {} of the model. ", counted(runs, "run"));
   }
-  detail += kEmulationNote;
+  detail += method(verification);
   Html banners = banner(tone, html("<strong>{}</strong>", verdict(report, verification)), detail);
   if (verification.first_overflow) {
     banners += banner(Tone::caution,
@@ -118,20 +118,22 @@ Html warnings(const Report& report) {
 Html outputs(const Report& report) {
   if (!report.verification || report.verification->outputs.empty()) return {};
   const Verification& verification = *report.verification;
-  const double limit = verification.tolerance.value_or(verification.error);
   Table table({column("Output", Content::name), column("Error", Content::number),
                column(verification.tolerance ? "Share of the tolerance" : "Share of the worst",
                       Content::plot)},
               10);
   for (const OutputError* output : worst_outputs(verification)) {
+    const double limit =
+        output->tolerance.value_or(verification.tolerance.value_or(verification.error));
     const bool within = std::isfinite(output->error) && output->error <= limit;
     const double share = output->error == 0 ? 0 : output->error / limit;
-    table.add_row(output->name, scientific(output->error),
+    table.add_row(label_of(*output), scientific(output->error),
                   share_bar(share, within ? Tone::plain : Tone::bad));
   }
   return html("{}{}",
-              note("The relative L2 distance from the fp32 result, the worst over the samples. For "
-                   "an output that is not floating, the share of elements that differ."),
+              note("The worst over the samples. Unless a metric is named, it is the relative L2 "
+                   "distance from the fp32 result, or for an output that is not floating the "
+                   "share of elements that differ."),
               table.render());
 }
 
@@ -176,6 +178,24 @@ Html sources_of_error(const Report& report) {
               note("Each tensor's share of all the growth in squared error, from a node's inputs "
                    "to its outputs."),
               table.render());
+}
+
+Html node_list(const std::vector<std::string>& names) {
+  Table table({column("Node", Content::name)});
+  for (const std::string& name : names) table.add_row(name);
+  return table.render();
+}
+
+Html narrow_sums(const Report& report) {
+  if (!report.verification || !report.verification->narrow_sums) return {};
+  const std::string caution = narrow_sums_caution(*report.verification);
+  if (caution.empty()) return {};
+  return html("{}{}", note(caution), node_list(report.verification->narrow_sums->nodes));
+}
+
+Html moved(const Report& report) {
+  return report.conversion && report.conversion->moved ? node_list(*report.conversion->moved)
+                                                       : Html();
 }
 
 Html fp32_table(const Report& report) {
@@ -236,6 +256,8 @@ std::string report_to_html(const Report& report) {
       {.id = "warnings", .title = "Warnings", .body = warnings(report)},
       {.id = "outputs", .title = "Outputs", .body = outputs(report)},
       {.id = "error", .title = "Where the error comes from", .body = sources_of_error(report)},
+      {.id = "sums", .title = "Sums in 16 bits", .body = narrow_sums(report)},
+      {.id = "moved", .title = "Moved because of the data", .body = moved(report)},
       {.id = "fp32", .title = "Kept in fp32", .body = fp32_table(report)},
       {.id = "ranges", .title = "Ranges", .body = ranges(report)},
       {.id = "nodes", .title = "Nodes", .body = nodes(report)},

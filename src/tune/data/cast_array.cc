@@ -171,6 +171,15 @@ std::optional<std::string> encode(const Numbers& numbers, std::int32_t type) {
 
 }  // namespace
 
+std::vector<double> Array::numbers() const {
+  if (!is_floating(type) && !is_integral(type))
+    throw InputError(std::format("an array of {} has no numbers", element_name(type)));
+  const auto as_doubles = [](auto values) {
+    return std::vector<double>(values.begin(), values.end());
+  };
+  return std::visit(as_doubles, decode(*this));
+}
+
 Array cast_array(Array array, std::int32_t type) {
   if (array.type == type) return array;
   const std::string mismatch =

@@ -8,18 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "mezzo/onnx_metric.h"
+
 namespace mezzo::onnx {
-
-// Dense, in row-major order and little-endian, laid out as TensorProto.raw_data is.
-struct Array {
-  std::int32_t type = 0;  // A TensorProto.DataType.
-  std::vector<std::int64_t> shape;
-  std::string bytes;
-  std::vector<std::string> strings;  // In place of `bytes`, if the type is STRING.
-};
-
-// One array for a tensor, any number for a sequence.
-using Arrays = std::vector<Array>;
 
 // By the input's name. An optional input that has no value is left out.
 using Sample = std::map<std::string, Arrays>;

@@ -1,6 +1,7 @@
 #include "tune/run/growth.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace mezzo::onnx {
 namespace {
@@ -52,6 +53,26 @@ std::vector<ValueError> errors_along(const Graph& graph, const Observations& ref
     }
   }
   return errors;
+}
+
+void pass_blame_back(const Graph& graph, const std::function<bool(ValueId)>& can_blame,
+                     std::vector<ValueError>& errors) {
+  std::vector<ValueId> culprits(errors.size(), kNone);
+  const auto error_at = [&](ValueId id) { return id == kNone ? -1 : errors[id].error.value_or(0); };
+  for (const Node& node : graph.nodes) {
+    ValueId earlier = kNone;
+    for (const Operand& input : node.inputs) {
+      if (input.value != kNone && error_at(culprits[input.value]) > error_at(earlier))
+        earlier = culprits[input.value];
+    }
+    for (const Operand& output : node.outputs) {
+      if (output.value == kNone) continue;
+      const ValueId culprit = culprits[output.value] =
+          can_blame(output.value) ? output.value : earlier;
+      const double growth = std::exchange(errors[output.value].growth, 0);
+      if (culprit != kNone) errors[culprit].growth += growth;
+    }
+  }
 }
 
 }  // namespace mezzo::onnx

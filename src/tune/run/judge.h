@@ -4,50 +4,42 @@
 
 #include <filesystem>
 #include <functional>
-#include <map>
+#include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "mezzo/onnx.h"
-#include "onnx/graph/graph.h"
 #include "tune/data/samples.h"
-#include "tune/run/probe.h"
+#include "tune/metrics/scoring.h"
+#include "tune/run/observations.h"
 
 namespace mezzo::onnx {
 
-// A tensor is the same quantity in two models if it has the same name, and as many namesakes.
-class Observations {
- public:
-  void add(const Value& value, Observation observation) {
-    all_.emplace(std::pair(value.name, value.namesakes), std::move(observation));
-  }
-
-  // Null if it has no probe, or never ran.
-  [[nodiscard]] const Observation* find(const Value& value) const {
-    const auto found = all_.find({value.name, value.namesakes});
-    return found == all_.end() ? nullptr : &found->second;
-  }
-
- private:
-  std::map<std::pair<std::string, int>, Observation> all_;
-};
-
 struct Verdict {
   Verification verification;
-  Observations observations;
-  double typical_error = 0;  // The root mean square over the samples, where `error` is the worst.
+  Observations observations;  // None in a real provider.
+  double excess = 0;          // The worst error as a multiple of its tolerance.
+  double typical_excess = 0;  // The root mean square over the samples, where that is the worst.
+  std::vector<std::pair<double, std::string>> sum_errors;  // Of the nodes that sum in 16 bits.
+  std::vector<std::string> warnings;
 };
 
 using SampleSource = std::function<std::vector<Sample>(std::span<const Input>)>;
 
 struct JudgeOptions {
   SampleSource samples;
+  std::vector<Metric> metrics;
+  std::optional<double> tolerance;
+  Target target = Target::generic;  // Whose sums are emulated...
+  std::string provider;             // ...unless this one runs the conversions.
   std::filesystem::path onnxruntime;
   std::function<void(const Progress&)> progress;
   std::int64_t most_runs = 2;
 };
+
+// Whether the target has sums in 16 bits for any node of a converted model.
+bool has_narrow_sums(const Graph& graph, Target target);
 
 // All models must be normalized.
 class Judge {
@@ -58,24 +50,36 @@ class Judge {
   // Throws InputError if the model lacks one of the original's outputs, or needs another input.
   Verdict judge(Model converted);
 
+  // Emulates the sums of WebGPU, on the first few samples.
+  NarrowSums try_narrow_sums(Model converted);
+
   [[nodiscard]] const Observations& reference() const { return reference_; }
   // Any model would pass on such samples.
   [[nodiscard]] bool has_nothing_to_compare() const;
 
-  [[nodiscard]] std::int64_t runs() const { return runs_; }
+  [[nodiscard]] std::int64_t runs() const { return progress_.run; }
+  [[nodiscard]] std::optional<double> tolerance() const { return options_.tolerance; }
+
+  // For the progress that is reported from now on.
+  void set_best_error(double error) { progress_.best_error = error; }
 
  private:
-  using Outputs = std::map<std::string, Arrays>;
   using Listener = std::function<void(std::size_t sample, Outputs outputs)>;
 
-  Verdict run(Model& model, const Graph& graph, const Listener& listener);
+  Verdict compare(const std::function<Verdict(const Listener&)>& run);
+  Verdict emulate_run(Model& model, const Graph& graph, Target target, std::size_t samples,
+                      const Listener& listener);
+  Verdict real_run(Model& model, const Graph& graph, const Listener& listener);
+  void run_samples(std::size_t count, const std::function<Outputs(std::size_t)>& run,
+                   const Listener& listener);
 
   JudgeOptions options_;
+  std::optional<Scoring> scoring_;
   std::vector<Sample> samples_;
   std::vector<std::string> output_names_;
   std::vector<Outputs> expected_;
   Observations reference_;
-  std::int64_t runs_ = 0;
+  Progress progress_;
 };
 
 }  // namespace mezzo::onnx

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/extent.h"
@@ -29,7 +30,8 @@ class Sketch {
 
 struct Observation {
   std::int64_t visits = 0;
-  std::vector<std::int64_t> shape;  // At the first visit.
+  std::string writer;               // The node's name, if a policy can give its op a class.
+  std::vector<std::int64_t> shape;  // The largest.
   kernels::Extent extent;           // Before rounding.
   Sketch sketch;                    // After rounding.
 };

@@ -3,10 +3,13 @@
 // Sessions of any kind in ONNX Runtime. All throws InputError with the runtime's message.
 
 #include <filesystem>
+#include <format>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "core/text.h"
+#include "mezzo/error.h"
 #include "onnx/io/model.h"
 #include "tune/data/samples.h"
 #include "tune/run/runtime.h"
@@ -25,6 +28,16 @@ class TemporaryFolder {
  private:
   std::string path_;
 };
+
+// Returns what `work` does, and says in its error what the runtime could not do to which model.
+auto in_runtime(std::string_view action, std::string_view model, const auto& work) {
+  try {
+    return work();
+  } catch (const InputError& error) {
+    throw InputError(
+        std::format("ONNX Runtime cannot {} {}: {}", action, model, one_line(error.what())));
+  }
+}
 
 Owned<OrtSessionOptions> quiet_options(const Runtime& runtime);
 

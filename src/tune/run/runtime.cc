@@ -14,17 +14,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// That of the shared library which holds `address`.
+fs::path folder_of(const void* address) {
+  Dl_info library{};
+  std::error_code missing;
+  if (dladdr(address, &library) == 0) return {};
+  return fs::weakly_canonical(library.dli_fname, missing).parent_path();
+}
+
+fs::path own_packages() {
+  return folder_of(reinterpret_cast<const void*>(&load_runtime)).parent_path();
+}
+
 std::vector<fs::path> usual_places() {
   std::vector<fs::path> places;
-  Dl_info own{};
-  if (dladdr(reinterpret_cast<const void*>(&load_runtime), &own) != 0) {
-    std::error_code missing;
-    const fs::path packages =
-        fs::weakly_canonical(own.dli_fname, missing).parent_path().parent_path();
-    for (const auto& entry : fs::directory_iterator(packages / "onnxruntime" / "capi", missing)) {
-      if (entry.path().filename().string().starts_with("libonnxruntime.so"))
-        places.push_back(entry);
-    }
+  std::error_code missing;
+  for (const auto& entry :
+       fs::directory_iterator(own_packages() / "onnxruntime" / "capi", missing)) {
+    if (entry.path().filename().string().starts_with("libonnxruntime.so")) places.push_back(entry);
   }
   places.insert(places.end(), {"libonnxruntime.so.1", "libonnxruntime.so"});
   return places;
@@ -69,6 +76,10 @@ const Runtime& load_runtime(const fs::path& library) {
   const std::scoped_lock lock(mutex);
   if (!loaded.contains(library)) loaded.emplace(library, start(library));
   return loaded.at(library);
+}
+
+std::vector<fs::path> package_folders(const Runtime& runtime) {
+  return {folder_of(runtime.base).parent_path().parent_path(), own_packages()};
 }
 
 }  // namespace mezzo::onnx

@@ -6,7 +6,7 @@
 
 #include <filesystem>
 #include <memory>
-#include <string_view>
+#include <vector>
 
 namespace mezzo::onnx {
 
@@ -28,5 +28,8 @@ struct Runtime {
 // Without `library`: that of the Python package beside mezzo's, or else the system's. Throws
 // InputError. A runtime stays loaded for good.
 const Runtime& load_runtime(const std::filesystem::path& library);
+
+// Where Python packages may lie: beside the runtime's, and beside mezzo's.
+std::vector<std::filesystem::path> package_folders(const Runtime& runtime);
 
 }  // namespace mezzo::onnx

@@ -16,8 +16,8 @@ namespace mezzo::onnx {
 // Throws InputError with the runtime's message.
 class Session {
  public:
-  Session(const Model& model, std::span<const ProbePoint> points,
-          const std::filesystem::path& library);
+  // Refers to `sites`.
+  Session(const Model& model, const Sites& sites, const std::filesystem::path& library);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session();
@@ -25,8 +25,11 @@ class Session {
   // The outputs in the model's order. A map comes as its keys and its values.
   std::vector<Arrays> run(const Sample& sample, std::span<const Input> inputs, bool sketched);
 
-  // One for each site, over all runs so far.
+  // One for each probe, over all runs so far.
   [[nodiscard]] std::vector<Observation>& observations();
+
+  // For each sum, the largest relative error that 16 bits have given it.
+  [[nodiscard]] const std::vector<double>& sum_errors() const;
 
  private:
   struct State;

@@ -92,11 +92,14 @@ Arrays to_arrays(const Runtime& runtime, OrtValue& value) {
 }
 
 std::vector<std::int64_t> shape_of(const Runtime& runtime, const OrtValue& tensor) {
-  const auto info = info_of(runtime, tensor);
+  return shape_of(runtime, *info_of(runtime, tensor));
+}
+
+std::vector<std::int64_t> shape_of(const Runtime& runtime, const OrtTensorTypeAndShapeInfo& info) {
   std::size_t rank = 0;
-  runtime.check(runtime.api->GetDimensionsCount(info.get(), &rank));
+  runtime.check(runtime.api->GetDimensionsCount(&info, &rank));
   std::vector<std::int64_t> shape(rank);
-  runtime.check(runtime.api->GetDimensions(info.get(), shape.data(), rank));
+  runtime.check(runtime.api->GetDimensions(&info, shape.data(), rank));
   return shape;
 }
 

@@ -18,5 +18,6 @@ Owned<OrtValue> to_sequence(const Runtime& runtime, std::span<const Array> array
 Arrays to_arrays(const Runtime& runtime, OrtValue& value);
 
 std::vector<std::int64_t> shape_of(const Runtime& runtime, const OrtValue& tensor);
+std::vector<std::int64_t> shape_of(const Runtime& runtime, const OrtTensorTypeAndShapeInfo& info);
 
 }  // namespace mezzo::onnx

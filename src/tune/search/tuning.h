@@ -2,6 +2,7 @@
 
 // Plans with the help of data.
 
+#include <chrono>
 #include <optional>
 
 #include "onnx/plan/constraints.h"
@@ -13,14 +14,18 @@ namespace mezzo::onnx {
 // With the original's run.
 inline constexpr int kMostRuns = 30;
 
+using Deadline = std::chrono::time_point<std::chrono::steady_clock, std::chrono::duration<double>>;
+
 struct Tuned {
-  Plan plan;
+  Pins pins;
+  Plan plan;        // Follows from the pins and the graph alone.
   Verdict verdict;  // Of a run of exactly that plan.
+  bool out_of_time = false;
 };
 
-// Keeps in fp32 what the judge's reference saw leave the format's range. With a tolerance, searches
-// until it is met; if it never is, returns the plan that came closest.
-Tuned tune(const Model& model, const Graph& graph, const Constraints& constraints, Judge& judge,
-           std::optional<double> tolerance);
+// Adds to `pins` what the judge's reference saw leave the format's range. If the judge has a
+// tolerance, searches until it is met; if it never is, returns the plan that came closest.
+Tuned tune(const Model& model, const Graph& graph, const Constraints& constraints, Pins pins,
+           Judge& judge, std::optional<Deadline> deadline);
 
 }  // namespace mezzo::onnx

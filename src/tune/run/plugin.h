@@ -1,6 +1,6 @@
 #pragma once
 
-// From a bf16 model to a session with the provider.
+// From a bf16 model to a session with mezzo's own provider.
 
 #include <filesystem>
 #include <string>
@@ -23,8 +23,7 @@ std::filesystem::path provider_library();
 std::filesystem::path stage(Model& model, const std::filesystem::path& folder,
                             const std::string& runtime_version);
 
-// Of a model that was loaded from a file. One without bf16 is opened as it is.
-Owned<OrtSession> open_with_provider(const Runtime& runtime, Model& model,
-                                     const OrtSessionOptions& options);
+Owned<OrtSession> open_with_plugin(const Runtime& runtime, Model& model,
+                                   const OrtSessionOptions& options);
 
 }  // namespace mezzo::onnx

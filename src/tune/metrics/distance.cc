@@ -1,8 +1,7 @@
-#include "tune/run/distance.h"
+#include "tune/metrics/distance.h"
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <limits>
 
 #include "kernels/extent.h"
@@ -18,15 +17,19 @@ struct Tally {
   double squared_norm = 0;
   double differing = 0;
   double counted = 0;
+
+  [[nodiscard]] double error() const {
+    if (std::isinf(squared_difference)) return kInfinity;
+    return std::max(std::sqrt(squared_difference / (squared_norm > 0 ? squared_norm : 1)),
+                    differing / std::max(1.0, counted));
+  }
 };
 
 template <class Number>
-void add_floating(const std::string& expected, const std::string& actual, Tally& tally) {
-  for (std::size_t at = 0; at < expected.size(); at += sizeof(Number)) {
-    Number wanted{};
-    Number got{};
-    std::memcpy(&wanted, &expected[at], sizeof wanted);
-    std::memcpy(&got, &actual[at], sizeof got);
+void add_floating(std::span<const Number> expected, std::span<const Number> actual, Tally& tally) {
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    const Number wanted = expected[i];
+    const Number got = actual[i];
     if (std::isfinite(wanted) && std::isfinite(got)) {
       const double difference = static_cast<double>(got) - wanted;
       tally.squared_difference += difference * difference;
@@ -57,18 +60,25 @@ double distance(const Arrays& expected, const Arrays& actual) {
   for (std::size_t i = 0; i < expected.size(); ++i) {
     if (expected[i].type != actual[i].type || expected[i].shape != actual[i].shape)
       return kInfinity;
-    if (expected[i].type == element::kFloat) {
-      add_floating<float>(expected[i].bytes, actual[i].bytes, tally);
-    } else if (expected[i].type == element::kDouble) {
-      add_floating<double>(expected[i].bytes, actual[i].bytes, tally);
+    if (is_floating(expected[i].type)) {
+      add_floating<double>(expected[i].numbers(), actual[i].numbers(), tally);
     } else {
       add_exact(expected[i], actual[i], tally);
     }
   }
-  if (std::isinf(tally.squared_difference)) return kInfinity;
-  const double scale = tally.squared_norm > 0 ? tally.squared_norm : 1;
-  return std::max(std::sqrt(tally.squared_difference / scale),
-                  tally.differing / std::max(1.0, tally.counted));
+  return tally.error();
+}
+
+double distance(std::span<const float> expected, std::span<const float> actual) {
+  Tally tally;
+  add_floating(expected, actual, tally);
+  return tally.error();
+}
+
+std::size_t row_length(const Array& array) {
+  const auto last = std::ranges::find_if(array.shape.rbegin(), array.shape.rend(),
+                                         [](std::int64_t size) { return size != 1; });
+  return last == array.shape.rend() ? 1 : *last;
 }
 
 bool has_numbers(const Arrays& arrays) {
