@@ -15,24 +15,30 @@ SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# ONNX Runtime's newest release with its WebGPU provider, on a Vulkan driver that needs no GPU.
+WEBGPU := PYTHONPATH=$(ENV)/webgpu/packages LD_LIBRARY_PATH=$(ENV)/webgpu/lib \
+	VK_DRIVER_FILES=$(ENV)/webgpu/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json \
+	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 XDG_RUNTIME_DIR=$(ENV)/webgpu
 
 .PHONY: setup demo test test-full test-asan test-asan-no-torch test-tsan lint check-package format
-.PHONY: bench bench-training bench-onnx bench-deploy clean
+.PHONY: bench bench-training bench-onnx bench-webgpu bench-deploy clean
 
 setup: .env/.installed
 
 demo: setup
 	python -m mezzo.demo
 
-test: setup
+test: setup .env/.webgpu
 	cmake --build --preset release
 	ctest --preset release
 	$(PYTEST) -m 'not slow'
 	$(PYTEST) -p simulated_cuda --device=cuda
+	$(WEBGPU) $(PYTEST) -m 'not slow' tests/webgpu
 
 # Adds what is too slow for CI: the long sweeps, and the LibTorch tests under sanitizers.
 test-full: test test-asan
 	$(PYTEST) -m slow
+	$(WEBGPU) $(PYTEST) -m slow tests/webgpu
 
 test-asan test-asan-no-torch test-tsan: test-%: .env/.created
 	cmake --preset $*
@@ -60,7 +66,7 @@ format: .env/.created
 	ruff check --fix-only --quiet
 	ruff format
 
-bench: bench-training bench-onnx bench-deploy
+bench: bench-training bench-onnx bench-webgpu bench-deploy
 
 bench-training: .env/.peers
 	python -m benchmarks.train.optimizer_step
@@ -81,6 +87,10 @@ bench-training: .env/.peers
 bench-onnx: .env/.peers
 	python -m benchmarks.convert.onnx_speed
 	python -m benchmarks.convert.onnx_accuracy
+	python -m benchmarks.convert.onnx_checking
+
+bench-webgpu: .env/.peers .env/.webgpu
+	$(WEBGPU) python -m benchmarks.convert.onnx_webgpu
 
 bench-deploy: .env/.peers
 	python -m benchmarks.deploy.provider_speed
@@ -99,6 +109,12 @@ clean:
 		--no-index --no-deps --no-build-isolation --force-reinstall \
 		-Ccmake.define.CMAKE_INSTALL_MESSAGE=NEVER -Ccmake.define.CMAKE_MESSAGE_LOG_LEVEL=WARNING \
 		-Cbundle=false -Cbuild-dir=build/release -Ccmake.args=--preset=release .
+	touch $@
+
+.env/.webgpu: tests/webgpu/environment.yml tests/webgpu/requirements.txt .env/.created
+	PATH="$(SYSTEM_PATH)" $(PYTHON) scripts/create_env.py $< .env/webgpu
+	python -m pip install --quiet --root-user-action=ignore --no-deps --upgrade \
+		--target .env/webgpu/packages -r tests/webgpu/requirements.txt
 	touch $@
 
 .env/.peers: benchmarks/requirements.txt .env/.installed

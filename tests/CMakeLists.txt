@@ -26,8 +26,8 @@ mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.c
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
 mezzo_add_test(kernels convert_test.cc extent_test.cc cuda/threads_test.cc
-  gemm/gemm_test.cc gemm/packed_test.cc nn/pointwise_test.cc nn/reductions_test.cc
-  step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
+  gemm/gemm_test.cc gemm/narrow_test.cc gemm/packed_test.cc nn/pointwise_test.cc
+  nn/reductions_test.cc step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 target_compile_options(test_kernels PRIVATE -ffp-contract=off)
 

@@ -13,6 +13,7 @@ from benchmarks.convert.onnx_arithmetic import low_share, multiply_adds
 from benchmarks.convert.onnx_validity import SOUND, USABLE, verdict
 
 TOLERANCE = 0.01
+NAMES = ["minilm", "bert", "resnet50", "gpt2", "lstm", "flan-t5", "detr"]
 
 
 class NoResultError(Exception):
@@ -43,7 +44,7 @@ def by_search(folder, output):
 
 def by_peer(peer, folder, output):
     try:
-        onnx_peers.convert(peer, folder / "model.onnx", output)
+        onnx_peers.convert(peer, folder / "model.onnx", output, sample=folder / "data" / "00.npz")
     except Exception as error:
         print(f"{peer}: {error!r}", file=sys.stderr)
         raise NoResultError("crashes") from error
@@ -51,7 +52,7 @@ def by_peer(peer, folder, output):
 
 # Each writes the output, and returns how often it ran the model, if at all.
 CONVERTERS = {"mezzo": by_default, "mezzo, search": by_search} | {
-    peer: partial(by_peer, peer) for peer in onnx_peers.PEERS
+    peer: partial(by_peer, peer) for peer in onnx_peers.IN_PROCESS
 }
 
 
@@ -75,7 +76,7 @@ def judge(converter, folder, output, counts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(onnx_models.NAMES)}")
-    names = parser.parse_args().models or onnx_models.NAMES
+    names = parser.parse_args().models or NAMES
     if unknown := set(names) - set(onnx_models.NAMES):
         parser.error(f"no such model: {', '.join(unknown)}")
     print("| model | converter | error | multiply-adds in fp16 | size | runs |")

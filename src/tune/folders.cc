@@ -67,6 +67,7 @@ struct Job {
   fs::path file;  // Relative to the folder.
   Model model;
   ConvertOptions options;
+  fs::path weights;  // Relative too. If empty, ModelDraft chooses.
 };
 
 // A name need not be in every model, but it has to be in one.
@@ -146,12 +147,17 @@ std::vector<Job> jobs_for(const fs::path& input, std::span<const fs::path> files
   return jobs;
 }
 
-// Loaders look for "model.onnx_data" by that name, so a model's own file of weights keeps it.
-fs::path weights_for(const Job& job, const fs::path& output) {
-  if (job.model.files.size() != 2) return {};
-  const std::string name = job.model.files.back().filename().string();
-  if (!name.starts_with(job.file.filename().string())) return {};
-  return (output / job.file).replace_filename(name);
+// Takes the model's own files out of `files`. Loaders look for "model.onnx_data" by that name, so
+// if that is its one file of weights, the result's gets the same name.
+void claim_files(Job& job, const fs::path& input, std::vector<fs::path>& files) {
+  std::erase_if(files, [&](const fs::path& file) {
+    const auto is_it = [&](const fs::path& own) { return is_same(own, input / file); };
+    if (std::ranges::none_of(job.model.files, is_it)) return false;
+    if (job.model.files.size() == 2 && file != job.file &&
+        file.native().starts_with(job.file.native()))
+      job.weights = file;
+    return true;
+  });
 }
 
 }  // namespace
@@ -164,23 +170,20 @@ std::vector<Report> convert_folder(const fs::path& input, const fs::path& output
   }
   if (!options.save_policy.empty())
     throw InputError("a saved policy is for one model; convert that model's file by itself");
-  const bool in_place = is_same(input, output);
   std::vector<fs::path> files = files_in(input, output);
   std::vector<Job> jobs = jobs_for(input, files, options);
+  if (is_same(input, output)) files.clear();
   NewFolders folders;
-  for (const Job& job : jobs) {
+  for (Job& job : jobs) {
     require_writable(job.model, folders.room_for(output / job.file), job.options);
-    std::erase_if(files, [&](const fs::path& file) {
-      const auto is_it = [&](const fs::path& own) { return is_same(own, input / file); };
-      return in_place || is_model(file) || std::ranges::any_of(job.model.files, is_it);
-    });
+    claim_files(job, input, files);
   }
   Drafts drafts;
   std::vector<Report> reports;
   for (Job& job : jobs) {
     drafts.add_conversion(job.model, output / job.file, job.options,
                           reports.emplace_back(convert(job.model, job.options)),
-                          in_place ? fs::path() : weights_for(job, output));
+                          job.weights.empty() ? fs::path() : output / job.weights);
   }
   for (const fs::path& file : files) drafts.add_copy(input / file, folders.room_for(output / file));
   drafts.commit();

@@ -96,7 +96,10 @@ def path_of(path: PathLike, what: str) -> str:
 
 @contextlib.contextmanager
 def running(
-    options: _onnx.ConvertOptions | _onnx.VerifyOptions, data: Data, metric: MetricLike, provider: str | None
+    options: _onnx.ConvertOptions | _onnx.VerifyOptions,
+    data: Data,
+    metric: MetricLike,
+    provider: str | None,
 ) -> Iterator[Samples | None]:
     """Sets what running a model needs, and yields the samples if they are in memory."""
     shows_bar = sys.stderr is not None and sys.stderr.isatty()

@@ -55,7 +55,7 @@ double magnitude(const Interval& a);
 Intervals constrain_by_magnitude(const Graph& graph, const Extents& extents, Dtype dtype,
                                  Fp32Constraints& constraints);
 
-// Values whose rounding a reader would magnify. `is_rounded` says which inputs come in 16 bits.
+// Values whose rounding a reader would magnify. `is_rounded` says which ports have 16 bits.
 void constrain_by_magnification(const Graph& graph, const Intervals& intervals, Dtype dtype,
                                 const std::function<bool(const Node&)>& is_rounded,
                                 Fp32Constraints& constraints);

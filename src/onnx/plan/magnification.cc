@@ -103,18 +103,19 @@ constexpr auto kMagnifiers = std::to_array<Magnifier>({
 class Magnification {
  public:
   Magnification(const Graph& graph, const Intervals& intervals, Dtype dtype,
-                Fp32Constraints& constraints)
+                std::function<bool(const Node&)> is_rounded, Fp32Constraints& constraints)
       : graph_(graph),
         intervals_(intervals),
         dtype_(dtype),
+        is_rounded_(std::move(is_rounded)),
         constraints_(constraints),
         kinds_(graph.values.size()),
         kept_(graph.values.size()) {}
 
-  void find_kinds(const std::function<bool(const Node&)>& is_rounded) {
+  void find_kinds() {
     for (int pass = 0; pass < passes_over(graph_); ++pass) {
       for (const Node& node : graph_.nodes) {
-        const Kinds kinds = node.role == Role::input && !is_rounded(node) ? kRaw : kinds_of(node);
+        const Kinds kinds = node.role == Role::input && !is_rounded_(node) ? kRaw : kinds_of(node);
         for (const Operand& output : node.outputs) {
           if (is_data(output)) kinds_[output.value] = kinds;
         }
@@ -124,7 +125,10 @@ class Magnification {
 
   void constrain_before(NodeId id) {
     const Node& node = graph_.nodes[id];
-    if (node.role == Role::output) keep(node.inputs[0], kWhole | kLarge, kByPlace);
+    if (node.role == Role::output && !is_rounded_(node)) {
+      keep(node.inputs[0], kWhole | kLarge, kByPlace);
+      keep(node.inputs[0], kSaturated, kByRank);  // The caller ranks scores.
+    }
     if (node.role != Role::op) return;
     for (const Magnifier* magnifier : magnifiers_of(node)) {
       const bool all = magnifier->when == When::all_data;
@@ -269,6 +273,7 @@ class Magnification {
   const Graph& graph_;
   const Intervals& intervals_;
   Dtype dtype_;
+  std::function<bool(const Node&)> is_rounded_;
   Fp32Constraints& constraints_;
   std::vector<Kinds> kinds_;
   std::vector<Kinds> kept_;  // The kinds for which a value is in fp32 already.
@@ -280,8 +285,8 @@ class Magnification {
 void constrain_by_magnification(const Graph& graph, const Intervals& intervals, Dtype dtype,
                                 const std::function<bool(const Node&)>& is_rounded,
                                 Fp32Constraints& constraints) {
-  Magnification magnification(graph, intervals, dtype, constraints);
-  magnification.find_kinds(is_rounded);
+  Magnification magnification(graph, intervals, dtype, is_rounded, constraints);
+  magnification.find_kinds();
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) magnification.constrain_before(id);
 }
 

@@ -61,9 +61,11 @@ double measure(const BuiltIn& metric, const Arrays& expected, const Arrays& actu
   return metric.measure != nullptr && comparable ? worst_of(expected, actual, metric.measure) : l2;
 }
 
-OutputError by_default(const Arrays& expected, const Arrays& actual, bool holds_ids) {
+// Looks closer only at an output that its L2 distance would pass.
+OutputError by_default(const Arrays& expected, const Arrays& actual, bool holds_ids,
+                       double tolerance) {
   const double l2 = distance(expected, actual);
-  if (l2 == 0 || !std::isfinite(l2)) return {.error = l2, .metric = "l2"};
+  if (l2 == 0 || l2 > tolerance || !std::isfinite(l2)) return {.error = l2, .metric = "l2"};
   const double ids = worst_of(expected, actual, [&](const Array& a, const Array& b) {
     return changed_ids(a, b, holds_ids);
   });
@@ -141,7 +143,9 @@ double excess_of(const OutputError& output, std::optional<double> tolerance) {
   return std::max(output.error / std::max(limit, 1e-12), std::nextafter(1.0, 2.0));
 }
 
-Scoring::Scoring(const Graph& graph, std::span<const Metric> metrics) {
+Scoring::Scoring(const Graph& graph, std::span<const Metric> metrics,
+                 std::optional<double> tolerance)
+    : tolerance_(tolerance.value_or(kDefaultTolerance)) {
   const std::vector<std::string> all = outputs_of(graph);
   const auto is_named = [&](const std::string& output) {
     return std::ranges::any_of(metrics, [&](const Metric& m) { return names_output(m, output); });
@@ -177,7 +181,7 @@ std::vector<OutputError> Scoring::score(const Outputs& expected, const Outputs& 
     if (metric.function) {
       error.error = metric.function(only(expected, outputs), only(actual, outputs));
     } else if (metric.name.empty()) {
-      error = by_default(expected.at(outputs[0]), actual.at(outputs[0]), holds_ids);
+      error = by_default(expected.at(outputs[0]), actual.at(outputs[0]), holds_ids, tolerance_);
     } else {
       error.error = measure(built_in(metric.name), expected.at(outputs[0]), actual.at(outputs[0]));
     }

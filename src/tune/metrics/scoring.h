@@ -27,7 +27,7 @@ double excess_of(const OutputError& output, std::optional<double> tolerance);
 class Scoring {
  public:
   // `graph` is the original's. Throws InputError for a metric that names none of its outputs.
-  Scoring(const Graph& graph, std::span<const Metric> metrics);
+  Scoring(const Graph& graph, std::span<const Metric> metrics, std::optional<double> tolerance);
 
   // One for each output and metric, always in the same order. Each has its metric's own tolerance.
   [[nodiscard]] std::vector<OutputError> score(const Outputs& expected,
@@ -40,6 +40,7 @@ class Scoring {
     bool holds_ids = false;
   };
 
+  double tolerance_;
   std::vector<Check> checks_;
 };
 

@@ -114,7 +114,7 @@ bool has_narrow_sums(const Graph& graph, Target target) {
 Judge::Judge(Model original, JudgeOptions options)
     : options_(std::move(options)), progress_{.most_runs = options_.most_runs} {
   const Graph graph = index(original);
-  scoring_.emplace(graph, options_.metrics);
+  scoring_.emplace(graph, options_.metrics, options_.tolerance);
   samples_ = options_.samples(inputs_of(graph));
   output_names_ = outputs_of(graph);
   options_.provider = short_provider_name(options_.provider);

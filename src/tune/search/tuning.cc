@@ -117,14 +117,14 @@ class Tuner {
     return types;
   }
 
-  // The products with 16-bit weights, those with 16-bit arithmetic, and then the rest.
+  // In products, then in the rest, and then in the nodes that have only their weights in 16 bits.
   [[nodiscard]] std::array<double, 3> low_work(const Plan& plan) const {
     std::array<double, 3> work = {};
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       const NodeType type = type_of(plan, id);
-      const bool product = is_product(graph_.nodes[id]);
-      if (type != NodeType::fp32 && product) work[0] += std::max(1.0, work_[id]);
-      if (type == NodeType::low) work[product ? 1 : 2] += std::max(1.0, work_[id]);
+      const std::size_t kind = is_product(graph_.nodes[id]) ? 0 : 1;
+      if (type != NodeType::fp32)
+        work.at(type == NodeType::low ? kind : 2) += std::max(1.0, work_[id]);
     }
     return work;
   }

@@ -162,4 +162,4 @@ def test_explain_says_where_low_accumulation_is_used():
     policy = mezzo.Policy(rules=[{"op": "matmul", "accumulate": "low"}])
     assert "holds for cuBLAS" in policy.explain("aten::mm", "fp16")
     assert '"low" is unused' in policy.explain("aten::mm", "bf16")
-    assert '"low" is unused' in policy.explain("onnx::MatMul", "fp16")
+    assert "holds on the targets that sum in 16 bits" in policy.explain("onnx::MatMul", "fp16")

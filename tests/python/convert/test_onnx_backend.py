@@ -1,21 +1,14 @@
 """Every op, through the single-node and expanded models that the onnx package ships."""
 
-import copy
-import functools
-from dataclasses import dataclass
-from pathlib import Path
-
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import mezzo
+from backend import FOLDER, is_random, read, samples
 from graphs import (
     ALL_LOW,
-    FLOAT,
     LOW,
     convert,
-    element_type,
     error,
     interface,
     one_thread,
@@ -25,47 +18,7 @@ from graphs import (
     types,
 )
 
-FOLDER = Path(onnx.__file__).parent / "backend" / "test" / "data" / "node"
 TOLERANCE = {"fp16": 0.02, "bf16": 0.1}
-
-
-@dataclass
-class Sample:
-    folder: Path
-    model: onnx.ModelProto
-    inputs: dict
-    expected: list
-
-    @property
-    def feed(self):
-        """A copy, since ONNX Runtime's BatchNormalization can write to its inputs in training."""
-        return copy.deepcopy(self.inputs)
-
-
-def read(path, declared):
-    if declared.HasField("sequence_type"):
-        return numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
-    if declared.HasField("optional_type"):
-        return numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
-    return numpy_helper.to_array(onnx.load_tensor(path))
-
-
-@functools.cache
-def samples():
-    found = []
-    for folder in sorted(FOLDER.iterdir()):
-        model = onnx.load(folder / "model.onnx")
-        inputs = model.graph.input
-        if all(element_type(value.type) != FLOAT for value in inputs):
-            continue
-        data = folder / "test_data_set_0"
-        feed = {v.name: read(data / f"input_{i}.pb", v.type) for i, v in enumerate(inputs)}
-        try:
-            found.append(Sample(folder, model, feed, session(model).run(None, feed)))
-        except Exception:  # ONNX Runtime has no kernel for it.
-            continue
-    assert len(found) > 1000
-    return found
 
 
 def stored_outputs(sample):
@@ -92,10 +45,6 @@ def has_type(model, dtype):
 
 def emulated_error(sample, converted):
     return mezzo.onnx.verify(sample.model, converted, data=sample.folder).verification.error
-
-
-def is_random(sample):
-    return "training_dropout" in sample.folder.name or "bernoulli" in sample.folder.name
 
 
 def error_of(sample, converted):
@@ -179,3 +128,30 @@ def test_every_standard_op_has_a_class():
         if schema.domain in ("", "ai.onnx.ml"):
             explanation = policy.explain(f"{schema.domain or 'onnx'}::{schema.name}", "fp16")
             assert "in no list" not in explanation
+
+
+@pytest.mark.parametrize(
+    ("op", "expected"),
+    {
+        "DequantizePacked": "fp32",
+        "Expm1": "fp32",
+        "GeGLU": "follow",
+        "GroupedMatMul": "low",
+        "Log1p": "fp32",
+        "LogCumSumExp": "fp32",
+        "Pack": "follow",
+        "SwiGLU": "follow",
+        "Unpack": "follow",
+    }.items(),
+)
+def test_the_ops_of_later_releases_have_classes_too(op, expected):
+    assert mezzo.Policy().explain(f"onnx::{op}", "fp16").startswith(f"onnx::{op}: {expected},")
+
+
+@pytest.mark.parametrize("target", ["generic", "webgpu"])
+def test_a_scan_whose_shapes_only_the_runtime_infers_is_verified(target):
+    folder = FOLDER / "test_linear_attention_linear_expanded"
+    model = onnx.load(folder / "model.onnx")
+    model.opset_import[0].version, model.ir_version = 21, 10
+    report = mezzo.onnx.verify(model, convert(model, target=target), data=folder)
+    assert 0 < report.verification.error < 0.01

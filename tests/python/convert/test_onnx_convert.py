@@ -318,6 +318,20 @@ def test_a_name_that_a_subgraph_shadows_is_another_value():
     assert error(expected, session(convert(original)).run(None, feed)[0]) < 0.005
 
 
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("taken", [False, True])
+def test_branches_may_name_their_results_as_the_if_does(dtype, taken):
+    results = "(float[2,2] logits, float[2,2] present)"
+    model = parse(
+        f"""logits, present = If(c) <
+          then_branch = a () => {results} {{ present = Identity(x) logits = MatMul(x, w) }},
+          else_branch = b () => {results} {{ present = MatMul(w, x) logits = MatMul(w, present) }}>""",
+        io=f"(float[2,2] x, bool c) => {results}",
+    )
+    feed = {"x": X, "c": np.array(taken)}
+    assert 0 < true_error(model, convert(model, dtype), feed) < 0.01
+
+
 def test_a_function_gets_its_attributes_and_their_defaults():
     original = parse(
         "a = local.Scaled <by = 3.0> (x, w) y = local.Scaled (a, w)",

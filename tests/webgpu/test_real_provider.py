@@ -1,0 +1,142 @@
+"""Conversion for WebGPU and its emulation, against the provider itself."""
+
+import math
+import subprocess
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import mezzo
+from benchmarks.common.webgpu import on_webgpu
+from graphs import ALL_LOW, PROGRAM, convert, error, session
+from sums import GROUPED, LOW_SUMS, OTHERS, PRODUCTS, model_for, normal
+
+SUMS = PRODUCTS | GROUPED | OTHERS
+
+
+def real_error(original, converted, feed):
+    return error(session(original).run(None, feed), on_webgpu(converted).run(None, feed))
+
+
+def between_convs(body, x, **weights):
+    eye = np.eye(x.shape[1], dtype=np.float32).reshape(x.shape[1], -1, *[1] * (x.ndim - 2))
+    return model_for(f"a = Conv(x, eye) {body} y = Conv(b, eye)", x, eye=eye, **weights)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+TRAPS = {
+    "a stalled product": lambda: model_for("y = MatMul(x, w)", ones(4, 8192), w=ones(8192, 4)),
+    "a product too deep to split": lambda: model_for(
+        "y = MatMul(x, w)", ones(4, 20000), w=ones(20000, 4)
+    ),
+    "a pool that overflows": lambda: between_convs(
+        "b = GlobalAveragePool(a)", normal(1, 4, 112, 112, mean=15)
+    ),
+    "a cubic resize": lambda: between_convs(
+        'b = Resize<mode = "cubic">(a, , s)', normal(1, 4, 8, 8), s=np.float32([1, 1, 2, 2])
+    ),
+    "a long transposed convolution": lambda: between_convs(
+        "b = ConvTranspose<strides = [2]>(a, w)", normal(1, 4, 2000), w=normal(4, 4, 4)
+    ),
+    "a thresholded relu": lambda: between_convs(
+        "t = ThresholdedRelu(a) b = Add(t, a)", normal(1, 4, 8).round()
+    ),
+}
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_what_breaks_a_generic_model_is_foreseen_and_cured(trap):
+    model, feed = TRAPS[trap]()
+    generic = convert(model)
+    try:
+        broken = real_error(model, generic, feed) > 0.1
+    except onnxruntime.capi.onnxruntime_pybind11_state.RuntimeException:
+        broken = True
+    assert broken
+    assert not mezzo.onnx.verify(model, generic, data=feed, target="webgpu")
+    converted = convert(model, target="webgpu")
+    assert real_error(model, converted, feed) < 2e-3
+    assert mezzo.onnx.verify(model, converted, data=feed)
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_the_emulated_error_of_a_sum_is_the_real_one(name):
+    model, feed = SUMS[name]()
+    converted = convert(model, target="webgpu", policy=LOW_SUMS)
+    emulated = mezzo.onnx.verify(model, converted, data=feed, metric="l2").verification.error
+    assert 0.6 < emulated / real_error(model, converted, feed) < 1.6
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_split_sum_is_more_accurate_on_the_provider(name):
+    model, feed = PRODUCTS[name]()
+    whole = real_error(model, convert(model, target="webgpu", policy=LOW_SUMS), feed)
+    assert real_error(model, convert(model, target="webgpu"), feed) < 0.85 * whole
+
+
+def test_a_mean_of_more_numbers_than_fp16_counts_is_safe():
+    x = normal(4, 70000, mean=0.1, scale=0.1)
+    model, feed = model_for("y = ReduceMean(x, axes)", x, axes=np.array([1]))
+    assert real_error(model, convert(model, target="webgpu", policy=ALL_LOW), feed) < 1e-4
+    unsafe = convert(model, target="webgpu", policy=LOW_SUMS)
+    assert real_error(model, unsafe, feed) == 1
+    assert mezzo.onnx.verify(model, unsafe, data=feed).verification.error == 1
+
+
+@pytest.mark.parametrize("name", ["webgpu", "WebGpuExecutionProvider"])
+def test_verify_reports_the_providers_own_error(name):
+    model, feed = PRODUCTS["matmul"]()
+    converted = convert(model, keep_io_types="y")
+    narrow = {"x": feed["x"].astype(np.float16)}
+    expected = error(session(model).run(None, feed), on_webgpu(converted).run(None, narrow))
+    report = mezzo.onnx.verify(model, converted, data=feed, provider=name)
+    assert report.verification.error == pytest.approx(expected)
+    assert "ran in ONNX Runtime's webgpu provider" in str(report)
+
+
+def test_the_search_meets_its_tolerance_in_the_provider():
+    weights = {"v": normal(1024, 1024, scale=0.03), "w": normal(1024, 32)}
+    model, feed = model_for("h = MatMul(x, v) y = MatMul(h, w)", normal(8, 1024), **weights)
+    converted = convert(model, target="webgpu", data=feed, tolerance=5.5e-3, provider="webgpu")
+    assert real_error(model, convert(model, target="webgpu"), feed) > 5.5e-3
+    assert 1e-3 < real_error(model, converted, feed) <= 5.5e-3
+    assert converted.ByteSize() < 0.51 * model.ByteSize()
+
+
+def test_a_model_that_stops_in_the_provider_is_named():
+    model, feed = TRAPS["a cubic resize"]()
+    with pytest.raises(ValueError, match=r"cannot run g in its webgpu provider.*Resize"):
+        mezzo.onnx.verify(model, convert(model), data=feed, provider="webgpu")
+
+
+def command(*arguments, **options):
+    (library,) = (PROGRAM.parents[1] / "webgpu").glob("**/capi/libonnxruntime.so*")
+    line = [PROGRAM, *arguments, "--provider", "webgpu", "--onnxruntime", library]
+    return subprocess.run(line, capture_output=True, text=True, **options)
+
+
+@pytest.fixture
+def stalling(tmp_path):
+    model, feed = TRAPS["a stalled product"]()
+    onnx.save(model, tmp_path / "a.onnx")
+    onnx.save(convert(model), tmp_path / "b.onnx")
+    np.savez(tmp_path / "x.npz", **feed)
+    return [tmp_path / "a.onnx", tmp_path / "b.onnx", "--data", tmp_path / "x.npz"]
+
+
+def test_bench_runs_both_models_in_the_provider(stalling):
+    done = command("bench", *stalling, "--seconds", "0.1")
+    assert "with webgpu" in done.stdout, done.stderr
+    assert math.isclose(float(done.stdout.split()[-1]), 1 - 2048 / 8192)
+
+
+def test_a_provider_without_a_device_says_what_it_needs(stalling, monkeypatch):
+    monkeypatch.delenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER")
+    done = command("verify", *stalling)
+    assert done.returncode == 2
+    assert "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1" in done.stderr
