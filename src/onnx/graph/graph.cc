@@ -15,16 +15,6 @@ namespace {
 
 constexpr std::string_view kStandard = "onnx::";
 
-bool is_listed(std::string_view word, std::string_view list) {
-  if (word.empty()) return false;
-  for (std::size_t at = list.find(word); at != std::string_view::npos;
-       at = list.find(word, at + 1)) {
-    const std::size_t end = at + word.size();
-    if ((at == 0 || list[at - 1] == ' ') && (end == list.size() || list[end] == ' ')) return true;
-  }
-  return false;
-}
-
 // A policy says 0.01 for the float that is nearest to it.
 double as_written(float number) {
   std::array<char, 32> text{};
@@ -158,12 +148,6 @@ const Value* input_of(const Graph& graph, const Node& node, std::size_t index) {
 int passes_over(const Graph& graph) {
   return std::ranges::max_element(graph.graphs, {}, &Subgraph::loops)->loops + 1;
 }
-
-bool is_any_of(const Node& node, std::string_view names) {
-  return is_listed(short_op(node), names);
-}
-
-bool in_families(const Node& node, std::string_view names) { return is_listed(node.family, names); }
 
 bool is_product(const Node& node) { return in_families(node, "matmul conv attention rnn"); }
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "core/policy_changes.h"
+#include "onnx/graph/words.h"
 #include "onnx/io/model.h"
 
 namespace mezzo::onnx {
@@ -57,8 +58,10 @@ enum class Role : std::uint8_t {
 
 struct Node {
   Role role = Role::op;
-  std::string op;           // "onnx::MatMul"; empty if the model has no node for it.
-  std::string_view family;  // From policies/ops.toml; empty for an unknown op.
+  std::string op;            // "onnx::MatMul"; empty if the model has no node for it.
+  std::string_view family;   // From policies/ops.toml; empty for an unknown op.
+  std::uint64_t op_bit = 0;  // Both as Words::bit_of gives them.
+  std::uint64_t family_bit = 0;
   GraphId graph = 0;
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
@@ -117,8 +120,13 @@ const Value* input_of(const Graph& graph, const Node& node, std::size_t index);
 int passes_over(const Graph& graph);
 
 // Whether a node is one of the ops that `names` lists between spaces, as `short_op` spells them.
-bool is_any_of(const Node& node, std::string_view names);
-bool in_families(const Node& node, std::string_view names);
+inline bool is_any_of(const Node& node, Words names) {
+  return names.may_have(node.op_bit) && names.has(short_op(node));
+}
+
+inline bool in_families(const Node& node, Words names) {
+  return names.may_have(node.family_bit) && names.has(node.family);
+}
 
 // Products, convolutions, attention and RNNs: the ops whose arithmetic counts.
 bool is_product(const Node& node);

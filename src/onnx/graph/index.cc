@@ -175,6 +175,8 @@ class Indexer {
                        .op = op,
                        .family = known == nullptr ? "" : std::string_view(known->family),
                        .schema = find_schema(proto.op_type(), proto.domain(), opset)};
+      entry->second.op_bit = Words::bit_of(short_op(entry->second));
+      entry->second.family_bit = Words::bit_of(entry->second.family);
     }
     return entry->second;
   }
@@ -214,6 +216,8 @@ class Indexer {
       add({.role = Role::channel,
            .op = node.op,
            .family = node.family,
+           .op_bit = node.op_bit,
+           .family_bit = node.family_bit,
            .graph = node.graph,
            .inputs = std::move(reads),
            .outputs = std::move(writes),

@@ -5,7 +5,7 @@
 namespace mezzo::onnx {
 namespace {
 
-NodeId reader_of(const Graph& graph, const Node& node, std::string_view op) {
+NodeId reader_of(const Graph& graph, const Node& node, Words op) {
   if (node.outputs[0].value == kNone) return kNone;
   const auto& readers = graph.values[node.outputs[0].value].consumers;
   const auto found =

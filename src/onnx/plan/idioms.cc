@@ -56,8 +56,7 @@ class Idioms {
     });
     for (const Node& node : graph_.nodes) {
       for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-        if (is_any_of(node, i < 2 ? "OneHot" : "") ||
-            is_any_of(node, i > 0 ? "Resize Upsample" : "")) {
+        if ((i < 2 && is_any_of(node, "OneHot")) || (i > 0 && is_any_of(node, "Resize Upsample"))) {
           indices.push_back(node.inputs[i].value);
         }
       }

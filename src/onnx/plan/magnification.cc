@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 
 #include "core/formats.h"
 #include "onnx/io/elements.h"
@@ -57,7 +56,7 @@ Kinds inherited(const Node& node, Kinds kinds) {
 enum class When : std::uint8_t { always, all_data, uneven_gain, tiny_variance };
 
 struct Magnifier {
-  std::string_view ops;
+  Words ops;
   std::size_t input;  // With `all_data`, every input counts.
   Kinds kinds;
   std::string_view reason;
@@ -130,14 +129,15 @@ class Magnification {
       keep(node.inputs[0], kSaturated, kByRank);  // The caller ranks scores.
     }
     if (node.role != Role::op) return;
-    for (const Magnifier* magnifier : magnifiers_of(node)) {
-      const bool all = magnifier->when == When::all_data;
-      const Kinds kinds = magnifier->kinds & (all ? data_of(node).all : at(node, magnifier->input));
-      if (!applies(*magnifier, node, kinds)) continue;
-      constrain(id, magnifier->reason);
+    for (const Magnifier& magnifier : kMagnifiers) {
+      if (!is_any_of(node, magnifier.ops)) continue;
+      const bool all = magnifier.when == When::all_data;
+      const Kinds kinds = magnifier.kinds & (all ? data_of(node).all : at(node, magnifier.input));
+      if (!applies(magnifier, node, kinds)) continue;
+      constrain(id, magnifier.reason);
       for (std::size_t i = 0; i < node.inputs.size(); ++i) {
-        if (all || magnifier->when == When::uneven_gain || i == magnifier->input)
-          keep(node.inputs[i], kinds, magnifier->reason);
+        if (all || magnifier.when == When::uneven_gain || i == magnifier.input)
+          keep(node.inputs[i], kinds, magnifier.reason);
       }
     }
   }
@@ -148,14 +148,6 @@ class Magnification {
     Kinds any = 0;
     int count = 0;
   };
-
-  const std::vector<const Magnifier*>& magnifiers_of(const Node& node) {
-    const auto [entry, fresh] = magnifiers_.try_emplace(node.op);
-    for (std::size_t i = 0; fresh && i < kMagnifiers.size(); ++i) {
-      if (is_any_of(node, kMagnifiers.at(i).ops)) entry->second.push_back(&kMagnifiers.at(i));
-    }
-    return entry->second;
-  }
 
   [[nodiscard]] bool is_float(const Operand& operand) const {
     return operand.value != kNone && is_floating(graph_.values[operand.value].type);
@@ -277,7 +269,6 @@ class Magnification {
   Fp32Constraints& constraints_;
   std::vector<Kinds> kinds_;
   std::vector<Kinds> kept_;  // The kinds for which a value is in fp32 already.
-  std::map<std::string_view, std::vector<const Magnifier*>> magnifiers_;  // By op.
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ namespace {
 constexpr int kHighestRaise = 22;
 
 struct Exception {
-  std::string_view ops;
+  Words ops;
   std::size_t input;
   OperandType type;
 };
@@ -41,8 +41,9 @@ std::string spelling(Container container, Dtype dtype) {
 OperandType usual_type(const Node& node, Side side, std::size_t index) {
   // A layer norm's statistics have the type that its `stash_type` says.
   if (side == Side::output) {
-    return is_any_of(node, index == 0 ? "BitCast" : "LayerNormalization") ? OperandType::fp32
-                                                                          : OperandType::node;
+    const bool fixed =
+        index == 0 ? is_any_of(node, "BitCast") : is_any_of(node, "LayerNormalization");
+    return fixed ? OperandType::fp32 : OperandType::node;
   }
   for (const Exception& exception : kExceptions) {
     if (exception.input == index && is_any_of(node, exception.ops)) return exception.type;

@@ -3,18 +3,18 @@
 // The ops for which a target has a 16-bit kernel. Cast, Constant and Shape are taken for granted.
 // An op that the runtime expands into others counts if those do.
 
-#include <string_view>
+#include "onnx/graph/words.h"
 
 namespace mezzo::onnx {
 
 // ONNX Runtime's CPU provider has no arithmetic in bf16.
-inline constexpr std::string_view kBf16OnCpu =
+inline constexpr Words kBf16OnCpu =
     "Concat Flatten Gather GatherElements GatherND Identity Reshape Slice Split Squeeze Transpose "
     "Unsqueeze";
 
 // From the source of the WebGPU provider, and from running ONNX's backend models in its release
 // 0.4.
-inline constexpr std::string_view kFp16OnWebGpu =
+inline constexpr Words kFp16OnWebGpu =
     "Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization "
     "CastLike Ceil Clip Concat ConstantOfShape Conv ConvTranspose Cos Cosh CumSum DFT "
     "DepthToSpace Div Einsum Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements "
@@ -33,7 +33,7 @@ inline constexpr std::string_view kFp16OnWebGpu =
     "com.microsoft::SkipLayerNormalization com.microsoft::SkipSimplifiedLayerNormalization";
 
 // From the kernels that the CUDA provider of ONNX Runtime 1.32 registers.
-inline constexpr std::string_view kFp16OnCuda =
+inline constexpr Words kFp16OnCuda =
     "Abs Add ArgMax ArgMin Attention AveragePool BatchNormalization CastLike Ceil Clip Compress "
     "Concat ConcatFromSequence ConstantOfShape Conv ConvTranspose Cos CumSum DeformConv "
     "DepthToSpace DequantizeLinear Div Dropout Einsum Elu Equal Erf Exp Expand Flatten Floor GRU "
@@ -60,7 +60,7 @@ inline constexpr std::string_view kFp16OnCuda =
     "com.microsoft::QuantizeLinear com.microsoft::QuickGelu com.microsoft::RotaryEmbedding "
     "com.microsoft::SkipGroupNorm com.microsoft::SkipLayerNormalization "
     "com.microsoft::SkipSimplifiedLayerNormalization com.microsoft::TransposeMatMul";
-inline constexpr std::string_view kBf16OnCuda =
+inline constexpr Words kBf16OnCuda =
     "Abs Add ArgMax ArgMin Attention AveragePool CastLike Compress Concat ConcatFromSequence "
     "ConstantOfShape Conv Cos DeformConv Div Dropout Erf Exp Expand Flatten Gather GatherElements "
     "GatherND Gelu Gemm HardSigmoid HardSwish Identity If IsInf IsNaN LayerNormalization Loop "
@@ -78,7 +78,7 @@ inline constexpr std::string_view kBf16OnCuda =
     "com.microsoft::SkipSimplifiedLayerNormalization com.microsoft::TransposeMatMul";
 
 // From the table of operators that TensorRT 10.15's ONNX parser publishes.
-inline constexpr std::string_view kFp16OnTensorRt =
+inline constexpr Words kFp16OnTensorRt =
     "Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool "
     "BatchNormalization BlackmanWindow CastLike Ceil Celu Clip Concat ConstantOfShape Conv "
     "ConvTranspose Cos Cosh CumSum DeformConv DepthToSpace Div Dropout Einsum Elu Equal Erf Exp "
@@ -94,7 +94,7 @@ inline constexpr std::string_view kFp16OnTensorRt =
     "Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Size Slice Softmax "
     "Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tan Tanh TensorScatter "
     "ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Upsample Where";
-inline constexpr std::string_view kBf16OnTensorRt =
+inline constexpr Words kBf16OnTensorRt =
     "Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool "
     "BatchNormalization CastLike Ceil Celu Clip Concat ConstantOfShape Conv ConvTranspose Cos "
     "Cosh CumSum DepthToSpace Div Dropout Einsum Elu Equal Erf Exp Expand EyeLike Flatten Floor "

@@ -38,7 +38,7 @@ bool may_count_too_far(const Graph& graph, const Node& node) {
 struct Kernels {
   Target target;
   Dtype dtype;
-  std::string_view ops;
+  Words ops;
   Support of_others;
 };
 
@@ -46,20 +46,20 @@ struct Kernels {
 struct Fault {
   Target target;
   Dtype dtype;
-  std::string_view ops;
+  Words ops;
   bool (*when)(const Graph&, const Node&) = nullptr;
 };
 
 struct NarrowSum {
   Target target;
-  std::string_view ops;
+  Words ops;
   Summation summation;
   std::string_view flag;  // If set, the row holds only where this attribute is.
 };
 
 struct InnerRange {
   Target target;
-  std::string_view ops;
+  Words ops;
   double largest;
 };
 

@@ -99,7 +99,10 @@ Sites emulate(Model& model, const Graph& graph, std::vector<SumSite> sums) {
       probes[id]->set_op_type(kShapedProbeOp);
       probes[id]->add_input(value.name);
     }
-    points.push_back({.value = id, .graph = value.graph, .dtype = *dtype});
+    points.push_back({.value = id,
+                      .graph = value.graph,
+                      .dtype = *dtype,
+                      .open = value.shape && std::ranges::count(*value.shape, -1) > 0});
   }
   for (const Node& node : graph.nodes) {
     for (const Operand& input : node.inputs) {

@@ -34,6 +34,7 @@ struct ProbeSite {
   ValueId value = kNone;  // Without one, the probe only tells that its graph ran.
   GraphId graph = 0;
   Dtype dtype = Dtype::fp32;
+  bool open = false;  // Its rank is known, but not its size.
 };
 
 struct SumSite {

@@ -22,11 +22,11 @@ using proto::TensorProto;
 // Note [Opset 22]
 // It added bf16 to some ops, so the converter raises models to it. ONNX Runtime 1.24 has these only
 // up to opset 21, and a model with one of them goes back to that.
-constexpr std::string_view kMissingInOpset22 =
+constexpr Words kMissingInOpset22 =
     "Bernoulli DeformConv GlobalLpPool LpNormalization MaxRoiPool Multinomial RandomNormal "
     "RandomNormalLike RandomUniform RandomUniformLike RoiAlign";
 // Then these have to be fp32. The provider still takes a Conv that reads rounded numbers.
-constexpr std::string_view kBf16FromOpset22 =
+constexpr Words kBf16FromOpset22 =
     "AveragePool Conv GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish MaxPool";
 
 enum class Runner : std::uint8_t { as_written, provider, fp32, fp32_from_rounded };

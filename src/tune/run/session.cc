@@ -186,15 +186,23 @@ OrtCustomOp shaped_op_functions() {
   return op;
 }
 
-Owned<OrtSessionOptions> as_written(const Runtime& runtime) {
+Owned<OrtSessionOptions> as_written(const Runtime& runtime, const Sites& sites) {
   auto options = quiet_options(runtime);
   runtime.check(runtime.api->SetSessionGraphOptimizationLevel(options.get(), ORT_DISABLE_ALL));
-  // Only in this mode does the runtime not look for buffers to reuse, which takes quadratic time
-  // where dimensions are open. The nodes of one provider still run in one stream.
-  runtime.check(runtime.api->SetSessionExecutionMode(options.get(), ORT_PARALLEL));
-  runtime.check(runtime.api->SetInterOpNumThreads(options.get(), 2));
-  runtime.check(
-      runtime.api->AddSessionConfigEntry(options.get(), "session.inter_op.allow_spinning", "0"));
+  // The runtime's search for buffers to reuse takes quadratic time in the tensors of open size.
+  // Only its parallel mode leaves that out, at the price of a thread that spins. The nodes of one
+  // provider still run in one stream.
+  constexpr std::int64_t kManyOpenSizes = 500;
+  if (std::ranges::count(sites.probes, true, &ProbeSite::open) > kManyOpenSizes) {
+    runtime.check(runtime.api->SetSessionExecutionMode(options.get(), ORT_PARALLEL));
+    runtime.check(runtime.api->SetInterOpNumThreads(options.get(), 2));
+  }
+  // A session runs only a few times, and its threads mostly wait for a probe.
+  for (const auto& [key, value] : {std::pair("session.inter_op.allow_spinning", "0"),
+                                   std::pair("session.intra_op.allow_spinning", "0"),
+                                   std::pair("session.disable_prepacking", "1")}) {
+    runtime.check(runtime.api->AddSessionConfigEntry(options.get(), key, value));
+  }
   return options;
 }
 
@@ -220,7 +228,7 @@ Session::Session(const Model& model, const Sites& sites, const fs::path& library
   runtime.check(runtime.api->CreateCustomOpDomain(kEmulationDomain, &domain));
   state_->domain = {domain, runtime.api->ReleaseCustomOpDomain};
   for (const Op& op : state_->ops) runtime.check(runtime.api->CustomOpDomain_Add(domain, &op));
-  const auto options = as_written(runtime);
+  const auto options = as_written(runtime, sites);
   runtime.check(runtime.api->AddCustomOpDomain(options.get(), domain));
   state_->session = open_session(runtime, model, *options);
 }

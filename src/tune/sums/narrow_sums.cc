@@ -9,7 +9,7 @@ namespace mezzo::onnx {
 namespace {
 
 struct Emulator {
-  std::string_view ops;
+  Words ops;
   void (*run)(const SumJob&);
 };
 

@@ -46,6 +46,10 @@ void multiply(const Products& products, const SumJob& job) {
 void gather_columns(const float* matrix, Index depth, Index pitch, Index column_pitch, Index width,
                     float* panel) {
   for (Index k = 0; k < depth; ++k) {
+    if (column_pitch == 1 && width == kWidth) {
+      std::copy_n(matrix + (k * pitch), kWidth, panel + (k * kWidth));
+      continue;
+    }
     for (Index j = 0; j < width; ++j)
       panel[(k * kWidth) + j] = matrix[(k * pitch) + (j * column_pitch)];
   }

@@ -18,7 +18,7 @@ using Index = std::int64_t;
 using kernels::round_to_fp16;
 
 struct Reduction {
-  std::string_view ops;
+  Words ops;
   float (*term)(float);
   float (*finish)(float sum, float count);
 };

@@ -325,7 +325,7 @@ def test_branches_may_name_their_results_as_the_if_does(dtype, taken):
     model = parse(
         f"""logits, present = If(c) <
           then_branch = a () => {results} {{ present = Identity(x) logits = MatMul(x, w) }},
-          else_branch = b () => {results} {{ present = MatMul(w, x) logits = MatMul(w, present) }}>""",
+          else_branch = b () => {results} {{ present = MatMul(w, x) logits = Add(w, present) }}>""",
         io=f"(float[2,2] x, bool c) => {results}",
     )
     feed = {"x": X, "c": np.array(taken)}

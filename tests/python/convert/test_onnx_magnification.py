@@ -68,7 +68,8 @@ BOTH_TYPES = {
         "h = MatMul(x, w) a = Mul(h, k) s = Cos(a) y = MatMul(s, w)", EIGHTHS, w=EYE, k=F(777.7)
     ),
     "one minus a probability": lambda: model_for(
-        "h = MatMul(x, w) p = Sigmoid(h) g = Min(p, top) r = Sub(one, g) z = Log(r) y = MatMul(z, w)",
+        "h = MatMul(x, w) p = Sigmoid(h) g = Min(p, top) r = Sub(one, g) z = Log(r)"
+        " y = MatMul(z, w)",
         EIGHTHS * 4,
         w=EYE,
         one=F(1),
