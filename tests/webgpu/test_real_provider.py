@@ -89,13 +89,14 @@ def test_a_mean_of_more_numbers_than_fp16_counts_is_safe():
 
 
 @pytest.mark.parametrize("name", ["webgpu", "WebGpuExecutionProvider"])
-def test_verify_reports_the_providers_own_error(name):
+def test_verify_judges_the_providers_own_results(name):
     model, feed = PRODUCTS["matmul"]()
     converted = convert(model, keep_io_types="y")
     narrow = {"x": feed["x"].astype(np.float16)}
-    expected = error(session(model).run(None, feed), on_webgpu(converted).run(None, narrow))
-    report = mezzo.onnx.verify(model, converted, data=feed, provider=name)
-    assert report.verification.error == pytest.approx(expected)
+    (y,) = on_webgpu(converted).run(None, narrow)
+    differing = {"y": lambda _, actual: np.mean(actual != y)}
+    report = mezzo.onnx.verify(model, converted, data=feed, provider=name, metric=differing)
+    assert report.verification.error == 0
     assert "ran in ONNX Runtime's webgpu provider" in str(report)
 
 

@@ -139,10 +139,10 @@ def test_a_missing_provider_is_named_with_its_cure(provider, message):
 
 
 @pytest.mark.parametrize(("provider", "dtype"), [("cpu", "fp16"), ("mezzo", "bf16")])
-def test_a_provider_gives_its_own_error(provider, dtype):
+def test_verify_judges_the_providers_own_results(provider, dtype):
     model, feed = PRODUCTS["matmul"]()
     converted = convert(model, dtype)
-    actual = mezzo.onnx.session(converted).run(None, feed)
-    report = mezzo.onnx.verify(model, converted, data=feed, provider=provider)
-    assert report.verification.error == pytest.approx(error(session(model).run(None, feed), actual))
-    assert report.verification.provider == provider
+    (y,) = mezzo.onnx.session(converted).run(None, feed)
+    options = {"data": feed, "metric": lambda _, actual: np.mean(actual["y"] != y)}
+    real = mezzo.onnx.verify(model, converted, provider=provider, **options).verification
+    assert (real.error, real.provider) == (0, provider)
