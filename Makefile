@@ -15,8 +15,9 @@ SOURCES := CMakeLists.txt CMakePresets.json pyproject.toml \
 	$(shell find cmake include policies python src -name __pycache__ -prune -o -print)
 CXX_FILES = $(shell find benchmarks examples include src tests -name '*.h' -o -name '*.c[cu]')
 PYTEST := OMP_WAIT_POLICY=passive python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+NEWEST_RUNTIME := PYTHONPATH=$(ENV)/webgpu/packages
 # ONNX Runtime's newest release with its WebGPU provider, on a Vulkan driver that needs no GPU.
-WEBGPU := PYTHONPATH=$(ENV)/webgpu/packages LD_LIBRARY_PATH=$(ENV)/webgpu/lib \
+WEBGPU := $(NEWEST_RUNTIME) LD_LIBRARY_PATH=$(ENV)/webgpu/lib \
 	VK_DRIVER_FILES=$(ENV)/webgpu/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json \
 	ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1 XDG_RUNTIME_DIR=$(ENV)/webgpu
 
@@ -92,9 +93,10 @@ bench-onnx: .env/.peers
 bench-webgpu: .env/.peers .env/.webgpu
 	$(WEBGPU) python -m benchmarks.convert.onnx_webgpu
 
-bench-deploy: .env/.peers
-	python -m benchmarks.deploy.provider_speed
-	python -m benchmarks.deploy.provider_accuracy
+bench-deploy: .env/.peers .env/.webgpu
+	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_speed
+	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_memory
+	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_accuracy
 
 clean:
 	rm -rf build .env/.installed

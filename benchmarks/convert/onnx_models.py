@@ -7,20 +7,26 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2] / "build" / "onnx-models"
-PUBLISHED = ["ocr-detector", "ocr-recogniser", "magika", "piper"]
+# The models of the conversion benchmarks. The provider's are in `deploy/provider_cases.py`.
 NAMES = [
     *["minilm", "bert", "gpt2", "smollm2", "flan-t5", "lstm"],
     *["resnet50", "detr", "yolo", "unet"],
     *["whisper-encoder", "wav2vec2"],
-    *PUBLISHED,
+    *["ocr-detector", "ocr-recogniser", "magika", "piper"],
 ]
+# The module that makes each model. `onnx_export` makes all the others.
+MAKERS = {
+    **dict.fromkeys(["ocr-detector", "ocr-recogniser", "ocr-classifier"], "onnx_published"),
+    **dict.fromkeys(["magika", "piper", "silero-vad"], "onnx_published"),
+    **dict.fromkeys(["minilm-fused", "smollm2-decoder"], "onnx_tools"),
+}
 
 
 def folder(name):
     """Holds model.onnx, and data/NN.npz with one sample each."""
     if not (ROOT / name).exists():
         # In a process of its own, so that the caller never holds torch or the weights.
-        maker = "onnx_published" if name in PUBLISHED else "onnx_export"
+        maker = MAKERS.get(name, "onnx_export")
         command = [sys.executable, "-m", f"{__package__}.{maker}", name, ROOT / name]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return ROOT / name

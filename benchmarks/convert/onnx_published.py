@@ -5,14 +5,16 @@ import sys
 from pathlib import Path
 
 from benchmarks.convert.onnx_models import new_folder
-from benchmarks.convert.recipes import magika, ocr, piper
+from benchmarks.convert.recipes import magika, ocr, piper, silero
 
 # Each returns the file and its samples, and needs no torch.
 RECIPES = {
     "ocr-detector": ocr.detector,
     "ocr-recogniser": ocr.recogniser,
+    "ocr-classifier": ocr.classifier,
     "magika": magika.magika,
     "piper": piper.piper,
+    "silero-vad": silero.vad,
 }
 
 

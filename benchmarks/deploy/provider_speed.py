@@ -2,144 +2,129 @@
 
 Each has a process of its own and its default threads and optimisations, and they take turns.
 OpenVINO gets fixed shapes where the case has them, and picks bf16 itself on a CPU that has it.
+A decoder's time is for one token. Memory is what the model adds to a process that has imported its
+runtime, with the peak in brackets. The error is that of the worst output, relative in the L2 norm.
 """
 
 import argparse
-import importlib.metadata
 import statistics
-import sys
-import tempfile
-import warnings
-from pathlib import Path
+from dataclasses import dataclass
 from time import perf_counter
 
 import numpy as np
 
-import mezzo
-from benchmarks.common import cpu
 from benchmarks.common.turns import Remote, speedup, started, take_turns
-from benchmarks.convert import onnx_models
+from benchmarks.deploy.provider_cases import CASES, NEW_TOKENS
+from benchmarks.deploy.provider_runtimes import converted, describe, import_runtime, load, megabytes
 
-CASES = [
-    ("bert", 8),
-    ("bert", 1),
-    ("resnet50", 8),
-    ("resnet50", 1),
-    ("minilm", 8),
-    ("minilm", 1),
-    ("gpt2", 1),
+TURN_SECONDS = 0.3
+COLUMNS = [
+    *["case", "file, MB", "fp32, ms", "mezzo to fp32", "mezzo to OpenVINO"],
+    *["MB: fp32", "mezzo", "OpenVINO", "mezzo's error"],
 ]
-TOKENS = 128
-PROMPT = 32
-NEW_TOKENS = 64
-TURN_SECONDS = 0.5
-GPT2_CACHE = [f"past_key_values.{i}.{kind}" for i in range(12) for kind in ("key", "value")]
-
-
-def megabytes(field):
-    status = Path("/proc/self/status").read_text()
-    return int(status.split(f"{field}:")[1].split()[0]) * 1024 / 1e6
-
-
-def feed_for(name, batch):
-    random = np.random.default_rng(0)
-    if name == "resnet50":
-        return {"pixel_values": random.standard_normal((batch, 3, 224, 224), np.float32)}
-    tokens = random.integers(1000, 20_000, (batch, PROMPT if name == "gpt2" else TOKENS))
-    feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens)}
-    if name != "gpt2":
-        return feed | {"token_type_ids": np.zeros_like(tokens)}
-    empty = np.zeros((batch, 12, 0, 64), np.float32)
-    return feed | {"position_ids": np.arange(PROMPT)[None]} | dict.fromkeys(GPT2_CACHE, empty)
-
-
-def next_feed(outputs):
-    logits, *cache = outputs
-    seen = cache[0].shape[2]
-    return {
-        "input_ids": logits[:, -1:].argmax(-1),
-        "attention_mask": np.ones((1, seen + 1), np.int64),
-        "position_ids": np.full((1, 1), seen),
-    } | dict(zip(GPT2_CACHE, cache, strict=True))
-
-
-def import_runtime(kind):
-    if kind == "openvino":
-        sys.modules["openvino_telemetry"] = None  # So that the import reports to nobody.
-    return importlib.import_module("openvino" if kind == "openvino" else "onnxruntime")
-
-
-def load(kind, path, shapes):
-    """A function from a feed to the outputs."""
-    runtime = import_runtime(kind)
-    if kind != "openvino":
-        session = (mezzo.onnx.session if kind == "mezzo" else runtime.InferenceSession)(path)
-        return lambda feed: session.run(None, feed)
-    core = runtime.Core()
-    model = core.read_model(path)
-    if shapes:
-        model.reshape(shapes)
-    request = core.compile_model(model, "CPU").create_infer_request()
-    return lambda feed: request.infer(feed, share_inputs=True).to_tuple()
 
 
 class Subject:
-    def __init__(self, kind, path, name, batch):
-        self.feed = feed_for(name, batch)
-        self.decodes = name == "gpt2"
+    def __init__(self, kind, path, name):
+        self.case = CASES[name]
+        self.feed = self.case.feed()
         import_runtime(kind)
-        self.before = megabytes("VmRSS")
-        shapes = {key: list(value.shape) for key, value in self.feed.items()}
-        self.run = load(kind, path, None if self.decodes else shapes)
-        self.run(self.feed)
+        self.before = megabytes()
+        shapes = {key: value.shape for key, value in self.feed.items()}
+        self.run = load(kind, path, None if self.case.decodes else shapes)
+        # ONNX Runtime plans its memory after the first run, and allocates it in the second.
+        for _ in range(2):
+            self.outputs = self.run(self.feed)
+
+    def _timed(self, feed):
+        start = perf_counter()
+        self.outputs = self.run(feed)
+        return perf_counter() - start
+
+    def _decode(self):
+        self.outputs = self.run(self.feed)
+        return [self._timed(self.case.next_feed(self.outputs)) for _ in range(NEW_TOKENS)]
+
+    def _repeat(self):
+        times, end = [], perf_counter() + TURN_SECONDS
+        while perf_counter() < end:
+            times.append(self._timed(self.feed))
+        # The first run wakes the threads and fills the caches, which matters only to short runs.
+        return times[1:] or times
 
     def turn(self):
         """Seconds for a run, or for a token."""
-        outputs = self.run(self.feed)
-        times = []
-        while len(times) < NEW_TOKENS if self.decodes else sum(times) < TURN_SECONDS:
-            feed = next_feed(outputs) if self.decodes else self.feed
-            start = perf_counter()
-            outputs = self.run(feed)
-            times.append(perf_counter() - start)
-        return statistics.mean(times)
+        return statistics.fmean(self._decode() if self.case.decodes else self._repeat())
 
-    def memory(self):
-        return f"{megabytes('VmRSS') - self.before:.0f} ({megabytes('VmHWM') - self.before:.0f})"
+    def finish(self):
+        """The memory in MB, its peak, and the last run's outputs."""
+        return megabytes() - self.before, megabytes("VmHWM") - self.before, self.outputs
 
 
-def compare(name, batch, converted, rounds):
-    original = onnx_models.folder(name) / "model.onnx"
-    paths = {"fp32": original, "mezzo": converted, "openvino": original}
-    remotes = started({kind: Remote(Subject, kind, paths[kind], name, batch) for kind in paths})
-    times = take_turns(remotes, rounds, "turn")
-    cells = [name, str(batch), f"{statistics.median(times['fp32']) * 1e3:.1f}"]
-    cells += [f"{speedup(times[kind], times['fp32']):.2f}x" for kind in ("mezzo", "openvino")]
-    cells += [remote.call("memory") for remote in remotes.values()]
-    for remote in remotes.values():
-        remote.close()
-    print(f"| {' | '.join(cells)} |", flush=True)
+@dataclass
+class Result:
+    times: list
+    resident: float
+    peak: float
+    outputs: list
+
+
+def measure(name, rounds):
+    """A result for each runtime."""
+    original = CASES[name].path()
+    with converted(original) as narrow:
+        paths = {"fp32": original, "mezzo": narrow, "openvino": original}
+        remotes = started({kind: Remote(Subject, kind, path, name) for kind, path in paths.items()})
+        times = take_turns(remotes, rounds, "turn")
+        results = {kind: Result(times[kind], *remotes[kind].call("finish")) for kind in remotes}
+        for remote in remotes.values():
+            remote.close()
+    return results
+
+
+def describe_error(actual, expected):
+    pairs = list(zip(actual, expected, strict=True))
+    # Rounding can change a duration that a voice predicts, and with it the waveform's length.
+    if any(ours.shape != theirs.shape for ours, theirs in pairs):
+        return "another shape"
+    errors = [np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) for ours, theirs in pairs]
+    return f"{np.max(errors):.1e}"
+
+
+def print_row(cells):
+    padding = [""] * (len(COLUMNS) - len(cells))
+    print(f"| {' | '.join([*cells, *padding])} |", flush=True)
+
+
+def compare(name, rounds):
+    """Prints the case's row, and returns mezzo's speed to fp32 and to OpenVINO."""
+    results = measure(name, rounds)
+    fp32, mezzo = results["fp32"], results["mezzo"]
+    speeds = [speedup(mezzo.times, results[peer].times) for peer in ("fp32", "openvino")]
+    size = sum(file.stat().st_size for file in CASES[name].path().parent.glob("model.onnx*"))
+    milliseconds = float(f"{statistics.median(fp32.times) * 1e3:.3g}")
+    cells = [name, f"{size / 1e6:.1f}", f"{milliseconds:g}", *(f"{speed:.2f}x" for speed in speeds)]
+    cells += [f"{result.resident:.0f} ({result.peak:.0f})" for result in results.values()]
+    print_row([*cells, describe_error(mezzo.outputs, fp32.outputs)])
+    return speeds
 
 
 def main():
+    known = {*CASES, *(case.model for case in CASES.values())}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[name for name, _ in CASES])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(sorted(known))}")
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    versions = [
-        f"{name} {importlib.metadata.version(name)}" for name in ("onnxruntime", "openvino")
-    ]
-    print(cpu.name(), "native" if cpu.has_bf16() else "plain", *versions, sep=", ")
-    print("| model | batch | fp32, ms | mezzo | OpenVINO | MB (peak): fp32 | mezzo | OpenVINO |")
-    print("|---" * 8 + "|")
-    warnings.filterwarnings("ignore", "the opset is raised")
-    for name, batch in CASES:
-        if name not in arguments.models:
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            converted = Path(folder) / "model.onnx"
-            mezzo.onnx.convert_file(onnx_models.folder(name) / "model.onnx", converted, "bf16")
-            compare(name, batch, converted, arguments.rounds)
+    chosen = set(arguments.models) or known
+    if unknown := chosen - known:
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    print(describe("onnxruntime", "openvino"), end="\n\n")
+    print_row(COLUMNS)
+    print("|---" * len(COLUMNS) + "|")
+    names = [name for name, case in CASES.items() if chosen & {name, case.model}]
+    speeds = [compare(name, arguments.rounds) for name in names]
+    means = [f"{statistics.geometric_mean(column):.2f}x" for column in zip(*speeds, strict=True)]
+    print_row(["geometric mean", "", "", *means])
 
 
 if __name__ == "__main__":

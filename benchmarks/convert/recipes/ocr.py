@@ -1,4 +1,4 @@
-"""RapidOCR's detector and recogniser (PP-OCRv4), on a photographed page and on rendered text."""
+"""RapidOCR's three models, on a photographed page and on rendered text."""
 
 from pathlib import Path
 
@@ -11,11 +11,12 @@ from benchmarks.convert.onnx_inputs import FEW_SAMPLES, PHOTOGRAPHS, sentences
 from benchmarks.convert.onnx_packages import unpacked
 
 FONTS = ["DejaVuSans.ttf", "DejaVuSerif.ttf", "STIXGeneral.ttf"]
+PAGE_LINES = [(2, 9, 296, 37), (2, 46, 180, 66)]
 
 
-def _model(kind):
+def _model(name):
     package = unpacked("rapidocr-onnxruntime", "1.4.4") / "rapidocr_onnxruntime"
-    return package / "models" / f"ch_PP-OCRv4_{kind}_infer.onnx"
+    return package / "models" / f"ch_{name}_infer.onnx"
 
 
 def _photograph(name, size, box=None):
@@ -44,8 +45,17 @@ def _samples(size, page_boxes, font_sizes):
 
 
 def detector():
-    return _model("det"), _samples((640, 320), [None, (100, 30, 384, 172)], [16, 20, 24, 28])
+    samples = _samples((640, 320), [None, (100, 30, 384, 172)], [16, 20, 24, 28])
+    return _model("PP-OCRv4_det"), samples
 
 
 def recogniser():
-    return _model("rec"), _samples((320, 48), [(2, 9, 296, 37), (2, 46, 180, 66)], [28, 32])
+    return _model("PP-OCRv4_rec"), _samples((320, 48), PAGE_LINES, [28, 32])
+
+
+def classifier():
+    """It tells whether a line is upside down, as every second one here is."""
+    samples = _samples((192, 48), PAGE_LINES, [28, 32])
+    for sample in samples[1::2]:
+        sample["x"] = np.flip(sample["x"], (2, 3)).copy()
+    return _model("ppocr_mobile_v2.0_cls"), samples

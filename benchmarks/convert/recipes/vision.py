@@ -2,6 +2,7 @@
 
 import re
 
+import timm
 import torch
 import transformers as hf
 from huggingface_hub import hf_hub_download
@@ -11,11 +12,20 @@ from benchmarks.convert.onnx_inputs import crops
 from benchmarks.convert.onnx_recipes import BATCH, Recipe, fields
 
 
-def resnet50():
-    model = hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+def _classifier(model, run):
     samples = [{"pixel_values": crop} for crop in crops(224, 224)]
     samples[0] = {"pixel_values": _with_mirror_image(samples[0]["pixel_values"])}
-    return Recipe(model, fields("logits"), samples, {"pixel_values": BATCH}, {"logits": BATCH})
+    return Recipe(model, run, samples, {"pixel_values": BATCH}, {"logits": BATCH})
+
+
+def resnet50():
+    model = hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    return _classifier(model, fields("logits"))
+
+
+def mobilenet_v2():
+    model = timm.create_model("mobilenetv2_100.ra_in1k", pretrained=True)
+    return _classifier(model, lambda model, sample: (model(sample["pixel_values"]),))
 
 
 def _with_mirror_image(pixels):

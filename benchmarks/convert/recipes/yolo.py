@@ -125,12 +125,12 @@ def _run(model, sample):
     return (model(sample["images"]),)
 
 
-def yolo():
+def yolo(size=320):
     """These are not YOLOv8's weights. So that activations have realistic ranges, the neck and the
     head are trained here, briefly, to find one photograph pasted on another."""
     torch.manual_seed(0)
     random.seed(0)
-    model = Detector(320)
+    model = Detector(size)
     images = list(crops(320, 320))
 
     def loss():
@@ -138,5 +138,5 @@ def yolo():
         return _loss(model, *map(torch.cat, zip(*scenes, strict=True)))
 
     train(model, loss, steps=200, learning_rate=3e-3)
-    samples = [{"images": _scene(images, 320)[0]} for _ in range(FEW_SAMPLES)]
+    samples = [{"images": _scene(images, size)[0]} for _ in range(FEW_SAMPLES)]
     return Recipe(model, _run, samples, {"images": {}}, {"output0": {}})
