@@ -19,10 +19,13 @@ namespace fs = std::filesystem;
 
 namespace {
 
-// Hugging Face's cache keeps each file once, under its hash, and links every revision to it.
+// Hugging Face's cache keeps each file once, under its hash, and links every revision to it. A
+// repository has its blobs beside its snapshots, and those of all repositories are in blobs/XX/.
 bool is_shared_blob(const fs::path& file) {
   const fs::path folder = file.parent_path();
-  return folder.filename() == "blobs" && fs::is_directory(folder.parent_path() / "snapshots");
+  if (folder.filename() == "blobs") return fs::is_directory(folder.parent_path() / "snapshots");
+  return folder.parent_path().filename() == "blobs" && folder.filename().native().size() == 2 &&
+         file.filename().native().starts_with(folder.filename().native());
 }
 
 // Writing through a link leaves the link as it is, unless that would change a shared blob.

@@ -119,7 +119,7 @@ std::int64_t search_runs(const Report& report) {
 std::string method(const Verification& verification) {
   if (verification.provider)
     return std::format("The model ran in ONNX Runtime's {} provider.", *verification.provider);
-  if (verification.target.value_or("generic") == "generic")
+  if (!verification.target || *verification.target == "generic")
     return "16-bit arithmetic was emulated, which assumes fp32 accumulators.";
   return std::format("16-bit arithmetic was emulated, with the sums of the {} target.",
                      *verification.target);
@@ -135,8 +135,8 @@ std::string narrow_sums_caution(const Verification& verification) {
 }
 
 std::string label_of(const OutputError& output) {
-  return output.metric.value_or("l2") == "l2" ? output.name
-                                              : std::format("{} ({})", output.name, *output.metric);
+  const std::string metric = output.metric.value_or("l2");
+  return metric == "l2" ? output.name : std::format("{} ({})", output.name, metric);
 }
 
 std::string verdict(const Report& report, const Verification& verification) {

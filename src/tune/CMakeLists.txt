@@ -35,6 +35,7 @@ mezzo_add_library(tune
   sums/narrow_sums.cc
   sums/products.cc
   sums/reductions.cc
+  sums/sites.cc
   sums/windows.cc)
 target_include_directories(mezzo_tune SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(mezzo_tune

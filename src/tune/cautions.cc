@@ -4,7 +4,10 @@
 #include <format>
 
 #include "core/formats.h"
+#include "onnx/plan/sums.h"
 #include "onnx/plan/targets.h"
+#include "tune/run/providers.h"
+#include "tune/sums/sites.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -47,6 +50,27 @@ void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Rep
   }
   if (plan.dtype == Dtype::fp16 && target == Target::generic)
     caution_about_the_cpu(graph, plan, report);
+}
+
+void caution_about_target(const Model& model, const Graph& graph, const ConvertOptions& options,
+                          Report& report) {
+  if (options.target == Target::generic) {
+    if (short_provider_name(options.provider) != traits_of(Target::webgpu).name) return;
+    report.warnings.emplace_back(
+        "the model is measured in the webgpu provider, but planned for the generic target; give "
+        "--target webgpu too");
+    return;
+  }
+  const Node* unsafe = first_without_kernel(graph, options.target);
+  for (const auto& [node, summation] : find_narrow_sums(graph, options.target)) {
+    if (unsafe == nullptr && parts_for_safety(graph, *node, summation, opset_of(model)) != 1)
+      unsafe = node;
+  }
+  if (unsafe == nullptr) return;
+  report.warnings.push_back(std::format(
+      R"(the {} node "{}" has 16 bits already, which is not safe on the {} target; convert the )"
+      "fp32 original, or restore this model first",
+      short_op(*unsafe), name_of(graph, *unsafe), traits_of(options.target).name));
 }
 
 void caution_about_samples(const Judge& judge, Report& report) {

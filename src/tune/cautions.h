@@ -14,6 +14,10 @@ inline constexpr const char* kNothingToCompare =
 // The report must have its nodes.
 void caution_about_plan(const Graph& graph, const Plan& plan, Target target, Report& report);
 
+// About the nodes that had 16 bits before, and about a provider that is another target's.
+void caution_about_target(const Model& model, const Graph& graph, const ConvertOptions& options,
+                          Report& report);
+
 void caution_about_samples(const Judge& judge, Report& report);
 
 }  // namespace mezzo::onnx

@@ -54,7 +54,8 @@ class NewFolders {
   fs::path room_for(fs::path file) {
     fs::path folder;
     for (const fs::path& part : file.parent_path()) {
-      if (fs::create_directory(folder /= part)) made_.push_back(folder);
+      folder /= part;
+      if (fs::create_directory(folder)) made_.push_back(folder);
     }
     return file;
   }
@@ -99,25 +100,32 @@ void share_out(std::span<Job> jobs, std::vector<Item> ConvertOptions::* list, co
                                *unmatched.begin()));
 }
 
+// By its path in the folder, or else by its name if no other model has that.
+fs::path samples_for(const Job& job, std::span<const Job> jobs, const fs::path& data) {
+  const fs::path by_path = data / fs::path(job.file).replace_extension();
+  const auto name_of = [](const Job& each) { return each.file.stem(); };
+  const bool by_name = !fs::exists(by_path) && std::ranges::count(jobs, name_of(job), name_of) == 1;
+  return by_name ? data / name_of(job) : by_path;
+}
+
 void share_out_data(std::span<Job> jobs, const fs::path& data) {
   if (data.empty()) return;
-  const auto samples_of = [&](const Job& job) { return data / job.file.stem(); };
-  if (std::ranges::none_of(jobs, [&](const Job& job) { return fs::exists(samples_of(job)); })) {
+  const auto has_samples = [&](const Job& job) { return fs::exists(samples_for(job, jobs, data)); };
+  if (std::ranges::none_of(jobs, has_samples)) {
     if (jobs.size() == 1) return;
     throw InputError(std::format("{} has no samples for any model; put them in a folder such as {}",
-                                 data.string(), samples_of(jobs.front()).string()));
+                                 data.string(), samples_for(jobs.front(), jobs, data).string()));
   }
   for (Job& job : jobs) {
-    job.options.data = samples_of(job);
-    if (fs::exists(job.options.data)) continue;
+    ConvertOptions& options = job.options;
+    options.data = samples_for(job, jobs, data);
+    if (fs::exists(options.data)) continue;
     job.model.warnings.push_back(std::format("{} is not verified, because there is no {}",
-                                             job.model.name, job.options.data.string()));
-    job.options = {.dtype = job.options.dtype,
-                   .policy = job.options.policy,
-                   .target = job.options.target,
-                   .low_io = job.options.low_io,
-                   .keep_io = job.options.keep_io,
-                   .report = job.options.report};
+                                             job.model.name, options.data.string()));
+    options.data.clear();
+    options.metrics.clear();
+    options.provider.clear();
+    options.tolerance = options.time_limit = std::nullopt;
   }
 }
 
@@ -178,6 +186,10 @@ std::vector<Report> convert_folder(const fs::path& input, const fs::path& output
     require_writable(job.model, folders.room_for(output / job.file), job.options);
     claim_files(job, input, files);
   }
+  for (const fs::path& file : files) {
+    const MappedFile readable(input / file);
+    const Draft writable(folders.room_for(output / file));
+  }
   Drafts drafts;
   std::vector<Report> reports;
   for (Job& job : jobs) {
@@ -185,7 +197,8 @@ std::vector<Report> convert_folder(const fs::path& input, const fs::path& output
                           reports.emplace_back(convert(job.model, job.options)),
                           job.weights.empty() ? fs::path() : output / job.weights);
   }
-  for (const fs::path& file : files) drafts.add_copy(input / file, folders.room_for(output / file));
+  for (const fs::path& file : files)
+    write_file_atomically(output / file, MappedFile(input / file).bytes());
   drafts.commit();
   return reports;
 }

@@ -19,6 +19,7 @@
 #include "tune/outputs.h"
 #include "tune/search/node_names.h"
 #include "tune/search/tuning.h"
+#include "tune/sums/sites.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -148,12 +149,16 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
   }
   report.policy = with_pins(options.policy, graph, tuned.pins);
   caution_about_plan(graph, tuned.plan, options.target, report);
+  caution_about_target(model, graph, options, report);
 
   Conversion& conversion = *report.conversion;  // NOLINT(bugprone-unchecked-optional-access)
   conversion.target = traits_of(options.target).name;
   conversion.casts = rewrite(model, graph, tuned.plan);
-  if (!tuned.pins.empty() || std::ranges::count(tuned.plan.low_values, true) > 0)
+  if (options.target != Target::generic) {
     set_converted(model, options.dtype, conversion.target);
+  } else if (!tuned.pins.empty() || std::ranges::count(tuned.plan.low_values, true) > 0) {
+    set_converted(model, options.dtype, std::nullopt);
+  }
   check_result(model);
   conversion.bytes_before = static_cast<std::int64_t>(model.size);
   if (!report.passed()) {
@@ -196,7 +201,7 @@ Report verify(Model original, Model converted, const VerifyOptions& options, Sam
   };
   const Target target = target_for(converted, options);
   const bool tries_sums = target == Target::generic && options.provider.empty() &&
-                          has_narrow_sums(graph, Target::webgpu);
+                          !find_narrow_sums(graph, Target::webgpu).empty();
   Judge judge(std::move(original), {.samples = samples ? samples : synthetic,
                                     .metrics = options.metrics,
                                     .tolerance = options.tolerance,

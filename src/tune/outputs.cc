@@ -60,10 +60,6 @@ void Drafts::add_conversion(const Model& model, const fs::path& output,
     others_.emplace_back(options.save_policy).write(report.policy->changes()->toml);
 }
 
-void Drafts::add_copy(const fs::path& from, const fs::path& to) {
-  others_.emplace_back(to).write(MappedFile(from).bytes());
-}
-
 void Drafts::commit() {
   for (ModelDraft& draft : models_) draft.commit();
   for (Draft& draft : others_) draft.commit();

@@ -29,8 +29,6 @@ class Drafts {
                       const ConvertOptions& options, Report& report,
                       const std::filesystem::path& weights = {});
 
-  void add_copy(const std::filesystem::path& from, const std::filesystem::path& to);
-
   void commit();
 
  private:

@@ -48,13 +48,16 @@ std::string fixture_with(std::string_view from, std::string_view to) {
 
 TEST(Json, LoadsVersion1Whole) {
   const Report report = Report::load(kFixture);
+  const auto absent = testing::Eq(std::nullopt);
   EXPECT_EQ(report.model, "tiny.onnx");
-  EXPECT_THAT(report.conversion,
-              Optional(FieldsAre(Dtype::bf16, "cpu", 3000, 2000, 0.75, 3, 5000000000, 3100, 7)));
+  EXPECT_THAT(report.conversion, Optional(FieldsAre(Dtype::bf16, "cpu", 3000, 2000, 0.75, 3,
+                                                    5000000000, 3100, 7, absent)));
   EXPECT_THAT(report.verification,
               Optional(FieldsAre(2, true, kInfinity, 0.01,
-                                 ElementsAre(FieldsAre("y", 0.002), FieldsAre("z", kInfinity)),
-                                 "square", ElementsAre("choose/else_branch"))));
+                                 ElementsAre(FieldsAre("y", 0.002, absent, absent),
+                                             FieldsAre("z", kInfinity, absent, absent)),
+                                 "square", ElementsAre("choose/else_branch"), absent, absent,
+                                 absent, absent)));
   EXPECT_THAT(report.warnings, ElementsAre("say \"é\"\n"));
   EXPECT_THAT(report.nodes,
               ElementsAre(FieldsAre("product", "MatMul", "", Dtype::bf16, "it is low"),
@@ -62,12 +65,14 @@ TEST(Json, LoadsVersion1Whole) {
   EXPECT_THAT(report.tensors,
               ElementsAre(FieldsAre("w", "", "", Dtype::bf16, true,
                                     Optional(FieldsAre(1e-8, 0.5, 4.0)), std::nullopt, 0.25),
-                          FieldsAre("y", "loop/body", "product", Dtype::fp32, false,
-                                    testing::Eq(std::nullopt), Optional(IsNan()), DoubleEq(0.75))));
+                          FieldsAre("y", "loop/body", "product", Dtype::fp32, false, absent,
+                                    Optional(IsNan()), DoubleEq(0.75))));
 }
 
 TEST(Json, WritesWhatVersion1Holds) {
-  EXPECT_EQ(report_to_json(Report::load(kFixture)), read_file(kFixture));
+  // This one also has the keys that are optional.
+  const char* const whole = MEZZO_FIXTURES "/report_v1_targets.json";
+  EXPECT_EQ(report_to_json(Report::load(whole)), read_file(whole));
 }
 
 TEST(Json, KeepsEveryPairOfBytesInAName) {

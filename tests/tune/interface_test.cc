@@ -31,7 +31,7 @@ TEST_F(Interface, ConvertsVerifiesAndRestores) {
   const Report overflowed = verify(original, converted, options);
   EXPECT_FALSE(overflowed.passed());
   EXPECT_EQ(overflowed.verification.value_or(Verification()).first_overflow, "g");
-  EXPECT_EQ(samples, 2);
+  EXPECT_EQ(samples, 3);  // The original, the conversion, and that with sums in fp16.
 
   EXPECT_TRUE(restore_file(converted, converted).empty());
   EXPECT_TRUE(verify(original, converted, options).passed());

@@ -79,6 +79,14 @@ def test_a_split_sum_is_more_accurate_on_the_provider(name):
     assert real_error(model, convert(model, target="webgpu"), feed) < 0.85 * whole
 
 
+def test_a_long_product_of_quantized_weights_is_safe():
+    body = "y = com.microsoft.MatMulNBits<K = 8192, N = 8, bits = 4, block_size = 32>(x, w, s)"
+    weights = {"w": np.full((8, 256, 16), 0x99, np.uint8), "s": ones(8 * 256)}
+    model, feed = model_for(body, ones(32, 8192) / 10, **weights)
+    assert real_error(model, convert(model), feed) > 0.02
+    assert real_error(model, convert(model, target="webgpu"), feed) < 1e-3
+
+
 def test_a_mean_of_more_numbers_than_fp16_counts_is_safe():
     x = normal(4, 70000, mean=0.1, scale=0.1)
     model, feed = model_for("y = ReduceMean(x, axes)", x, axes=np.array([1]))

@@ -1,12 +1,12 @@
 """Turns the argument `metric` into the extension's metrics."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from mezzo import _onnx
 
 Function: TypeAlias = Callable[[Any, Any], float]
-MetricLike: TypeAlias = str | Function | Iterable[str] | Mapping[str, str | Function] | None
+MetricLike: TypeAlias = str | Function | Sequence[str] | Mapping[str, str | Function] | None
 _Outputs: TypeAlias = dict[str, list[_onnx.Array]]
 
 

@@ -18,6 +18,18 @@ std::optional<std::string> mark_of(const Model& model, std::string_view key) {
   return std::nullopt;
 }
 
+void erase_mark(Model& model, std::string_view key) {
+  google::protobuf::erase_if(*model.proto().mutable_metadata_props(),
+                             [&](const auto& entry) { return entry.key() == key; });
+}
+
+void set_mark(Model& model, std::string_view key, std::string_view value) {
+  erase_mark(model, key);
+  proto::StringStringEntryProto& mark = *model.proto().add_metadata_props();
+  mark.set_key(key);
+  mark.set_value(value);
+}
+
 }  // namespace
 
 // An arena makes a large graph several times cheaper to build and to free.
@@ -53,20 +65,14 @@ bool was_converted(const Model& model) { return mark_of(model, kDtypeKey).has_va
 
 std::optional<std::string> target_of(const Model& model) { return mark_of(model, kTargetKey); }
 
-void set_converted(Model& model, Dtype dtype, std::string_view target) {
-  if (was_converted(model)) return;
-  for (const auto& [key, value] :
-       {std::pair(kDtypeKey, mezzo::name_of(dtype)), std::pair(kTargetKey, target)}) {
-    proto::StringStringEntryProto& mark = *model.proto().add_metadata_props();
-    mark.set_key(key);
-    mark.set_value(value);
-  }
+void set_converted(Model& model, Dtype dtype, std::optional<std::string_view> target) {
+  if (!was_converted(model)) set_mark(model, kDtypeKey, mezzo::name_of(dtype));
+  if (target) set_mark(model, kTargetKey, *target);
 }
 
 void unset_converted(Model& model) {
-  google::protobuf::erase_if(*model.proto().mutable_metadata_props(), [](const auto& entry) {
-    return entry.key() == kDtypeKey || entry.key() == kTargetKey;
-  });
+  erase_mark(model, kDtypeKey);
+  erase_mark(model, kTargetKey);
 }
 
 }  // namespace mezzo::onnx

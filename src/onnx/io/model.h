@@ -58,7 +58,7 @@ int opset_of(const Model& model);
 // A converted model says so in its metadata. What it still has in fp32 may be there for a reason
 // that only data shows, so a second conversion leaves that alone.
 bool was_converted(const Model& model);
-void set_converted(Model& model, Dtype dtype, std::string_view target);
+void set_converted(Model& model, Dtype dtype, std::optional<std::string_view> target);
 void unset_converted(Model& model);
 
 // The name of the target that it was converted for, if it says.
@@ -77,7 +77,7 @@ std::string serialize(const Model& model);
 // model would pass 2 GB, go to one file beside it, whose name no file of the input has.
 class ModelDraft {
  public:
-  // `weights` overrides that file's name.
+  // `weights` is a wish for that file's name.
   ModelDraft(const Model& model, const std::filesystem::path& path,
              const std::filesystem::path& weights = {});
 

@@ -128,7 +128,8 @@ ModelDraft::ModelDraft(const Model& model, const fs::path& path, const fs::path&
   const bool too_large = graph.size() > kLargestFile;
   const bool replaces_input = is_input(model, path);
   if (too_large || std::ranges::any_of(model.blobs, &Blob::external)) {
-    const fs::path file = weights.empty() ? weights_path(model, path) : weights;
+    const fs::path file =
+        weights.empty() || is_input(model, weights) ? weights_path(model, path) : weights;
     Rope data;
     graph = with_weights(model, slim, [&](const Blob& blob, TensorProto& tensor) {
       if (too_large || blob.external) append_external(blob, file.filename(), data, tensor);

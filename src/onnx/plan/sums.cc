@@ -75,6 +75,8 @@ std::optional<std::int64_t> length_of_sum(const Graph& graph, const Node& node) 
     if (const auto axes = axes_of_sum(graph, node)) return axes->size;
     return is_any_of(node, "MatMul") ? size_of(data, -1) : std::nullopt;
   }
+  if (is_any_of(node, "com.microsoft::MatMulNBits"))
+    return static_cast<std::int64_t>(number_of(node, "K").value_or(0));
   if (is_any_of(node, "Conv")) return size_of(input_of(graph, node, 1), 1);
   if (is_any_of(node, "ConvTranspose")) return length_of_transposed(graph, node);
   if (is_any_of(node, "AveragePool")) return count_of(integers_of(node, "kernel_shape"));

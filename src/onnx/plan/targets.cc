@@ -108,7 +108,7 @@ constexpr auto kNarrowSums = std::to_array<NarrowSum>({
     {webgpu,
      "Conv ConvTranspose CumSum Einsum Gemm MatMul com.microsoft::Attention "
      "com.microsoft::FusedConv com.microsoft::GroupQueryAttention "
-     "com.microsoft::MultiHeadAttention",
+     "com.microsoft::MatMulNBits com.microsoft::MultiHeadAttention",
      {}},
     {webgpu, "AveragePool GlobalAveragePool", {.lanes = 128}},
     {webgpu,

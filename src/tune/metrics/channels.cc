@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "onnx/io/elements.h"
 #include "tune/metrics/distance.h"
 
 namespace mezzo::onnx {
@@ -36,13 +37,17 @@ struct Channel {
   }
 };
 
-// From four axes on, an array is taken for images, whose rows and columns are no channels. Their
-// channels come last if those are few, or follow a square.
-bool has_channels(const std::vector<std::int64_t>& shape, std::size_t axis) {
+// From four axes on, an array is taken for images. Their channels come second, unless the last axis
+// is short or follows a square.
+bool has_channels_last(const std::vector<std::int64_t>& shape) {
   constexpr std::int64_t kSmallestImage = 16;
-  if (shape.size() < 4 || axis < 2) return true;
-  return axis + 1 == shape.size() &&
-         (shape[axis] < kSmallestImage || shape[axis - 1] == shape[axis - 2]);
+  if (shape.size() < 4) return true;
+  const auto last = std::span(shape).last(3);
+  return last[2] != last[1] && (last[2] < kSmallestImage || last[1] == last[0]);
+}
+
+bool has_channels(const std::vector<std::int64_t>& shape, std::size_t axis) {
+  return shape.size() < 4 || axis < 2 || (axis + 1 == shape.size() && has_channels_last(shape));
 }
 
 // The whole array comes first.
@@ -67,16 +72,48 @@ std::vector<Channel> channels_of(const Array& expected, const Array& actual, std
   return channels;
 }
 
+struct Rows {
+  std::vector<double> numbers;
+  std::size_t width = 1;
+};
+
+Rows as_they_lie(const Array& array) {
+  return {.numbers = array.numbers(), .width = row_length(array)};
+}
+
+// One row for each place, with a score for each class. A single score is one of two classes.
+Rows by_class(const Array& array, bool probabilities) {
+  const std::vector<double> numbers = array.numbers();
+  const auto shape = std::span(array.shape);
+  const std::size_t axis = has_channels_last(array.shape) ? shape.size() - 1 : 1;
+  const std::size_t classes = shape.empty() ? 1 : shape[axis];
+  const std::size_t pitch = shape.empty() ? 1 : count_of(shape.subspan(axis + 1));
+  Rows rows = {.width = std::max<std::size_t>(classes, 2)};
+  for (std::size_t i = 0; i < numbers.size(); ++i) {
+    const std::size_t place = i / classes;
+    const double score =
+        numbers[(((place / pitch * classes) + (i % classes)) * pitch) + (place % pitch)];
+    rows.numbers.push_back(score);
+    if (classes == 1) rows.numbers.push_back(probabilities ? 1 - score : 0);
+  }
+  return rows;
+}
+
 // What `measure` says of each pair of rows.
-std::vector<double> over_rows(const Array& expected, const Array& actual, const auto& measure) {
-  std::vector<double> wanted = expected.numbers();
-  std::vector<double> got = actual.numbers();
-  const std::size_t width = row_length(expected);
+std::vector<double> over_rows(Rows expected, Rows actual, const auto& measure) {
   std::vector<double> results;
-  for (std::size_t at = 0; at < wanted.size(); at += width)
-    results.push_back(measure(Row(wanted).subspan(at, width), Row(got).subspan(at, width)));
+  for (std::size_t at = 0; at < expected.numbers.size(); at += expected.width) {
+    results.push_back(measure(Row(expected.numbers).subspan(at, expected.width),
+                              Row(actual.numbers).subspan(at, expected.width)));
+  }
   if (results.empty()) results.push_back(0);
   return results;
+}
+
+std::vector<double> over_classes(const Array& expected, const Array& actual, const auto& measure) {
+  const auto is_probability = [](double score) { return score >= 0 && score <= 1; };
+  const bool probabilities = std::ranges::all_of(expected.numbers(), is_probability);
+  return over_rows(by_class(expected, probabilities), by_class(actual, probabilities), measure);
 }
 
 double mean(const std::vector<double>& values) {
@@ -134,7 +171,7 @@ double changed_ids(const Array& expected, const Array& actual, bool known) {
 }
 
 double cosine_distance(const Array& expected, const Array& actual) {
-  return std::ranges::max(over_rows(expected, actual, [](Row a, Row b) {
+  return std::ranges::max(over_rows(as_they_lie(expected), as_they_lie(actual), [](Row a, Row b) {
     const double norms = std::sqrt(dot(a, a) * dot(b, b));
     if (norms == 0) return dot(a, a) == dot(b, b) ? 0.0 : 1.0;
     return std::max(0.0, 1 - (dot(a, b) / norms));
@@ -142,13 +179,13 @@ double cosine_distance(const Array& expected, const Array& actual) {
 }
 
 double top1_distance(const Array& expected, const Array& actual) {
-  return mean(over_rows(expected, actual, [](Row a, Row b) {
+  return mean(over_classes(expected, actual, [](Row a, Row b) {
     return a[std::ranges::max_element(b) - b.begin()] < std::ranges::max(a) ? 1.0 : 0.0;
   }));
 }
 
 double kl_divergence(const Array& expected, const Array& actual) {
-  return mean(over_rows(expected, actual, [](Row a, Row b) {
+  return mean(over_classes(expected, actual, [](Row a, Row b) {
     const bool probabilities = holds_probabilities(a);
     to_log_probabilities(a, probabilities);
     to_log_probabilities(b, probabilities);

@@ -24,12 +24,14 @@ double channel_distance(const Array& expected, const Array& actual, double floor
 // numbers are whole, that may be chance, so they count only if it is `known` to hold ids.
 double changed_ids(const Array& expected, const Array& actual, bool known);
 
-// A row runs along the last axis whose size is not 1.
+// A row runs along the last axis whose size is not 1. Both give the worst row's.
 std::size_t row_length(const Array& array);
-double cosine_distance(const Array& expected, const Array& actual);    // The worst row's.
-double top1_distance(const Array& expected, const Array& actual);      // A share of the rows.
-double kl_divergence(const Array& expected, const Array& actual);      // The mean over the rows.
-double spectral_distance(const Array& expected, const Array& actual);  // The worst row's.
+double cosine_distance(const Array& expected, const Array& actual);
+double spectral_distance(const Array& expected, const Array& actual);
+
+// The classes lie along the last axis, or along the channels of images. Both give the mean.
+double top1_distance(const Array& expected, const Array& actual);
+double kl_divergence(const Array& expected, const Array& actual);
 
 // False if the arrays are empty, or hold only NaNs and infinities.
 bool has_numbers(const Arrays& arrays);

@@ -41,6 +41,7 @@ const BuiltIn& built_in(std::string_view name) {
   const auto* found = std::ranges::find(kBuiltIns, name, &BuiltIn::name);
   if (found != kBuiltIns.end()) return *found;
   std::vector<std::string> names;
+  names.reserve(kBuiltIns.size());
   for (const BuiltIn& metric : kBuiltIns) names.emplace_back(metric.name);
   throw InputError(std::format(R"(unknown metric "{}"; {})", name, suggest(name, names)));
 }
@@ -77,18 +78,21 @@ OutputError by_default(const Arrays& expected, const Arrays& actual, bool holds_
   return {.error = l2, .metric = "l2"};
 }
 
-// For each value, whether integers were cast into it and have only been moved since.
+// For each value, whether it may hold numbers that are whole for a reason: they were rounded, or
+// come from integers, a table or the caller, and have only been moved since.
 std::vector<bool> find_ids(const Graph& graph) {
   std::vector<bool> ids(graph.values.size());
+  const auto has_ids = [&](const Operand& input) {
+    return input.value != kNone && is_floating(graph.values[input.value].type) && ids[input.value];
+  };
   for (const Node& node : graph.nodes) {
     const bool casts = is_any_of(node, "Cast");
-    const bool any = std::ranges::any_of(node.inputs, [&](const Operand& input) {
-      return input.value != kNone &&
-             (ids[input.value] || (casts && is_integral(graph.values[input.value].type) &&
-                                   is_floating(graph.values[node.outputs[0].value].type)));
-    });
+    const bool source = node.role == Role::weight || node.role == Role::input ||
+                        in_families(node, "round") ||
+                        (casts && is_integral(input_of(graph, node, 0)->type));
+    const bool passes = (casts || moves_values(node)) && std::ranges::any_of(node.inputs, has_ids);
     for (const Operand& output : node.outputs) {
-      if (output.value != kNone) ids[output.value] = any && (casts || moves_values(node));
+      if (output.value != kNone) ids[output.value] = source || passes;
     }
   }
   return ids;
@@ -139,7 +143,8 @@ void require_valid(std::span<const Metric> metrics, std::optional<double> tolera
 
 double excess_of(const OutputError& output, std::optional<double> tolerance) {
   const double limit = output.tolerance.value_or(tolerance.value_or(1));
-  if (output.error <= limit) return output.error < limit ? output.error / limit : limit > 0 ? 1 : 0;
+  if (output.error < limit) return output.error / limit;
+  if (output.error == limit) return limit > 0 ? 1 : 0;
   return std::max(output.error / std::max(limit, 1e-12), std::nextafter(1.0, 2.0));
 }
 
@@ -186,8 +191,8 @@ std::vector<OutputError> Scoring::score(const Outputs& expected, const Outputs& 
       error.error = measure(built_in(metric.name), expected.at(outputs[0]), actual.at(outputs[0]));
     }
     if (std::isnan(error.error)) error.error = HUGE_VAL;
-    const bool one = outputs.size() == 1;
-    error.name = one ? outputs[0] : (metric.outputs.empty() ? "*" : metric.outputs);
+    const std::string pattern = metric.outputs.empty() ? "*" : metric.outputs;
+    error.name = outputs.size() == 1 ? outputs[0] : pattern;
     error.tolerance = metric.tolerance;
     errors.push_back(std::move(error));
   }

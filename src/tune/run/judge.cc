@@ -5,8 +5,6 @@
 #include <format>
 
 #include "core/op_table.h"
-#include "onnx/io/elements.h"
-#include "onnx/io/weights.h"
 #include "onnx/rewrite/emulate.h"
 #include "tune/data/feeds.h"
 #include "tune/data/inputs.h"
@@ -15,6 +13,7 @@
 #include "tune/run/runner.h"
 #include "tune/run/session.h"
 #include "tune/sums/narrow_sums.h"
+#include "tune/sums/sites.h"
 
 namespace mezzo::onnx {
 namespace {
@@ -43,44 +42,18 @@ bool breaks(const ProbeSite& site, const Observation& seen, const Observation* r
          (reference != nullptr && seen.extent.not_finite > reference->extent.not_finite);
 }
 
-// The 16-bit type of the node's first operand that has one.
-std::optional<Dtype> narrow_type_of(const Graph& graph, const Node& node) {
-  for (const auto* operands : {&node.inputs, &node.outputs}) {
-    for (const Operand& operand : *operands) {
-      if (operand.value != kNone && has_16_bits(graph.values[operand.value].type))
-        return dtype_of(graph.values[operand.value].type);
-    }
-  }
-  return std::nullopt;
-}
-
 // Adds a warning for the sums that it has to leave out.
-std::vector<SumSite> find_sums(const Graph& graph, Target target, Verdict& verdict) {
-  std::vector<SumSite> sums;
-  for (const Node& node : graph.nodes) {
-    const auto dtype = node.role == Role::op ? narrow_type_of(graph, node) : std::nullopt;
-    const auto summation = dtype ? narrow_sum_of(target, node, *dtype) : std::nullopt;
-    if (!summation) continue;
-    if (can_emulate_sums(node)) {
-      sums.push_back({.node = &node, .summation = *summation});
-    } else if (verdict.warnings.empty()) {
-      verdict.warnings.push_back(std::format(
-          R"(the {} target sums in 16 bits in the {} node "{}", which is emulated with sums in )"
-          "fp32; to see the real error, use --provider",
-          traits_of(target).name, short_op(node), name_of(graph, node)));
-    }
+std::vector<SumSite> sums_to_emulate(const Graph& graph, Target target, Verdict& verdict) {
+  std::vector<SumSite> sums = find_narrow_sums(graph, target);
+  const auto is_left_out = [](const SumSite& sum) { return !can_emulate_sums(*sum.node); };
+  if (const auto first = std::ranges::find_if(sums, is_left_out); first != sums.end()) {
+    verdict.warnings.push_back(std::format(
+        R"(the {} target sums in 16 bits in the {} node "{}", which is emulated with sums in )"
+        "fp32; to see the real error, use --provider",
+        traits_of(target).name, short_op(*first->node), name_of(graph, *first->node)));
   }
+  std::erase_if(sums, is_left_out);
   return sums;
-}
-
-std::optional<std::string> first_without_kernel(const Graph& graph, Target target) {
-  for (const Node& node : graph.nodes) {
-    const bool known = node.role == Role::op && !node.family.empty();
-    const auto dtype = known ? narrow_type_of(graph, node) : std::nullopt;
-    if (dtype && support_of(target, graph, node, *dtype) == Support::fails)
-      return name_of(graph, node);
-  }
-  return std::nullopt;
 }
 
 void take_observations(const Graph& graph, const Sites& sites, Session& session,
@@ -106,11 +79,6 @@ void take_observations(const Graph& graph, const Sites& sites, Session& session,
 
 }  // namespace
 
-bool has_narrow_sums(const Graph& graph, Target target) {
-  Verdict unused;
-  return !find_sums(graph, target, unused).empty();
-}
-
 Judge::Judge(Model original, JudgeOptions options)
     : options_(std::move(options)), progress_{.most_runs = options_.most_runs} {
   const Graph graph = index(original);
@@ -134,11 +102,11 @@ Verdict Judge::judge(Model converted) {
   });
   Verification& verification = verdict.verification;
   verification.target = traits_of(options_.target).name;
-  if (options_.target != Target::generic) {
-    verification.no_kernel =
-        first_without_kernel(verdict.observations.with_shapes(graph), options_.target);
+  const Graph observed = verdict.observations.with_shapes(graph);
+  if (const Node* node = first_without_kernel(observed, options_.target)) {
+    verification.no_kernel = name_of(observed, *node);
+    verdict.excess = verification.error = HUGE_VAL;
   }
-  if (verification.no_kernel) verdict.excess = verification.error = HUGE_VAL;
   return verdict;
 }
 
@@ -211,7 +179,7 @@ Verdict Judge::emulate_run(Model& model, const Graph& graph, Target target, std:
                            const Listener& listener) {
   Verdict verdict = {.verification = {.samples = static_cast<std::int64_t>(samples)}};
   const Interface interface(graph);
-  std::vector<SumSite> sums = find_sums(graph, target, verdict);
+  std::vector<SumSite> sums = sums_to_emulate(graph, target, verdict);
   for (const SumSite& sum : sums) verdict.sum_errors.emplace_back(0, name_of(graph, *sum.node));
   const Sites sites = emulate(model, graph, std::move(sums));
   const auto session = in_runtime("load", model.name, [&] {

@@ -38,9 +38,6 @@ struct JudgeOptions {
   std::int64_t most_runs = 2;
 };
 
-// Whether the target has sums in 16 bits for any node of a converted model.
-bool has_narrow_sums(const Graph& graph, Target target);
-
 // All models must be normalized.
 class Judge {
  public:

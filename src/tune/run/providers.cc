@@ -65,7 +65,7 @@ fs::path find_plugin(const Runtime& runtime, const std::string& provider) {
     for (const auto& entry :
          fs::directory_iterator(packages / ("onnxruntime_ep_" + provider), missing)) {
       if (entry.path().filename() == std::format("libonnxruntime_providers_{}.so", provider))
-        return entry;
+        return entry.path();
     }
   }
   return {};

@@ -220,6 +220,7 @@ class Tuner {
   void move_until_met(const Pins& base, NodeType type, double floor) {
     const std::vector<NodeId> nodes = movable(base, type);
     std::vector<Unit> units;
+    units.reserve(nodes.size());
     for (const NodeId id : nodes)
       units.push_back({.work = work_[id], .product = is_product(graph_.nodes[id])});
     // A measurement pins every unit. A proposal leaves those that are not moved to the cut.

@@ -143,7 +143,7 @@ void emulate_gemm(const SumJob& job) {
   const float beta = number("beta");
   for (Index i = 0; i < rows * columns; ++i) {
     job.result[i] *= alpha;
-    if (bias.data != nullptr)
+    if (bias.data != nullptr && beta != 0)
       job.result[i] += beta * bias.data[broadcast_from(i, exact.shape, bias.shape)];
   }
 }

@@ -24,11 +24,13 @@ Windows::Windows(const Node& node, std::span<const std::int64_t> input,
                                          .pad = entry("pads", 0)});
     if (!implied) continue;
     const std::int64_t span = ((axis.kernel - 1) * axis.dilation) + 1;
-    const std::int64_t total = std::max<std::int64_t>(
-        0, transposed_
-               ? ((axis.input - 1) * axis.stride) + span + entry("output_padding", 0) - axis.output
-               : ((axis.output - 1) * axis.stride) + span - axis.input);
-    axis.pad = upper ? total / 2 : total - (total / 2);
+    const std::int64_t reach =
+        (((transposed_ ? axis.input : axis.output) - 1) * axis.stride) + span;
+    // A stride past the kernel gives a convolution negative padding, as in ONNX Runtime.
+    const std::int64_t total = transposed_
+                                   ? std::max(reach + entry("output_padding", 0) - axis.output, {})
+                                   : reach - axis.input;
+    axis.pad = (upper ? total : total + 1) / 2;
   }
 }
 

@@ -153,5 +153,5 @@ def test_a_scan_whose_shapes_only_the_runtime_infers_is_verified(target):
     folder = FOLDER / "test_linear_attention_linear_expanded"
     model = onnx.load(folder / "model.onnx")
     model.opset_import[0].version, model.ir_version = 21, 10
-    report = mezzo.onnx.verify(model, convert(model, target=target), data=folder)
+    report = mezzo.onnx.verify(model, convert(model), data=folder, target=target)
     assert 0 < report.verification.error < 0.01

@@ -61,6 +61,17 @@ def test_kl_takes_probabilities_as_they_are():
     assert judged(P, Q, "kl").error == pytest.approx(judged(A, B, "kl").error, rel=1e-4)
 
 
+@pytest.mark.parametrize("metric", ["top1", "kl"])
+def test_classes_are_found_in_images_and_in_single_scores(metric):
+    images = normal(1, 3, 8, 8)
+    wrong = images + np.float32([2, 0, 0])[:, None, None]
+    pixels = (each.reshape(3, 64).T for each in (images, wrong))
+    assert judged(images, wrong, metric).error == judged(*pixels, metric).error > 0.1
+    assert judged([[0.99]], [[0.25]], metric).error == pytest.approx(
+        judged([[0.99, 0.01]], [[0.25, 0.75]], metric).error
+    )
+
+
 def melody(lengths, phase=0.0, pitches=(0.05, 0.4, 1.3)):
     notes = (
         np.sin(np.arange(n) * pitch + phase) for n, pitch in zip(lengths, pitches, strict=True)
@@ -99,10 +110,14 @@ def test_the_default_finds_changed_ids_among_floats():
     assert (output.metric, output.error) == ("ids", np.mean(np.float16(rows[:, 4]) != rows[:, 4]))
 
 
-def test_the_default_finds_a_changed_id_that_is_a_whole_output():
-    text = "(int64[1] x) => (float[1] y)"
-    original = parse("y = Cast<to = 1>(x)", "", text)
-    rounding = parse("h = Cast<to = 10>(x) y = Cast<to = 1>(h)", "", text)
+@pytest.mark.parametrize(
+    "ids", ["i = Cast<to = 1>(x)", "i = Gather(table, first)", "s = Sqrt(squares) i = Round(s)"]
+)
+def test_the_default_finds_a_changed_id_that_is_a_whole_output(ids):
+    weights = "float[1] table = {4097}, float[1] squares = {16785409}, int64[1] first = {0}"
+    io = "(int64[1] x) => (float[1] y)"
+    original = parse(f"{ids} y = Identity(i)", weights, io)
+    rounding = parse(f"{ids} h = Cast<to = 10>(i) y = Cast<to = 1>(h)", weights, io)
     assert not mezzo.onnx.verify(original, rounding, data={"x": np.array([4097])})
 
 

@@ -92,6 +92,13 @@ def test_verify_takes_the_target_from_the_file_unless_it_is_told():
     assert "mezzo.target" not in str(mezzo.onnx.restore(unsafe).metadata_props)
 
 
+def test_a_sum_that_has_16_bits_already_is_warned_of_and_then_emulated():
+    model, feed = PRODUCTS["matmul"]()
+    again = convert(convert(model), target="webgpu")
+    assert any("not safe" in w for w in mezzo.onnx.plan(convert(model), target="webgpu").warnings)
+    assert mezzo.onnx.verify(model, again, data=feed).verification.target == "webgpu"
+
+
 def test_a_node_that_the_target_cannot_run_fails_by_name():
     body = 'a = Conv(x, w) [cubic] b = Resize<mode = "cubic">(a, , s) y = Conv(b, w)'
     weights = {"w": normal(2, 2, 1, 1), "s": np.float32([1, 1, 2, 2])}

@@ -1,7 +1,9 @@
 """Folders, recorded feeds, and the search's saved result."""
 
+import functools
 import itertools
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -102,8 +104,8 @@ def test_only_nodes_that_a_rule_could_change_are_blamed():
         assert {t.node: t.error_share for t in report.tensors if t.error_share} == {"product": 1}
 
 
-@pytest.fixture
-def snapshot(tmp_path):
+@pytest.fixture(params=["the repository's blobs", "the cache's blobs"])
+def snapshot(tmp_path, request):
     """A repository in Hugging Face's cache, with two models."""
     plain = tmp_path / "plain"
     (plain / "onnx").mkdir(parents=True)
@@ -116,6 +118,10 @@ def snapshot(tmp_path):
     blobs.mkdir(parents=True)
     (snapshot / "onnx").mkdir(parents=True)
     for number, (name, data) in enumerate(contents(plain).items()):
+        if request.param == "the cache's blobs":
+            shared = tmp_path / "repo" / "hub" / "blobs" / "0a" / f"0a{number}"
+            shared.parent.mkdir(parents=True, exist_ok=True)
+            (blobs / str(number)).symlink_to(shared)
         (blobs / str(number)).write_bytes(data)
         (snapshot / name).symlink_to(blobs / str(number))
     return snapshot
@@ -143,6 +149,31 @@ def test_converting_in_place_leaves_the_caches_blobs_alone(snapshot, inside):
         in run("convert", snapshot / "onnx/encoder.onnx", "-o", blobs / "0", status=2).stderr
     )
     assert contents(blobs) == before
+
+
+def test_a_link_in_the_output_does_not_lead_to_the_inputs_weights(snapshot, tmp_path):
+    plain, output = tmp_path / "plain", tmp_path / "out"
+    (output / "onnx").mkdir(parents=True)
+    (output / "onnx/decoder.onnx_data").symlink_to(plain / "onnx/decoder.onnx_data")
+    before = contents(plain)
+    run("convert", plain, "-o", output)
+    assert contents(plain) == before
+    assert session(output / "onnx/decoder.onnx").run(None, {"x": X})[0].shape == (2, 600)
+
+
+def test_a_folder_may_have_many_files_and_models_of_one_name(tmp_path):
+    for part in ["unet", "vae"]:
+        (tmp_path / "in" / part).mkdir(parents=True)
+        onnx.save(parse("y = MatMul(x, w)"), tmp_path / "in" / part / "model.onnx")
+    for number in range(100):
+        (tmp_path / "in" / f"{number}.txt").touch()
+    mezzo.onnx.record(session(parse("y = Neg(x)")), tmp_path / "feeds/vae/model").run(
+        None, {"x": X}
+    )
+    few_files = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    done = run("convert", "in", "-o", "out", "--data", "feeds", cwd=tmp_path, preexec_fn=few_files)
+    assert len(contents(tmp_path / "out")) == 102
+    assert done.stderr.count("not verified") == done.stderr.count("unet/model.onnx is not") == 1
 
 
 def test_recorded_feeds_serve_a_folder(snapshot, tmp_path):

@@ -45,6 +45,9 @@ PRODUCTS = {
     "same": lambda: _product(
         'y = Conv<auto_pad = "SAME_LOWER", strides = [2]>(x, w)', (1, 300, 21), (8, 300, 4)
     ),
+    "strided": lambda: _product(
+        'y = Conv<auto_pad = "SAME_UPPER", strides = [4]>(x, w)', (1, 1100, 24), (8, 1100, 1)
+    ),
     "transposed": lambda: _product(
         "y = ConvTranspose<strides = [2, 2], pads = [1, 1, 0, 0]>(x, w, b)",
         (1, 320, 4, 5),
