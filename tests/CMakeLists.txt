@@ -57,7 +57,14 @@ if(MEZZO_ONNX)
   mezzo_add_test(provider ops/onednn_test.cc)
   target_link_libraries(test_provider PRIVATE mezzo_provider_parts)
 
-  add_dependencies(mezzo_tests run_in_bf16)
+  # tests/webgpu runs it with the newest ONNX Runtime.
+  add_executable(open_session deploy/open_session.cc)
+  target_include_directories(open_session PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_options(open_session PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_link_libraries(open_session PRIVATE mezzo_deploy)
+  mezzo_set_warnings(open_session)
+
+  add_dependencies(mezzo_tests open_session run_in_bf16)
   add_test(NAME onnx_example
     COMMAND run_in_bf16 ${PROJECT_SOURCE_DIR}/examples/small_cnn.onnx small_cnn_bf16.onnx)
 endif()

@@ -10,7 +10,6 @@
 
 #include "bindings/file_errors.h"
 #include "onnx/plan/targets.h"
-#include "onnx/rewrite/provider_fallback.h"
 #include "onnx/rewrite/restore.h"
 #include "provider/contract.h"
 #include "report/document.h"
@@ -31,10 +30,13 @@ using Feeds = std::optional<std::vector<Sample>>;
 // A message holds names from the model, which may be any bytes, and ends up on a terminal.
 py::str text(std::string_view message) { return report::printable(message); }
 
-Model open(const py::object& source) {
-  if (py::isinstance<py::bytes>(source)) return parse_model(source.cast<std::string_view>());
-  return load_model(source.cast<fs::path>());
+ModelSource model_source(const py::object& source, const fs::path& weights_folder = {}) {
+  if (py::isinstance<py::bytes>(source))
+    return {.bytes = source.cast<std::string_view>(), .weights_folder = weights_folder};
+  return {.path = source.cast<fs::path>(), .weights_folder = weights_folder};
 }
+
+Model open(const py::object& source) { return load_source(model_source(source)); }
 
 SampleSource source_of(const Feeds& feeds) {
   if (!feeds) return {};
@@ -156,13 +158,16 @@ void bind_provider(py::module_& module) {
   module.attr("PROVIDER_NAME") = kProviderName;
   module.attr("DISABLED_OPTIMIZERS_KEY") = kDisabledOptimizersKey;
   module.attr("UNSAFE_OPTIMIZER") = kUnsafeOptimizer;
+  module.attr("WEIGHTS_FOLDER_KEY") = kWeightsFolderKey;
+  module.def("blame_options", &blame_options);
   module.def("provider_library", &provider_library);
-  module.def("stage", [](const py::object& source, const fs::path& folder,
-                         const std::string& runtime_version) {
-    Model model = open(source);
-    std::optional<fs::path> staged;
-    if (has_bf16(model)) staged = unlocked([&] { return stage(model, folder, runtime_version); });
-    return std::pair(staged, Report{.warnings = model.warnings});
+  module.def("stage", [](const py::object& source, const std::string& weights_folder,
+                         const fs::path& folder, const std::string& runtime_version) {
+    std::optional<Model> model =
+        load_if_bf16(model_source(source, weights_folder), runtime_version);
+    if (!model) return std::pair(std::optional<fs::path>(), Report());
+    const fs::path staged = unlocked([&] { return stage(*model, folder, runtime_version); });
+    return std::pair(std::optional(staged), Report{.warnings = model->warnings});
   });
 }
 

@@ -11,16 +11,16 @@ A bad model, option or feed raises ValueError, and a file that cannot be read or
 OSError. In both cases nothing has been written.
 """
 
-import tempfile
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from mezzo import _onnx
 from mezzo._config.dtypes import DtypeLike
 from mezzo._config.policy import PolicyLike
-from mezzo.onnx import _provider
+from mezzo.onnx import _provider, _sessions
 from mezzo.onnx._arguments import (
     Data,
     ModelLike,
@@ -45,6 +45,7 @@ __all__ = [
     "convert",
     "convert_file",
     "plan",
+    "plugin",
     "record",
     "restore",
     "session",
@@ -270,7 +271,8 @@ def session(
             object, because options cannot be copied.
 
     Returns:
-        An ordinary `onnxruntime.InferenceSession`.
+        An ordinary `onnxruntime.InferenceSession`. If the model has bf16 inputs or outputs, it is
+        of a subclass whose `run` takes and returns those as arrays of `ml_dtypes.bfloat16`.
 
     Raises:
         ImportError: The onnxruntime package is not installed.
@@ -284,14 +286,24 @@ def session(
     options = runtime.SessionOptions() if options is None else options
     if not isinstance(options, runtime.SessionOptions):
         raise TypeError(f"options are onnxruntime.SessionOptions, but got {type(options).__name__}")
-    source = model_source(model_or_path)
-    with tempfile.TemporaryDirectory(prefix="mezzo-") as folder:
-        staged, report = _onnx.stage(source, folder, runtime.__version__)
-        _warn(report)
-        if staged is not None:
-            _provider.add_to(options)
-        # Falling back would load the model without the provider, and hide the real error.
-        return runtime.InferenceSession(staged or source, options, enable_fallback=False)
+    return _sessions.open_session(model_source(model_or_path), options)
+
+
+def plugin() -> AbstractContextManager[None]:
+    """Makes other libraries open their bf16 models as `session` does, within a `with` block.
+
+    It applies to each `onnxruntime.InferenceSession` that this thread creates in the block, and the
+    sessions keep the provider afterwards. Those for a model without bf16 tensors, or for a provider
+    such as CUDA's, are left as they are. A warning says if that leaves none.
+
+    Raises:
+        ImportError: The onnxruntime package is not installed.
+
+    Example:
+        with mezzo.onnx.plugin():
+            model = SentenceTransformer("minilm-bf16", backend="onnx")
+    """
+    return _sessions.intercepting()
 
 
 def record(session: "InferenceSession", folder: PathLike) -> "InferenceSession":

@@ -1,6 +1,8 @@
 """Brings the bf16 provider into the `onnxruntime` package."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from mezzo import _onnx
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
 
 _MARK = "mezzo.has_provider"
 _lock = threading.Lock()
+_folder_lock = threading.Lock()
 
 
 def runtime() -> Any:
@@ -23,7 +26,7 @@ def runtime() -> Any:
 def add_to(options: "SessionOptions") -> None:
     """Once only, since the runtime refuses a second and options cannot be copied."""
     with _lock:
-        if _entry(options, _MARK):
+        if is_in(options):
             return
         _add(options)
         disabled = (_entry(options, _onnx.DISABLED_OPTIMIZERS_KEY), _onnx.UNSAFE_OPTIMIZER)
@@ -31,6 +34,32 @@ def add_to(options: "SessionOptions") -> None:
             _onnx.DISABLED_OPTIMIZERS_KEY, ";".join(filter(None, disabled))
         )
         options.add_session_config_entry(_MARK, "1")
+
+
+def is_in(options: "SessionOptions") -> bool:
+    return bool(_entry(options, _MARK))
+
+
+def weights_folder(options: "SessionOptions") -> str:
+    """Where the options say that a model's external data is, or else an empty string."""
+    if not _entry(options, _onnx.WEIGHTS_FOLDER_KEY):
+        return ""
+    with _folder_lock:
+        return _entry(options, _onnx.WEIGHTS_FOLDER_KEY)
+
+
+@contextlib.contextmanager
+def weights_moved(options: "SessionOptions", folder: str) -> Iterator[None]:
+    """If the options name a folder of external data, they name this one meanwhile."""
+    if not (original := weights_folder(options)):
+        yield
+        return
+    with _folder_lock:
+        options.add_session_config_entry(_onnx.WEIGHTS_FOLDER_KEY, folder)
+        try:
+            yield
+        finally:
+            options.add_session_config_entry(_onnx.WEIGHTS_FOLDER_KEY, original)
 
 
 def _entry(options: "SessionOptions", key: str) -> str:

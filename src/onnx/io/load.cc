@@ -8,6 +8,7 @@
 #include "onnx/io/elements.h"
 #include "onnx/io/model.h"
 #include "onnx/io/proto.h"
+#include "onnx/io/source.h"
 #include "onnx/io/weights.h"
 #include "onnx/io/wire.h"
 
@@ -38,11 +39,14 @@ std::optional<std::string_view> entry_of(const TensorProto& tensor, std::string_
   return std::nullopt;
 }
 
+enum class ExternalData : std::uint8_t { open, leave };
+
 // Puts blobs in place of large tensors, and small external ones into the model.
 class Detacher {
  public:
-  Detacher(Model& model, std::shared_ptr<const MappedFile> file)
-      : model_(model), file_(std::move(file)) {}
+  Detacher(Model& model, const ModelSource& source, std::shared_ptr<const MappedFile> file,
+           ExternalData external_data)
+      : model_(model), source_(source), file_(std::move(file)), external_data_(external_data) {}
 
   std::optional<Rope> edit(std::string_view bytes, bool in_sparse) {
     std::string rest;
@@ -60,6 +64,7 @@ class Detacher {
       }
     }
     if (!external && (in_sparse || data.size() != 1 || data.front().size() < 1024)) return {};
+    if (external && external_data_ == ExternalData::leave) return {};
     TensorProto tensor;
     if (!tensor.ParseFromString(rest)) throw WireError(WireError::Kind::malformed);
     Blob blob = external ? external_blob(tensor) : Blob{.bytes = data.front(), .file = file_};
@@ -120,20 +125,26 @@ class Detacher {
 
   std::shared_ptr<const MappedFile> open(const TensorProto& tensor, const std::string& location) {
     const std::string where = std::format(R"(is in the file "{}", )", location);
-    if (model_.files.empty()) {
+    const bool beside = source_.weights_folder.empty();
+    if (beside && source_.bytes) {
       refuse(tensor, where + "which a model in memory cannot find; pass the model's path instead");
     }
-    const fs::path own = fs::absolute(model_.files.front());
-    const fs::path folder = fs::canonical(own.parent_path());
+    const fs::path folder =
+        fs::canonical(beside ? fs::absolute(source_.path).parent_path() : source_.weights_folder);
+    const std::string place = beside ? "the model's folder" : folder.string();
     const fs::path path = fs::weakly_canonical(folder / location);
     // A download cache links the model and its data to files that lie together elsewhere.
+    const bool leads_inside =
+        lies_in(path, folder) ||
+        (!source_.bytes && lies_in(path, fs::canonical(source_.path).parent_path()));
     if (fs::path(location).is_absolute() ||
-        !lies_in((folder / location).lexically_normal(), folder) ||
-        !(lies_in(path, folder) || lies_in(path, fs::canonical(own).parent_path()))) {
-      refuse(tensor, where + "outside the model's folder; put it inside, under a relative path");
+        !lies_in((folder / location).lexically_normal(), folder) || !leads_inside) {
+      refuse(tensor, where + "outside " + place + "; put it inside, under a relative path");
     }
-    if (!fs::is_regular_file(path))
-      refuse(tensor, where + "which is missing; put it beside the model");
+    if (!fs::is_regular_file(path)) {
+      refuse(tensor,
+             where + "which is missing; put it " + (beside ? "beside the model" : "in " + place));
+    }
     auto file = std::make_shared<const MappedFile>(path);
     if (is_lfs_pointer(file->bytes())) {
       refuse(tensor, where + "which is a git-lfs pointer; fetch it with `git lfs pull`");
@@ -144,7 +155,9 @@ class Detacher {
   }
 
   Model& model_;
+  const ModelSource& source_;
   std::shared_ptr<const MappedFile> file_;
+  ExternalData external_data_;
   std::map<std::string, std::shared_ptr<const MappedFile>> external_;
 };
 
@@ -165,12 +178,11 @@ std::string cause_of(WireError::Kind kind, std::string_view bytes) {
   return "is not an ONNX model, or is damaged; mezzo reads the binary files that onnx.save writes";
 }
 
-void parse(Model& model, std::string_view bytes, const std::shared_ptr<const MappedFile>& file) {
+void parse(Model& model, std::string_view bytes, Detacher detacher) {
   // ONNX builds its schemas on first use, which takes as long as parsing a large graph.
   const std::jthread schemas([] { find_schema("Cast", "", newest_opset()); });
   model.size = bytes.size();
   try {
-    Detacher detacher(model, file);
     const Rope slim = edit_tensors(bytes, std::bind_front(&Detacher::edit, &detacher));
     if (!model.proto().ParseFromString(slim.flat()) || model.proto().ir_version() <= 0) {
       throw WireError(WireError::Kind::malformed);
@@ -182,26 +194,32 @@ void parse(Model& model, std::string_view bytes, const std::shared_ptr<const Map
   } catch (const WireError& error) {
     throw InputError(std::format("{} {}", model.name, cause_of(error.kind, bytes)));
   }
-  if (file) file->release(bytes);
+}
+
+Model load(const ModelSource& source, ExternalData external_data) {
+  Model model;
+  if (source.bytes) {
+    model.name = "the model";
+    parse(model, *source.bytes, Detacher(model, source, nullptr, external_data));
+    if (!model.proto().graph().name().empty()) model.name = model.proto().graph().name();
+    return model;
+  }
+  const auto file = std::make_shared<const MappedFile>(source.path);
+  model.name = source.path.filename().string();
+  model.files = {source.path};
+  parse(model, file->bytes(), Detacher(model, source, file, external_data));
+  file->release(file->bytes());
+  return model;
 }
 
 }  // namespace
 
-Model load_model(const fs::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  Model model;
-  model.name = path.filename().string();
-  model.files = {path};
-  parse(model, file->bytes(), file);
-  return model;
-}
+Model load_model(const fs::path& path) { return load_source({.path = path}); }
 
-Model parse_model(std::string_view bytes) {
-  Model model;
-  model.name = "the model";
-  parse(model, bytes, nullptr);
-  if (!model.proto().graph().name().empty()) model.name = model.proto().graph().name();
-  return model;
-}
+Model parse_model(std::string_view bytes) { return load_source({.bytes = bytes}); }
+
+Model load_source(const ModelSource& source) { return load(source, ExternalData::open); }
+
+Model load_outline(const ModelSource& source) { return load(source, ExternalData::leave); }
 
 }  // namespace mezzo::onnx
