@@ -26,8 +26,8 @@ mezzo_add_test(core arena_test.cc loss_scaler_test.cc policy_test.cc text_test.c
 target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
 mezzo_add_test(kernels convert_test.cc extent_test.cc cuda/threads_test.cc
-  gemm/gemm_test.cc gemm/narrow_test.cc gemm/packed_test.cc nn/pointwise_test.cc
-  nn/reductions_test.cc step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
+  gemm/gemm_test.cc gemm/narrow_test.cc gemm/packed_test.cc gemm/tile_test.cc
+  conv/sliding_test.cc nn/pointwise_test.cc nn/reductions_test.cc step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 target_compile_options(test_kernels PRIVATE -ffp-contract=off)
 
@@ -54,7 +54,7 @@ if(MEZZO_ONNX)
   find_package(libzip REQUIRED CONFIG)
   target_link_libraries(test_tune PRIVATE mezzo_onnx mezzo_protobuf libzip::zip)
 
-  mezzo_add_test(provider ops/onednn_test.cc)
+  mezzo_add_test(provider program/plan_test.cc program/team_test.cc)
   target_link_libraries(test_provider PRIVATE mezzo_provider_parts)
 
   # tests/webgpu runs it with the newest ONNX Runtime.

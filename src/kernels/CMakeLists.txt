@@ -3,16 +3,24 @@ find_package(hwy 1.2 REQUIRED)
 mezzo_add_library(kernels
   convert.cc
   extent.cc
+  instructions.cc
   spans.cc
+  transpose.cc
   conv/depthwise.cc
+  conv/sliding.cc
   conv/winograd.cc
   gemm/gemm.cc
   gemm/gemv.cc
   gemm/narrow.cc
   gemm/packed.cc
+  gemm/tile.cc
+  gemm/tile_amx.cc
+  gemm/tile_avx512.cc
+  gemm/tile_widening.cc
   nn/attention.cc
   nn/cross_entropy.cc
   nn/dropout.cc
+  nn/formula.cc
   nn/norm.cc
   nn/pointwise.cc
   nn/recurrence.cc

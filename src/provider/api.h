@@ -6,10 +6,18 @@
 #include <onnxruntime_c_api.h>
 
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <vector>
 
 namespace mezzo::provider {
+
+// It holds as long as the value does.
+struct TensorInfo {
+  ONNXTensorElementDataType type = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
+  std::span<const std::int64_t> shape;
+  const void* data = nullptr;
+};
 
 struct Api {
   const OrtApi* ort = nullptr;
@@ -38,6 +46,15 @@ struct Api {
     std::vector<Item> items(get<std::size_t>(count, owner));
     if (!items.empty()) check(fill(owner, items.data(), items.size()));
     return items;
+  }
+
+  [[nodiscard]] TensorInfo info_of(const OrtValue& value) const {
+    TensorInfo info = {.data = get<const void*>(ort->GetTensorData, &value)};
+    const std::int64_t* sizes = nullptr;
+    const auto rank = get<std::size_t>(ort->GetTensorElementTypeAndShapeDataReference, &value,
+                                       &info.type, &sizes);
+    info.shape = {sizes, rank};
+    return info;
   }
 };
 

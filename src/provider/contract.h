@@ -6,9 +6,11 @@
 #include <array>
 #include <charconv>
 #include <cstdint>
-#include <span>
+#include <map>
 #include <string>
 #include <string_view>
+#include <variant>
+#include <vector>
 
 #include "mezzo/error.h"
 
@@ -16,11 +18,44 @@ namespace mezzo {
 
 inline constexpr const char* kProviderName = "MezzoExecutionProvider";
 
-// Whether it runs a node of the standard domain, whatever its attributes and shapes. `types` are
-// the TensorProto.DataTypes of the inputs that it has, and `outputs` counts those that it names.
-[[gnu::visibility("default")]] bool provider_computes(std::string_view op,
-                                                      std::span<const std::int32_t> types,
-                                                      std::size_t outputs);
+// A node's attributes. A list of strings is one string, with spaces between them.
+struct Attributes {
+  using List = std::vector<std::int64_t>;
+  using Value = std::variant<std::monostate, std::int64_t, float, std::string, List>;
+
+  template <class T>
+  [[nodiscard]] T get(std::string_view name, const T& otherwise) const {
+    const auto found = values.find(name);
+    const T* value = found == values.end() ? nullptr : std::get_if<T>(&found->second);
+    return value == nullptr ? otherwise : *value;
+  }
+  [[nodiscard]] std::int64_t integer(std::string_view name, std::int64_t otherwise = 0) const {
+    return get(name, otherwise);
+  }
+  [[nodiscard]] float number(std::string_view name, float otherwise = 0) const {
+    return get(name, otherwise);
+  }
+  [[nodiscard]] std::string text(std::string_view name, const std::string& otherwise = "") const {
+    return get(name, otherwise);
+  }
+  [[nodiscard]] List list(std::string_view name) const { return get(name, List()); }
+
+  std::map<std::string, Value, std::less<>> values;
+};
+
+// All that decides whether the provider computes a node. Shapes never do.
+struct Signature {
+  // The operands' TensorProto.DataTypes.
+  using Types = std::vector<std::int32_t>;
+  static constexpr std::int32_t kLeftOut = -1;
+
+  std::string op;  // "MatMul", or "com.microsoft::Gelu".
+  Types inputs;
+  Types outputs;
+  Attributes attributes;
+};
+
+[[gnu::visibility("default")]] bool provider_computes(const Signature& signature);
 
 // The version of ONNX Runtime's C API that it needs, which is that of release 1.24.
 inline constexpr int kProviderApiVersion = 24;

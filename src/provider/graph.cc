@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "provider/program/planner.h"
+
 namespace mezzo::provider {
 namespace {
 
@@ -14,10 +16,7 @@ void read_type(Api api, Value& value) {
   if (api.get<ONNXType>(api->GetOnnxTypeFromTypeInfo, info) != ONNX_TYPE_TENSOR) return;
   const auto* tensor =
       api.get<const OrtTensorTypeAndShapeInfo*>(api->CastTypeInfoToTensorInfo, info);
-  const int type = api.get<ONNXTensorElementDataType>(api->GetTensorElementType, tensor);
-  for (const Element known : {Element::fp32, Element::bf16, Element::int64, Element::boolean}) {
-    if (type == static_cast<int>(known)) value.type = known;
-  }
+  value.type = element_of(api.get<ONNXTensorElementDataType>(api->GetTensorElementType, tensor));
   value.rank = static_cast<std::int64_t>(api.get<std::size_t>(api->GetDimensionsCount, tensor));
 }
 
@@ -39,29 +38,64 @@ Number read_number(Api api, const OrtOpAttr* attribute, OrtOpAttrType type) {
   return number;
 }
 
-void read_attributes(Api api, Node& node) {
-  for (const OrtOpAttr* attribute : api.list<const OrtOpAttr*>(
-           api->Node_GetNumAttributes, api->Node_GetAttributes, node.handles[0])) {
-    OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
-    api->ReleaseStatus(api->OpAttr_GetType(attribute, &type));
-    Attribute& value = node.attributes[api.get<const char*>(api->OpAttr_GetName, attribute)];
-    if (type == ORT_OP_ATTR_INT) value = read_number<std::int64_t>(api, attribute, type);
-    if (type == ORT_OP_ATTR_FLOAT) value = read_number<float>(api, attribute, type);
-    if (type == ORT_OP_ATTR_STRING) value = read_list<std::string>(api, attribute, type);
-    if (type == ORT_OP_ATTR_INTS)
-      value = read_list<std::vector<std::int64_t>>(api, attribute, type);
-  }
+// Of a tensor, only its first number, which is all that a ConstantOfShape has.
+Attributes::Value read_first_number(Api api, const OrtOpAttr* attribute) {
+  const std::unique_ptr<OrtValue, void (*)(OrtValue*)> value(
+      api.get<OrtValue*>(api->OpAttr_GetTensorAttributeAsOrtValue, attribute), api->ReleaseValue);
+  const Tensor tensor = tensor_of(api, *value);
+  if (tensor.type == Element::other || count_of(tensor.shape) == 0) return {};
+  if (!is_floating(tensor.type)) return integer_at(tensor.buffer->data, tensor.type, 0);
+  return static_cast<float>(number_at(tensor.buffer->data, tensor.type, 0));
+}
+
+Attributes::Value read_attribute(Api api, const OrtOpAttr* attribute, const Node& node) {
+  OrtOpAttrType type = ORT_OP_ATTR_UNDEFINED;
+  api->ReleaseStatus(api->OpAttr_GetType(attribute, &type));
+  if (type == ORT_OP_ATTR_INT) return read_number<std::int64_t>(api, attribute, type);
+  if (type == ORT_OP_ATTR_FLOAT) return read_number<float>(api, attribute, type);
+  if (type == ORT_OP_ATTR_INTS) return read_list<Attributes::List>(api, attribute, type);
+  if (type == ORT_OP_ATTR_TENSOR && node.op == "ConstantOfShape")
+    return read_first_number(api, attribute);
+  if (type != ORT_OP_ATTR_STRING && type != ORT_OP_ATTR_STRINGS) return {};
+  auto text = read_list<std::string>(api, attribute, type);
+  if (text.ends_with('\0')) text.pop_back();
+  std::ranges::replace(text, '\0', ' ');
+  return text;
 }
 
 Node read_node(Api api, const OrtNode* handle) {
   Node node = {.handles = {handle}, .name = api.get<const char*>(api->Node_GetName, handle)};
   const char* provider = api.get<const char*>(api->Node_GetEpName, handle);
-  const std::string_view domain = api.get<const char*>(api->Node_GetDomain, handle);
-  if (domain.empty() && (provider == nullptr || *provider == '\0')) {
-    node.op = api.get<const char*>(api->Node_GetOperatorType, handle);
-    read_attributes(api, node);
+  if (provider != nullptr && *provider != '\0') return node;
+  const std::string domain = api.get<const char*>(api->Node_GetDomain, handle);
+  node.op = (domain.empty() ? "" : domain + "::") +
+            api.get<const char*>(api->Node_GetOperatorType, handle);
+  for (const OrtOpAttr* attribute :
+       api.list<const OrtOpAttr*>(api->Node_GetNumAttributes, api->Node_GetAttributes, handle)) {
+    node.attributes.values[api.get<const char*>(api->OpAttr_GetName, attribute)] =
+        read_attribute(api, attribute, node);
   }
   return node;
+}
+
+// The options do not list the initializers that they replace, but refuse a second for a name.
+void find_replaced(Api api, const OrtSessionOptions& options, std::vector<Value>& values) {
+  const std::unique_ptr<OrtMemoryInfo, void (*)(OrtMemoryInfo*)> memory(
+      api.get<OrtMemoryInfo*>(api->CreateCpuMemoryInfo, OrtDeviceAllocator, OrtMemTypeDefault),
+      api->ReleaseMemoryInfo);
+  float number = 0;
+  const std::unique_ptr<OrtValue, void (*)(OrtValue*)> probe(
+      api.get<OrtValue*>(api->CreateTensorWithDataAsOrtValue, memory.get(), &number, sizeof(number),
+                         nullptr, 0, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT),
+      api->ReleaseValue);
+  const std::unique_ptr<OrtSessionOptions, void (*)(OrtSessionOptions*)> copy(
+      api.get<OrtSessionOptions*>(api->CloneSessionOptions, &options), api->ReleaseSessionOptions);
+  for (Value& value : values) {
+    if (!api.get<bool>(api->ValueInfo_IsConstantInitializer, value.handle)) continue;
+    OrtStatus* refusal = api->AddInitializer(copy.get(), value.name.c_str(), probe.get());
+    value.is_replaced = refusal != nullptr;
+    api->ReleaseStatus(refusal);
+  }
 }
 
 }  // namespace
@@ -70,7 +104,7 @@ std::string label_of(const Node& node) {
   return "the " + node.op + " node" + (node.name.empty() ? "" : " \"" + node.name + "\"");
 }
 
-Graph::Graph(Api api, const OrtGraph& graph) : api(api) {
+Graph::Graph(Api api, const OrtGraph& graph, const OrtSessionOptions& options) : api(api) {
   std::unordered_map<std::string, std::size_t> ids;
   const auto operand = [&](const OrtValueInfo* handle) -> Operand {
     if (handle == nullptr) return std::nullopt;
@@ -95,7 +129,21 @@ Graph::Graph(Api api, const OrtGraph& graph) : api(api) {
        api.list<const OrtValueInfo*>(api->Graph_GetNumOutputs, api->Graph_GetOutputs, &graph)) {
     if (const Operand id = operand(output)) values[*id].is_output = true;
   }
+  find_replaced(api, options, values);
   link();
+}
+
+Signature Graph::signature_of(const Node& node) const {
+  const auto types_of = [&](const std::vector<Operand>& operands) {
+    Signature::Types types;
+    for (const Operand& each : operands)
+      types.push_back(each ? static_cast<std::int32_t>(type_of(each)) : Signature::kLeftOut);
+    return types;
+  };
+  return {.op = node.op,
+          .inputs = types_of(node.inputs),
+          .outputs = types_of(node.outputs),
+          .attributes = node.attributes};
 }
 
 void Graph::link() {
@@ -121,11 +169,12 @@ std::optional<Tensor> Graph::constant(Operand value) const {
     return std::nullopt;
   }
   const auto* stored = api.get<const OrtValue*>(api->ValueInfo_GetInitializerValue, known.handle);
-  return tensor_of(api, *stored, known.type);
+  return tensor_of(api, *stored);
 }
 
 bool Graph::is_hidden_constant(Operand value) const {
   if (!value) return false;
+  if (values[*value].is_replaced) return true;
   const OrtValueInfo* handle = values[*value].handle;
   if (!api.get<bool>(api->ValueInfo_IsConstantInitializer, handle) ||
       !api.get<bool>(api->ValueInfo_IsFromOuterScope, handle)) {
@@ -136,15 +185,9 @@ bool Graph::is_hidden_constant(Operand value) const {
   return stored == nullptr;
 }
 
-Tensor tensor_of(Api api, const OrtValue& value, Element type) {
-  const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> info(
-      api.get<OrtTensorTypeAndShapeInfo*>(api->GetTensorTypeAndShape, &value),
-      api->ReleaseTensorTypeAndShapeInfo);
-  const auto sizes =
-      api.list<std::int64_t>(api->GetDimensionsCount, api->GetDimensions, info.get());
-  Tensor tensor = dense_tensor(type, {sizes.begin(), sizes.end()}, row_major(sizes.size()));
-  tensor.data = const_cast<void*>(api.get<const void*>(api->GetTensorData, &value));
-  return tensor;
+Tensor tensor_of(Api api, const OrtValue& value) {
+  const TensorInfo info = api.info_of(value);
+  return borrowed_tensor(element_of(info.type), {info.shape.begin(), info.shape.end()}, info.data);
 }
 
 std::vector<const OrtValueInfo*> inputs_of(Api api, const OrtNode& node) {

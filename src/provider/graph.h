@@ -4,14 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
-#include <string_view>
-#include <variant>
 #include <vector>
 
 #include "provider/api.h"
+#include "provider/contract.h"
 #include "provider/program/tensor.h"
 
 namespace mezzo::provider {
@@ -22,30 +20,23 @@ struct Value {
   Element type = Element::other;
   std::int64_t rank = 0;  // Also if it is unknown.
   bool is_output = false;
+  bool is_replaced = false;  // An initializer that the session's options give other numbers.
   std::optional<std::size_t> producer;
   std::vector<std::size_t> consumers;
 };
 
 using Operand = std::optional<std::size_t>;  // Empty if it is left out.
-using Attribute = std::variant<std::int64_t, float, std::string, std::vector<std::int64_t>>;
 
 struct Node {
   std::vector<const OrtNode*> handles;  // Several if it is an idiom.
   std::string name;
-  std::string op;  // Empty outside the standard domain, or if another provider has the node.
+  std::string op;               // As a Signature has it, or empty if another provider has the node.
   std::vector<Operand> inputs;  // With those of its subgraphs.
   std::vector<Operand> outputs;
-  std::map<std::string, Attribute, std::less<>> attributes;
+  Attributes attributes;
 
   [[nodiscard]] Operand input(std::size_t i) const {
     return i < inputs.size() ? inputs[i] : std::nullopt;
-  }
-
-  template <class T>
-  [[nodiscard]] T attribute(std::string_view key, const T& otherwise = {}) const {
-    const auto found = attributes.find(key);
-    const T* value = found == attributes.end() ? nullptr : std::get_if<T>(&found->second);
-    return value == nullptr ? otherwise : *value;
   }
 };
 
@@ -53,7 +44,7 @@ struct Node {
 std::string label_of(const Node& node);
 
 struct Graph {
-  Graph(Api api, const OrtGraph& graph);
+  Graph(Api api, const OrtGraph& graph, const OrtSessionOptions& options);
 
   // Sets each value's producer and consumers.
   void link();
@@ -62,19 +53,22 @@ struct Graph {
     return value ? values[*value].type : Element::other;
   }
   [[nodiscard]] bool is_floating(Operand value) const {
-    return type_of(value) == Element::fp32 || type_of(value) == Element::bf16;
+    return provider::is_floating(type_of(value));
   }
   [[nodiscard]] const Node* producer(Operand value) const {
     const auto id = value ? values[*value].producer : std::nullopt;
     return id ? &nodes[*id] : nullptr;
   }
 
+  [[nodiscard]] Signature signature_of(const Node& node) const;
+
   // If nothing can feed another value in its place. It lies in the runtime's memory, which may be
   // freed once the region is compiled.
   [[nodiscard]] std::optional<Tensor> constant(Operand value) const;
 
-  // ONNX Runtime 1.24 cannot show a subgraph the constants that an outer graph has in a file.
-  // `constant` denies them, so they must stay among a region's inputs.
+  // The runtime does not show a replaced constant's numbers, and 1.24 cannot show a subgraph those
+  // that an outer graph has in a file. `constant` denies both, so they must stay among a region's
+  // inputs.
   [[nodiscard]] bool is_hidden_constant(Operand value) const;
 
   Api api;
@@ -83,7 +77,7 @@ struct Graph {
 };
 
 // A dense tensor in the runtime's memory.
-Tensor tensor_of(Api api, const OrtValue& value, Element type);
+Tensor tensor_of(Api api, const OrtValue& value);
 
 std::vector<const OrtValueInfo*> inputs_of(Api api, const OrtNode& node);
 std::vector<const OrtValueInfo*> outputs_of(Api api, const OrtNode& node);

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/convert.h"
-#include "provider/ops/views.h"
+#include "provider/program/planner.h"
 
 namespace mezzo::provider {
 namespace {
@@ -12,8 +11,17 @@ struct Match {
   std::string_view op;
   Operand input;
   std::vector<const Node*> parts;  // All but the last node.
-  decltype(Node::attributes) attributes;
+  decltype(Attributes::values) attributes;
 };
+
+bool is_mean_of_last_axis(const Graph& graph, const Node& node) {
+  Attributes::List axes = node.attributes.list("axes");
+  if (const auto given = graph.constant(node.input(1)); given && count_of(given->shape) == 1) {
+    axes = {integer_at(given->buffer->data, given->type, 0)};
+  }
+  const Operand input = node.inputs[0];
+  return input && axes.size() == 1 && (axes[0] == -1 || axes[0] + 1 == graph.values[*input].rank);
+}
 
 class Matcher {
  public:
@@ -38,16 +46,13 @@ class Matcher {
     const Operand value = reader.input(input);
     const auto tensor = graph_.is_floating(value) ? graph_.constant(value) : std::nullopt;
     if (!tensor || tensor->rank() > 1 || count_of(tensor->shape) != 1) return std::nullopt;
-    float result = 0;
-    kernels::convert({.data = tensor->data, .size = 1, .dtype = tensor->dtype()},
-                     {.data = &result, .size = 1}, {});
-    return result;
+    return static_cast<float>(number_at(tensor->buffer->data, tensor->type, 0));
   }
 
   [[nodiscard]] const Node* mean(const Node* reader, std::size_t input) const {
     const Node* node = writer(reader, input, "ReduceMean");
     const bool fits = node != nullptr && is_mean_of_last_axis(graph_, *node) &&
-                      node->attribute<std::int64_t>("keepdims", 1) != 0;
+                      node->attributes.integer("keepdims", 1) != 0;
     return fits ? node : nullptr;
   }
 
@@ -93,15 +98,15 @@ class Matcher {
     const Node* flatten = writer(softmax, 0, "Flatten");
     const Node* shape = writer(&last, 1, "Shape");
     if (last.op != "Reshape" || flatten == nullptr || shape == nullptr ||
-        shape->inputs != flatten->inputs || shape->attribute<std::int64_t>("start") != 0 ||
-        shape->attributes.contains("end") ||
-        std::abs(softmax->attribute<std::int64_t>("axis", -1)) != 1) {
+        shape->inputs != flatten->inputs || shape->attributes.integer("start") != 0 ||
+        shape->attributes.values.contains("end") ||
+        std::abs(softmax->attributes.integer("axis", -1)) != 1) {
       return std::nullopt;
     }
     return Match{.op = kFlatSoftmax,
                  .input = flatten->inputs[0],
                  .parts = {softmax, flatten, shape},
-                 .attributes = {{"axis", flatten->attribute<std::int64_t>("axis", 1)}}};
+                 .attributes = {{"axis", flatten->attributes.integer("axis", 1)}}};
   }
 
   // Nothing else reads what its parts write.
@@ -121,14 +126,6 @@ class Matcher {
 
 }  // namespace
 
-bool is_mean_of_last_axis(const Graph& graph, const Node& node) {
-  if (node.op != "ReduceMean") return false;
-  const auto given = graph.constant(node.input(1));
-  const Integers axes = given ? integers_of(*given) : node.attribute<Integers>("axes");
-  const Operand input = node.inputs[0];
-  return input && axes.size() == 1 && (axes[0] == -1 || axes[0] + 1 == graph.values[*input].rank);
-}
-
 void join_idioms(Graph& graph) {
   for (Node& last : graph.nodes) {
     auto match = Matcher(graph).find(last);
@@ -139,7 +136,7 @@ void join_idioms(Graph& graph) {
     }
     last.op = match->op;
     last.inputs = {match->input};
-    last.attributes = std::move(match->attributes);
+    last.attributes.values = std::move(match->attributes);
   }
   std::erase_if(graph.nodes, [](const Node& node) { return node.handles.empty(); });
   graph.link();

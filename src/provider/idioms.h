@@ -14,8 +14,6 @@ inline constexpr std::string_view kRescale = "spelled-out RMS norm";
 // Over all axes from "axis" on, which ONNX's version converter spells with a Flatten and a Reshape.
 inline constexpr std::string_view kFlatSoftmax = "flattened Softmax";
 
-bool is_mean_of_last_axis(const Graph& graph, const Node& node);
-
 // A region keeps an idiom whole, so it is found again there.
 void join_idioms(Graph& graph);
 

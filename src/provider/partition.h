@@ -3,10 +3,11 @@
 // Which nodes the provider takes, and in which regions.
 //   1. It must take the bf16 nodes that it can compute, since the CPU provider cannot.
 //   2. It takes an fp32 product whose operands bf16 holds exactly, which gives the same sums.
-//   3. It takes what leads up to those through casts, views, norms and elementwise ops in fp32, and
-//      the casts after them. So an fp32 softmax or norm between two products splits nothing.
-//   4. A region ends where a node of another provider needs its results. Nodes that no product or
-//      norm could fuse wait for the last region that is in time.
+//   3. It takes any other node that it can compute if it reads a taken node, or if only taken nodes
+//      read it. So an fp32 norm or arithmetic on shapes between two products splits nothing.
+//   4. A region ends where a node of another provider needs its results. Each node waits for the
+//      last region that is in time, so that few tensors pass between regions.
+//   5. A region with no node of the first two kinds is left to the CPU provider.
 
 #include <cstddef>
 #include <vector>

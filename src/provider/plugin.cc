@@ -4,15 +4,13 @@
 
 #include <algorithm>
 #include <exception>
-#include <mutex>
 #include <span>
 #include <string>
 
 #include "provider/contract.h"
 #include "provider/idioms.h"
-#include "provider/ops/onednn.h"
 #include "provider/partition.h"
-#include "provider/program/translate.h"
+#include "provider/program/runner.h"
 
 #ifdef __SANITIZE_THREAD__
 #include <sanitizer/tsan_interface.h>
@@ -56,83 +54,59 @@ void run_on_session_threads(Api api, const OrtKernelContext* context, std::size_
                             const std::function<void()>& work) {
   struct Job {
     const std::function<void()>& work;
-    std::mutex mutex;
-    std::exception_ptr error;
     Handover start;
     Handover end;
   } job = {.work = work};
   const auto call = [](void* opaque, std::size_t) noexcept {
     Job& shared = *static_cast<Job*>(opaque);
     shared.start.take();
-    try {
-      shared.work();
-    } catch (...) {
-      const std::scoped_lock lock(shared.mutex);
-      shared.error = std::current_exception();
-    }
+    shared.work();
     shared.end.give();
   };
   job.start.give();
   api.check(api->KernelContext_ParallelFor(context, call, workers, 0, &job));
   job.end.take();
-  if (job.error) std::rethrow_exception(job.error);
 }
 
 struct FusedKernel : OrtNodeComputeInfo {
-  FusedKernel(Api api, Program program)
+  FusedKernel(Api api, Program program, std::shared_ptr<Workspaces> workspaces)
       : OrtNodeComputeInfo{.ort_version_supported = kProviderApiVersion},
         api(api),
-        program(std::move(program)) {
+        runner(std::move(program), std::move(workspaces)) {
     CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
       *state = nullptr;
       return nullptr;
     };
     ReleaseState = [](OrtNodeComputeInfo*, void*) {};
     Compute = [](OrtNodeComputeInfo* info, void*, OrtKernelContext* context) {
-      const FusedKernel& self = *static_cast<FusedKernel*>(info);
+      FusedKernel& self = *static_cast<FusedKernel*>(info);
       return guarded(self.api, [&] { self.compute(context); });
     };
   }
 
-  // Tensors within the region come from the session's arena.
-  [[nodiscard]] Host host_of(const OrtKernelContext* context, OrtAllocator* arena) const {
-    const auto run = [this, context](std::size_t workers, const std::function<void()>& work) {
-      run_on_session_threads(api, context, workers, work);
+  void compute(OrtKernelContext* context) {
+    Few<Input, 16> inputs;
+    for (std::size_t i = 0; i < runner.inputs(); ++i) {
+      const TensorInfo info =
+          api.info_of(*api.get<const OrtValue*>(api->KernelContext_GetInput, context, i));
+      inputs.push_back({.data = info.data, .shape = info.shape});
+    }
+    const auto output = [this, context](std::size_t index, const Shape& shape) {
+      const Integers sizes(shape.begin(), shape.end());
+      return api.get<void*>(api->GetTensorMutableData,
+                            api.get<OrtValue*>(api->KernelContext_GetOutput, context, index,
+                                               sizes.data(), sizes.size()));
     };
-    const auto allocate = [this, arena](std::size_t bytes) {
-      void* data = api.get<void*>(api->AllocatorAlloc, arena, bytes);
-      if (data == nullptr) throw std::bad_alloc();
-      return std::shared_ptr<void>(data, [arena](void* done) { arena->Free(arena, done); });
+    const auto on_threads = [this, context](const std::function<void()>& work) {
+      run_on_session_threads(api, context, cores, work);
     };
-    return {.threads = {.count = cores, .run = run}, .allocate = allocate};
-  }
-
-  void compute(OrtKernelContext* context) const {
-    const std::unique_ptr<OrtAllocator, void (*)(OrtAllocator*)> arena(
-        api.get<OrtAllocator*>(api->KernelContext_GetAllocator, context, memory.get()),
-        api->ReleaseAllocator);
-    const auto input = [&](std::size_t index, Element type) {
-      return tensor_of(api, *api.get<const OrtValue*>(api->KernelContext_GetInput, context, index),
-                       type);
-    };
-    const auto output = [&](std::size_t index, Element type, const Shape& shape) {
-      count_of(shape);
-      const std::vector<std::int64_t> sizes(shape.begin(), shape.end());
-      Tensor tensor = dense_tensor(type, shape, row_major(shape.size()));
-      tensor.data = api.get<void*>(api->GetTensorMutableData,
-                                   api.get<OrtValue*>(api->KernelContext_GetOutput, context, index,
-                                                      sizes.data(), sizes.size()));
-      return tensor;
-    };
-    run(program, host_of(context, arena.get()), {.input = input, .output = output});
+    runner.run(
+        {.inputs = {inputs.data(), inputs.size()}, .output = output, .on_threads = on_threads});
   }
 
   Api api;
-  Program program;
+  Runner runner;
   std::size_t cores = usable_cores();
-  std::unique_ptr<OrtMemoryInfo, void (*)(OrtMemoryInfo*)> memory = {
-      api.get<OrtMemoryInfo*>(api->CreateCpuMemoryInfo, OrtArenaAllocator, OrtMemTypeDefault),
-      api->ReleaseMemoryInfo};
 };
 
 std::vector<std::string> names_of(Api api, const std::vector<const OrtValueInfo*>& values) {
@@ -145,9 +119,11 @@ std::vector<std::string> names_of(Api api, const std::vector<const OrtValueInfo*
 }
 
 struct Provider : OrtEp {
-  Provider(Api api, bool several_graphs)
+  Provider(Api api, const OrtSessionOptions& given, bool several_graphs)
       : OrtEp{.ort_version_supported = kProviderApiVersion},
         api(api),
+        options(api.get<OrtSessionOptions*>(api->CloneSessionOptions, &given),
+                api->ReleaseSessionOptions),
         several_graphs(several_graphs) {
     GetName = [](const OrtEp*) noexcept { return kProviderName; };
     GetCapability = [](OrtEp* ep, const OrtGraph* graph, OrtEpGraphSupportInfo* support) noexcept {
@@ -166,7 +142,7 @@ struct Provider : OrtEp {
   }
 
   [[nodiscard]] Graph read(const OrtGraph& handle) const {
-    Graph graph(api, handle);
+    Graph graph(api, handle, *options);
     join_idioms(graph);
     return graph;
   }
@@ -196,28 +172,32 @@ struct Provider : OrtEp {
         std::ranges::copy(graph.nodes[id].handles, std::back_inserter(nodes));
         reads_hidden |= std::ranges::any_of(graph.nodes[id].inputs, is_hidden);
       }
-      const OrtNodeFusionOptions options = {.ort_version_supported = kProviderApiVersion,
-                                            .drop_constant_initializers = !reads_hidden};
+      const OrtNodeFusionOptions fusion = {.ort_version_supported = kProviderApiVersion,
+                                           .drop_constant_initializers = !reads_hidden};
       api.check(api->GetEpApi()->EpGraphSupportInfo_AddNodesToFuse(support, nodes.data(),
-                                                                   nodes.size(), &options));
+                                                                   nodes.size(), &fusion));
     }
   }
 
   void compile(std::span<const OrtGraph*> graphs, const OrtNode** nodes,
                OrtNodeComputeInfo** infos) {
-    Weights weights;
+    PackedWeights weights;
     std::vector<std::unique_ptr<FusedKernel>> regions;
     regions.reserve(graphs.size());
     for (std::size_t i = 0; i < graphs.size(); ++i) {
       regions.push_back(std::make_unique<FusedKernel>(
-          api, translate(read(*graphs[i]), names_of(api, inputs_of(api, *nodes[i])),
-                         names_of(api, outputs_of(api, *nodes[i])), weights)));
+          api,
+          translate(read(*graphs[i]), names_of(api, inputs_of(api, *nodes[i])),
+                    names_of(api, outputs_of(api, *nodes[i])), weights),
+          workspaces));
     }
     for (auto& region : regions) *infos++ = region.release();
     compiled = true;
   }
 
   Api api;
+  std::unique_ptr<OrtSessionOptions, void (*)(OrtSessionOptions*)> options;
+  std::shared_ptr<Workspaces> workspaces = std::make_shared<Workspaces>();
   bool several_graphs;
   bool compiled = false;
 };
@@ -255,16 +235,12 @@ struct Factory : OrtEpFactory {
 
   static OrtStatus* create_provider(OrtEpFactory* factory, const OrtHardwareDevice* const* /*cpu*/,
                                     const OrtKeyValuePairs* const* /*metadata*/,
-                                    std::size_t /*devices*/, const OrtSessionOptions* /*options*/,
-                                    const OrtLogger* logger, OrtEp** provider) noexcept {
+                                    std::size_t /*devices*/, const OrtSessionOptions* options,
+                                    const OrtLogger* /*logger*/, OrtEp** provider) noexcept {
     const auto& self = *static_cast<Factory*>(factory);
     return guarded(self.api, [&] {
-      if (const std::string& problem = native_multiply().problem; !problem.empty()) {
-        const std::string message = "this CPU's bf16 instructions go unused, because " + problem;
-        self.api.check(self.api->Logger_LogMessage(logger, ORT_LOGGING_LEVEL_WARNING,
-                                                   message.c_str(), "mezzo", 0, kProviderName));
-      }
-      *provider = std::make_unique<Provider>(self.api, self.support.several_graphs).release();
+      *provider =
+          std::make_unique<Provider>(self.api, *options, self.support.several_graphs).release();
     });
   }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gemm/packed.cc"
@@ -11,20 +10,9 @@
 
 #include "kernels/rows-inl.h"
 
-// For each slice of the depth, a tile's rows are widened. Then, for each strip of a panel, the
-// first few rows widen the strip in registers as they multiply it. They leave it in the L1 cache
-// for the other rows, and fetch the next panel from memory meanwhile.
-
 HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
-
-constexpr size_t kMostRows = kLanes >= 16 || HWY_ARCH_ARM_A64 ? 12 : 6;
-constexpr size_t kStrip = 2 * kLanes;
-constexpr size_t kSlice = kLanes >= 16 ? 192 : 256;
-// A power of two between rows would put them all in the same cache sets.
-constexpr size_t kPitch = kSlice + 16;
-constexpr size_t kPairRow = 2 * kPanelColumns;
 
 // `count` elements that lie `stride` apart, as bf16.
 void gather_line(const Matrices& from, size_t offset, size_t stride, size_t count, void* to) {
@@ -40,26 +28,23 @@ void gather_line(const Matrices& from, size_t offset, size_t stride, size_t coun
   }
 }
 
-void gather_lines(const Matrices& from, size_t rows, size_t columns, std::uint16_t* to) {
-  for (size_t row = 0; row < rows; ++row) {
-    gather_line(from, row * from.row_stride, from.column_stride, columns, to + (row * columns));
-  }
-}
-
 void pack_by_rows(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
-  constexpr hn::ScalableTag<std::uint16_t> kHalves;
-  std::array<std::uint16_t, kPanelColumns> even = {};
-  std::array<std::uint16_t, kPanelColumns> odd = {};
-  for (size_t k = 0; k < depth; k += 2, to += kPairRow) {
-    gather_line(from, k * from.row_stride, from.column_stride, columns, even.data());
-    if (k + 1 < depth) {
-      gather_line(from, (k + 1) * from.row_stride, from.column_stride, columns, odd.data());
-    } else {
-      odd = {};
-    }
-    for (size_t i = 0; i < kPanelColumns; i += 2 * kLanes) {
-      hn::StoreInterleaved2(hn::LoadU(kHalves, &even[i]), hn::LoadU(kHalves, &odd[i]), kHalves,
-                            to + (2 * i));
+  const size_t width = panel_width(columns);
+  const bool is_ready = from.dtype == Dtype::bf16 && from.column_stride == 1 && columns == width;
+  std::array<std::array<std::uint16_t, kPanelColumns>, 3> lines = {};
+  const auto line = [&](size_t k) -> const void* {
+    if (k == depth) return lines[2].data();
+    if (is_ready) return advanced<Bf16>(from.data, k * from.row_stride);
+    gather_line(from, k * from.row_stride, from.column_stride, columns, lines[k % 2].data());
+    return lines[k % 2].data();
+  };
+  for (size_t k = 0; k < depth; k += 2, to += 2 * width) {
+    const void* even = line(k);
+    const void* odd = line(k + 1);
+    for (Whole at = {}; at.index < width; at.index += kLanes) {
+      const Bits pairs =
+          hn::Or(hn::PromoteTo(kU32, at.load(kU16, even)), bits_of(Bf16::load(odd, at)));
+      at.store(pairs, kU32, to);
     }
   }
 }
@@ -67,205 +52,31 @@ void pack_by_rows(const Matrices& from, size_t depth, size_t columns, std::uint1
 // A pair is moved as if it were one float.
 void pack_by_columns(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
   constexpr size_t kPairs = 128;
+  const size_t width = panel_width(columns);
   std::array<float, 4 * kPairs> lines;
-  for (size_t column = 0; column < kPanelColumns; column += 4) {
+  for (size_t column = 0; column < width; column += 4) {
     for (size_t k = 0; k < depth; k += 2 * kPairs) {
       const size_t length = std::min(2 * kPairs, depth - k);
       if (length % 8 != 0 || column + 4 > columns) lines = {};
       for (size_t i = 0; i < 4 && column + i < columns; ++i) {
         gather_line(from, from.offset(0, k, column + i), 1, length, &lines[i * kPairs]);
       }
-      float* pairs = reinterpret_cast<float*>(to + (k * kPanelColumns)) + column;
+      float* pairs = reinterpret_cast<float*>(to + (k * width)) + column;
       for (size_t pair = 0; 2 * pair < length; pair += 4) {
-        transpose_square(&lines[pair], kPairs, pairs + (pair * kPanelColumns), kPanelColumns);
+        transpose_square(&lines[pair], kPairs, pairs + (pair * width), width);
       }
     }
   }
 }
 
 void pack_panels(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
-  const size_t size = packed_size(depth, kPanelColumns);
-  for (size_t column = 0; column < columns; column += kPanelColumns, to += size) {
-    std::fill(to + (depth / 2 * kPairRow), to + size, 0);
+  for (size_t column = 0; column < columns; column += kPanelColumns) {
+    const size_t width = panel_width(columns - column);
+    std::uint16_t* panel = to + panel_offset(depth, column);
+    std::fill(panel + (depth / 2 * 2 * width), panel + panel_offset(depth, width), 0);
     (from.row_stride == 1 ? pack_by_columns : pack_by_rows)(
         from.advanced(column * from.column_stride), depth,
-        std::min(kPanelColumns, columns - column), to);
-  }
-}
-
-// Some rows times some columns of one slice.
-struct Pass {
-  const float* left;
-  const std::uint16_t* packed;
-  const std::uint16_t* ahead;  // To fetch, at the pace at which `packed` is read.
-  float* strip;
-  size_t pairs;
-  float* sums;
-  size_t pitch;
-  bool first;  // `sums` holds nothing yet.
-};
-
-template <size_t kRows, size_t kVectors>
-struct Sums {
-  HWY_INLINE explicit Sums(const Pass& pass) {
-    HWY_UNROLL(24)
-    for (size_t i = 0; i < all.size(); ++i) {
-      hwy::Prefetch(place(pass, i));
-      all[i] = hn::Zero(kF32);
-    }
-  }
-
-  static HWY_INLINE float* place(const Pass& pass, size_t i) {
-    return pass.sums + (i / kVectors * pass.pitch) + (i % kVectors * kLanes);
-  }
-
-  // Adds one step of the depth, to the two vectors of each row from `vector` on.
-  HWY_INLINE void add(const float* left, size_t vector, Floats low, Floats high) {
-    HWY_UNROLL(12)
-    for (size_t row = 0; row < kRows; ++row) {
-      const Floats factor = splat(left[row * kPitch]);
-      const size_t i = (row * kVectors) + vector;
-      all[i] = hn::MulAdd(factor, low, all[i]);
-      all[i + 1] = hn::MulAdd(factor, high, all[i + 1]);
-    }
-  }
-
-  HWY_INLINE void write(const Pass& pass) const {
-    HWY_UNROLL(24)
-    for (size_t i = 0; i < all.size(); ++i) {
-      float* to = place(pass, i);
-      hn::StoreU(pass.first ? all[i] : hn::Add(all[i], hn::LoadU(kF32, to)), kF32, to);
-    }
-  }
-
-  std::array<Floats, kRows * kVectors> all;
-};
-
-// For the first and the second of each pair: the bytes of 16 that make four floats of them.
-constexpr auto kWidenings = [] {
-  std::array<std::array<std::uint8_t, 16>, 2> patterns = {};
-  for (size_t half = 0; half < 2; ++half) {
-    for (size_t i = 0; i < 16; ++i) patterns[half][i] = i % 4 < 2 ? 0x80 : i - 2 + (2 * half);
-  }
-  return patterns;
-}();
-
-// One loop serves both halves of a pair, since with two the compiler runs out of registers.
-template <size_t kRows, size_t kVectors, bool kKeeps>
-HWY_NOINLINE void multiply_packed(const Pass& given) {
-  constexpr hn::ScalableTag<std::uint8_t> kBytes;
-  const Pass pass = given;
-  Sums<kRows, kVectors> sums(pass);
-  HWY_UNROLL(1)
-  for (size_t k = 0; k < 2 * pass.pairs; ++k) {
-    HWY_UNROLL(4)
-    for (size_t i = 0; i < kVectors * kLanes; i += 32) {
-      hwy::Prefetch(pass.ahead + (k * kVectors * kLanes) + i);
-    }
-    const auto pattern = hn::LoadDup128(kBytes, kWidenings[k % 2].data());
-    const auto* pairs = reinterpret_cast<const std::uint8_t*>(pass.packed + (k / 2 * kPairRow));
-    const auto widened = [=](size_t vector) HWY_ATTR {
-      const auto bytes = hn::LoadU(kBytes, pairs + (vector * kLanes * sizeof(float)));
-      return hn::BitCast(kF32, hn::TableLookupBytesOr0(bytes, pattern));
-    };
-    HWY_UNROLL(4)
-    for (size_t vector = 0; vector < kVectors; vector += 2) {
-      const Floats low = widened(vector);
-      const Floats high = widened(vector + 1);
-      if constexpr (kKeeps) {
-        hn::Store(low, kF32, pass.strip + (k * kStrip));
-        hn::Store(high, kF32, pass.strip + (k * kStrip) + kLanes);
-      }
-      sums.add(pass.left + k, vector, low, high);
-    }
-  }
-  sums.write(pass);
-}
-
-template <size_t kRows>
-HWY_NOINLINE void multiply_strip(const Pass& pass) {
-  Sums<kRows, 2> sums(pass);
-  const float* left = pass.left;
-  const float* end = left + (2 * pass.pairs);
-  HWY_UNROLL(4)
-  for (const float* strip = pass.strip; left != end; ++left, strip += kStrip) {
-    sums.add(left, 0, hn::Load(kF32, strip), hn::Load(kF32, strip + kLanes));
-  }
-  sums.write(pass);
-}
-
-struct Kernels {
-  void (*first)(const Pass&);
-  void (*later)(const Pass&);
-};
-
-// Indexed by the number of rows, less one.
-constexpr auto kKernels = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array{Kernels{.first = &multiply_packed<kIndex + 1, 2, true>,
-                            .later = &multiply_strip<kIndex + 1>}...};
-}(std::make_index_sequence<kMostRows>());
-
-// With a few rows memory sets the pace, and a strip's sums would wait for each other.
-constexpr size_t kWidest = std::min<size_t>(8, kPanelColumns / kLanes);
-constexpr std::array kWideKernels = {std::pair(&multiply_packed<1, kWidest, false>, kWidest),
-                                     std::pair(&multiply_packed<2, 4, false>, size_t{4})};
-
-// Evenly, since a pass with one row takes nearly as long as a full one.
-void multiply_rows(Pass pass, size_t rows) {
-  const size_t passes = divide_up(rows, kMostRows);
-  const size_t least = rows / passes;
-  const size_t longer = rows % passes;
-  for (size_t i = 0; i < passes; ++i) {
-    const size_t count = least + (i < longer ? 1 : 0);
-    (i == 0 ? kKernels[count - 1].first : kKernels[count - 1].later)(pass);
-    pass.left += count * kPitch;
-    pass.sums += count * pass.pitch;
-  }
-}
-
-void multiply_panel(Pass pass, size_t rows, size_t columns) {
-  const bool wide = rows <= kWideKernels.size();
-  const size_t step = wide ? kWideKernels[rows - 1].second * kLanes : kStrip;
-  for (size_t column = 0; column < columns; column += step) {
-    wide ? kWideKernels[rows - 1].first(pass) : multiply_rows(pass, rows);
-    pass.packed += 2 * step;
-    pass.ahead += 2 * step * pass.pairs;
-    pass.sums += step;
-  }
-}
-
-void multiply_tile(const Tile& tile) {
-  Scratch scratch;
-  float* strip = scratch.floats((kSlice * kStrip) + (tile.rows * kPitch));
-  float* left = strip + (kSlice * kStrip);
-  const size_t panel = padded_depth(tile.depth);
-  // An empty depth still takes one slice, which gives the zeros.
-  const size_t slices = std::max<size_t>(1, divide_up(tile.depth, kSlice));
-  const size_t slice = 2 * divide_up(tile.depth, 2 * slices);
-  for (size_t i = 0; i < slices; ++i) {
-    const size_t k = std::min(i * slice, tile.depth);
-    const size_t depth = std::min(slice, tile.depth - k);
-    for (size_t row = 0; row < tile.rows; ++row) {
-      const size_t offset = (row * tile.left_pitch) + k;
-      if (row + 4 < tile.rows) prefetch<Bf16>(tile.left, offset + (4 * tile.left_pitch), depth);
-      widen<Bf16>(tile.left, offset, 1, depth, left + (row * kPitch));
-      left[(row * kPitch) + depth] = 0;
-    }
-    for (size_t column = 0; column < tile.columns; column += kPanelColumns) {
-      const std::uint16_t* packed = tile.right + (column * panel) + (k * kPanelColumns);
-      const std::uint16_t* next_slice = tile.right + ((k + depth) * kPanelColumns);
-      const std::uint16_t* after_last = i + 1 < slices ? next_slice : packed;
-      const bool last = column + kPanelColumns >= tile.columns;
-      multiply_panel({.left = left,
-                      .packed = packed,
-                      .ahead = last ? after_last : packed + (panel * kPanelColumns),
-                      .strip = strip,
-                      .pairs = divide_up(depth, 2),
-                      .sums = tile.sums + column,
-                      .pitch = padded_columns(tile.columns),
-                      .first = i == 0},
-                     tile.rows, std::min(kPanelColumns, tile.columns - column));
-    }
+        std::min(kPanelColumns, columns - column), panel);
   }
 }
 
@@ -277,19 +88,9 @@ HWY_AFTER_NAMESPACE();
 namespace mezzo::kernels {
 
 HWY_EXPORT(pack_panels);
-HWY_EXPORT(gather_lines);
-HWY_EXPORT(multiply_tile);
 
 void pack(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
   HWY_DYNAMIC_DISPATCH(pack_panels)(from, depth, columns, to);
-}
-
-void gather_rows(const Matrices& from, size_t rows, size_t columns, std::uint16_t* to) {
-  if (columns > 0) HWY_DYNAMIC_DISPATCH(gather_lines)(from, rows, columns, to);
-}
-
-void multiply_widening(const Tile& tile) {
-  if (tile.rows > 0) HWY_DYNAMIC_DISPATCH(multiply_tile)(tile);
 }
 
 }  // namespace mezzo::kernels

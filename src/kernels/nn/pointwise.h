@@ -1,7 +1,11 @@
 #pragma once
 
-// Any formula of elementwise operations, in fp32 and in one pass over memory. It is worked out for
-// a block at a time, which is small enough for the L1 cache and large enough to repay interpreting.
+// Any formula of elementwise operations, in fp32 and in one pass over memory.
+//
+// Note [A machine with one register]
+// A formula becomes instructions for a machine whose one register is a strip of several vectors.
+// Each instruction combines it with at most one operand from memory. The strip stays in the CPU's
+// own registers from the first instruction to the last, and is wide enough to repay interpreting.
 
 #include <array>
 #include <cstddef>
@@ -9,63 +13,85 @@
 #include <span>
 #include <vector>
 
-#include "mezzo/dtype.h"
-
 namespace mezzo::kernels {
 
-// Of the operands a, b and c. Truth is 1 or 0, and NaN passes through all but `select`.
+// Of the operands a, b and c. Truth is 1 or 0.
 enum class Operation : std::uint8_t {
-  load,
-  store,
   round,  // To bf16.
+  absolute,
+  floor,
+  ceiling,
+  is_nan,
+  square_root,
+  exp,
+  log,
+  erf,
+  sigmoid,
+  tanh,
+  sine,
+  cosine,
+  softplus,
   add,
   subtract,
   multiply,
   divide,
   power,
-  max,  // a, or b if that is larger.
+  max,  // NaN if either is.
   min,
   leaky_relu,  // a, or a * b if a is negative.
-  select,      // a ? b : c
-  is_nan,
-  square_root,
-  erf,
-  sigmoid,
-  tanh,
+  equal,
+  less,
+  less_or_equal,
+  select,  // a ? b : c
 };
+
+enum class Cell : std::uint8_t { fp32, bf16, boolean };
 
 // A matrix that a formula loads or stores. Strides count elements; a zero stride repeats.
 struct Plane {
-  void* data = nullptr;
-  Dtype dtype = Dtype::fp32;
-  bool is_boolean = false;  // One byte each, whatever `dtype` says.
+  Cell cell = Cell::fp32;
   std::size_t row_stride = 0;
   std::size_t column_stride = 0;  // One that is stored has its columns together.
 };
 
-// Each method returns the number of its result, which later ones take as an operand.
+// What a formula is built from. Its operands are earlier terms.
+struct Term {
+  enum class Kind : std::uint8_t { number, load, apply, store };
+
+  Kind kind = Kind::apply;
+  Operation operation = Operation::round;
+  std::array<std::uint8_t, 3> operands = {};  // Those that it lacks repeat the first.
+  std::uint8_t plane = 0;
+  float number = 0;
+};
+
+inline constexpr std::size_t kMostTerms = 128;
+inline constexpr std::size_t kMostPlanes = 24;
+
+struct Instruction {
+  enum class Does : std::uint8_t { apply, move, affine, clamp, keep, store };
+  enum class From : std::uint8_t { nowhere, number, slot, plane };
+
+  Does does = Does::apply;
+  Operation operation = Operation::round;
+  From from = From::nowhere;   // Its second operand.
+  bool swaps = false;          // The register is the second, and that one the first.
+  std::uint8_t place = 0;      // The slot or the plane that it reads or writes.
+  std::uint8_t condition = 0;  // The slot that `select` tests.
+  std::array<float, 2> numbers = {};
+};
+
 class Formula {
  public:
-  struct Instruction {
-    Operation operation = Operation::load;
-    std::array<std::size_t, 3> operands = {};  // Those that it lacks repeat the first.
-    std::size_t plane = 0;
-    std::size_t slot = 0;  // The block of memory that gets its result.
-  };
+  Formula(std::span<const Term> terms, std::span<const Plane> planes);
 
-  std::size_t load(std::size_t plane);
-  std::size_t apply(Operation operation, std::span<const std::size_t> operands);
-  void store(std::size_t result, std::size_t plane);
-
-  // Lets results share slots. Must come last.
-  void finish();
-
-  // Over the first `rows` by `columns` of each plane.
-  void evaluate(std::span<const Plane> planes, std::size_t rows, std::size_t columns) const;
+  // Over the first `rows` by `columns` of each plane, which `data` points to. With bf16
+  // instructions, a subnormal number is stored in bf16 as zero.
+  void evaluate(std::span<void* const> data, std::size_t rows, std::size_t columns) const;
 
  private:
   std::vector<Instruction> instructions_;
-  std::size_t slots_ = 0;
+  std::vector<Plane> planes_;
 };
 
 }  // namespace mezzo::kernels

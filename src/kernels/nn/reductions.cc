@@ -14,61 +14,113 @@ HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
 
-float mean_of(const float* row, size_t width) {
-  return sum_over(width, [=](auto at) HWY_ATTR { return Fp32::load(row, at); }) /
-         static_cast<float>(width);
-}
-
-void standardize(float* row, size_t width, float mean, float epsilon) {
+void standardize(float* row, size_t width, bool centers, float epsilon) {
+  const auto count = static_cast<float>(width);
+  const float mean =
+      centers ? sum_over(width, [=](auto at) HWY_ATTR { return Fp32::load(row, at); }) / count : 0;
   const auto centered = [=](auto at) HWY_ATTR { return hn::Sub(Fp32::load(row, at), splat(mean)); };
   const float squares =
       sum_over(width, [=](auto at) HWY_ATTR { return hn::Mul(centered(at), centered(at)); });
-  const Floats factor = splat(1 / std::sqrt((squares / static_cast<float>(width)) + epsilon));
+  const Floats factor = splat(1 / std::sqrt((squares / count) + epsilon));
   for_each_vector(0, width,
                   [=](auto at) HWY_ATTR { Fp32::store(hn::Mul(centered(at), factor), row, at); });
 }
 
-void reduce_each(RowReduction reduction, const Matrices& from, size_t rows, size_t width,
-                 float epsilon, float* to) {
-  for (size_t i = 0; i < rows; ++i, to += std::max<size_t>(width, 1)) {
-    widen(from.dtype, from.data, i * from.row_stride, from.column_stride, width, to);
-    if (reduction == RowReduction::softmax) {
-      softmax(to, width, std::numeric_limits<float>::quiet_NaN());
-    } else if (reduction == RowReduction::mean) {
-      *to = width == 0 ? 0 : mean_of(to, width);
+void normalize_each(Normalization normalization, const Rows& rows, float epsilon) {
+  const Matrices& from = rows.from;
+  for (size_t i = 0; i < rows.rows; ++i) {
+    float* to = rows.to + (i * rows.pitch);
+    if (from.data != rows.to) widen(from.dtype, from.data, i * from.row_stride, 1, rows.width, to);
+    if (normalization == Normalization::softmax) {
+      softmax(to, rows.width, std::numeric_limits<float>::quiet_NaN());
     } else {
-      standardize(to, width, reduction == RowReduction::rescale ? 0 : mean_of(to, width), epsilon);
+      standardize(to, rows.width, normalization == Normalization::standardize, epsilon);
     }
   }
 }
 
-// to = factor * the fold of `step(so far, pixel, tap, at)` over the taps.
-HWY_INLINE void fold(const Pixels pixels, float start, float factor, float* to, const auto& step) {
-  with_format(pixels.dtype, [&]<class Format>(Format) HWY_ATTR {
-    for_each_vector(0, pixels.channels, [&](auto at) HWY_ATTR {
-      Floats total = splat(start);
-      for (const Tap& tap : pixels.taps) {
-        total = step(total, Format::load(advanced<Format>(pixels.data, tap.offset), at), tap, at);
-      }
-      Fp32::store(hn::Mul(total, splat(factor)), to, at);
+template <Reduction kReduction>
+struct Fold {
+  static constexpr bool kAdds =
+      kReduction == Reduction::sum || kReduction == Reduction::sum_of_squares;
+  static constexpr float kStart =
+      kAdds ? 0 : (kReduction == Reduction::max ? 1 : -1) * kMinusInfinity;
+
+  static HWY_INLINE Floats term(Floats x, Floats center) {
+    if constexpr (kReduction != Reduction::sum_of_squares) return x;
+    return hn::Mul(hn::Sub(x, center), hn::Sub(x, center));
+  }
+  static HWY_INLINE Floats join(Floats a, Floats b) {
+    if constexpr (kAdds) return hn::Add(a, b);
+    return kReduction == Reduction::max ? larger(a, b) : smaller(a, b);
+  }
+  static HWY_INLINE float total(Floats lanes) {
+    if constexpr (kAdds) return hn::ReduceSum(kF32, lanes);
+    if (!hn::AllFalse(kF32, hn::IsNaN(lanes))) return std::numeric_limits<float>::quiet_NaN();
+    return kReduction == Reduction::max ? hn::ReduceMax(kF32, lanes) : hn::ReduceMin(kF32, lanes);
+  }
+
+  // Of `term_at(i)` for each i below `count`, in four chains that do not wait for each other.
+  static HWY_INLINE Floats over(size_t count, const auto& term_at) {
+    std::array<Floats, 4> chains;
+    chains.fill(splat(kStart));
+    size_t i = 0;
+    for (; i + 4 <= count; i += 4) {
+      HWY_UNROLL(4)
+      for (size_t j = 0; j < 4; ++j) chains[j] = join(chains[j], term_at(i + j));
+    }
+    for (; i < count; ++i) chains[0] = join(chains[0], term_at(i));
+    return join(join(chains[0], chains[1]), join(chains[2], chains[3]));
+  }
+};
+
+template <Reduction kReduction, class Format>
+void reduce(const Matrices& from, size_t depth, size_t columns, const float* centers, float* to) {
+  using Rule = Fold<kReduction>;
+  if (from.column_stride == 1 && columns > 1) {
+    for_each_vector(0, columns, [&](auto at) HWY_ATTR {
+      const Floats center = centers == nullptr ? splat(0) : Fp32::load(centers, at);
+      const auto term_at = [=](size_t i) HWY_ATTR {
+        return Rule::term(Format::load(advanced<Format>(from.data, i * from.row_stride), at),
+                          center);
+      };
+      Fp32::store(Rule::over(depth, term_at), to, at);
     });
+    return;
+  }
+  for (size_t column = 0; column < columns; ++column) {
+    const void* numbers = advanced<Format>(from.data, column * from.column_stride);
+    const Floats center = splat(centers == nullptr ? 0 : centers[column]);
+    const Floats most = Rule::over(depth / kLanes, [=](size_t i) HWY_ATTR {
+      return Rule::term(Format::load(numbers, Whole{i * kLanes}), center);
+    });
+    const Tail rest = {.index = depth / kLanes * kLanes, .count = depth % kLanes};
+    to[column] = Rule::total(Rule::join(
+        most, rest.padded(Rule::term(Format::load(numbers, rest), center), Rule::kStart)));
+  }
+}
+
+void reduce_each(Reduction reduction, const Matrices& from, size_t depth, size_t columns,
+                 const float* centers, float* to) {
+  with_format(from.dtype, [&]<class Format>(Format) HWY_ATTR {
+    using enum Reduction;
+    static constexpr std::array kKernels = {reduce<sum, Format>, reduce<sum_of_squares, Format>,
+                                            reduce<max, Format>, reduce<min, Format>};
+    kKernels.at(static_cast<size_t>(reduction))(from, depth, columns, centers, to);
   });
 }
 
-void fold_largest(const Pixels& pixels, float* to) {
-  fold(pixels, kMinusInfinity, 1, to, [](Floats total, Floats pixel, const Tap&, auto) HWY_ATTR {
-    return hn::IfThenElse(hn::Or(hn::Gt(pixel, total), hn::IsNaN(pixel)), pixel, total);
-  });
-}
-
-void fold_sum(const Pixels& pixels, float factor, float* to) {
-  fold(pixels, 0, factor, to,
-       [](Floats total, Floats pixel, const Tap&, auto) HWY_ATTR { return hn::Add(total, pixel); });
-}
-
-void fold_weighted(const Pixels& pixels, float* to) {
-  fold(pixels, 0, 1, to, [](Floats total, Floats pixel, const Tap& tap, auto at) HWY_ATTR {
-    return hn::MulAdd(pixel, Fp32::load(tap.weights, at), total);
+void blend(const Matrices& from, std::span<const size_t> rows, const float* weights, size_t columns,
+           float* to) {
+  with_format(from.dtype, [=]<class Format>(Format) HWY_ATTR {
+    for_each_vector(0, columns, [=](auto at) HWY_ATTR {
+      Floats sum = splat(0);
+      for (size_t i = 0; i < rows.size(); ++i) {
+        const Floats row = Format::load(advanced<Format>(from.data, rows[i] * from.row_stride), at);
+        sum = hn::MulAdd(row, splat(weights[i]), sum);
+      }
+      Fp32::store(sum, to, at);
+    });
   });
 }
 
@@ -79,26 +131,22 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace mezzo::kernels {
 
+HWY_EXPORT(normalize_each);
 HWY_EXPORT(reduce_each);
-HWY_EXPORT(fold_largest);
-HWY_EXPORT(fold_sum);
-HWY_EXPORT(fold_weighted);
+HWY_EXPORT(blend);
 
-void reduce_rows(RowReduction reduction, const Matrices& from, size_t rows, size_t width,
-                 float epsilon, float* to) {
-  HWY_DYNAMIC_DISPATCH(reduce_each)(reduction, from, rows, width, epsilon, to);
+void normalize_rows(Normalization normalization, const Rows& rows, float epsilon) {
+  HWY_DYNAMIC_DISPATCH(normalize_each)(normalization, rows, epsilon);
 }
 
-void largest_of_pixels(const Pixels& pixels, float* to) {
-  HWY_DYNAMIC_DISPATCH(fold_largest)(pixels, to);
+void reduce_columns(Reduction reduction, const Matrices& from, size_t depth, size_t columns,
+                    const float* centers, float* to) {
+  HWY_DYNAMIC_DISPATCH(reduce_each)(reduction, from, depth, columns, centers, to);
 }
 
-void average_pixels(const Pixels& pixels, size_t count, float* to) {
-  HWY_DYNAMIC_DISPATCH(fold_sum)(pixels, count == 0 ? 0 : 1 / static_cast<float>(count), to);
-}
-
-void weigh_pixels(const Pixels& pixels, float* to) {
-  HWY_DYNAMIC_DISPATCH(fold_weighted)(pixels, to);
+void blend_rows(const Matrices& from, std::span<const size_t> rows, const float* weights,
+                size_t columns, float* to) {
+  HWY_DYNAMIC_DISPATCH(blend)(from, rows, weights, columns, to);
 }
 
 }  // namespace mezzo::kernels

@@ -10,32 +10,32 @@
 
 namespace mezzo::kernels {
 
-enum class RowReduction : std::uint8_t {
+enum class Normalization : std::uint8_t {
   softmax,
   standardize,  // To a mean of 0 and a variance of 1.
   rescale,      // To a mean square of 1.
-  mean,         // Leaves its one number at the start of the row.
 };
 
-// `to` gets the dense `rows` by `width`. Where the width is zero, a row still has one number.
-void reduce_rows(RowReduction reduction, const Matrices& from, std::size_t rows, std::size_t width,
-                 float epsilon, float* to);
-
-// A pixel of an image that has its channels last.
-struct Tap {
-  std::size_t offset = 0;
-  const float* weights = nullptr;  // One for each channel, for `weigh_pixels`.
+// Of each row. `from` has its columns together, and may be `to`, which has the pitch `pitch`.
+struct Rows {
+  Matrices from;
+  std::size_t rows = 0;
+  std::size_t width = 0;
+  float* to = nullptr;
+  std::size_t pitch = 0;
 };
+void normalize_rows(Normalization normalization, const Rows& rows, float epsilon);
 
-// For each channel, over the taps: the largest, the sum divided by `count`, or the weighted sum.
-struct Pixels {
-  const void* data = nullptr;
-  Dtype dtype = Dtype::fp32;
-  std::size_t channels = 0;
-  std::span<const Tap> taps;
-};
-void largest_of_pixels(const Pixels& pixels, float* to);
-void average_pixels(const Pixels& pixels, std::size_t count, float* to);
-void weigh_pixels(const Pixels& pixels, float* to);
+// The largest and the smallest are NaN if any number is.
+enum class Reduction : std::uint8_t { sum, sum_of_squares, max, min };
+
+// Each of `columns` results from `depth` numbers, which are a column of `from`. Either its rows or
+// its columns lie together. `centers`, unless it is null, has a number to subtract in each column.
+void reduce_columns(Reduction reduction, const Matrices& from, std::size_t depth,
+                    std::size_t columns, const float* centers, float* to);
+
+// The sum of some rows of `from`, each times its weight.
+void blend_rows(const Matrices& from, std::span<const std::size_t> rows, const float* weights,
+                std::size_t columns, float* to);
 
 }  // namespace mezzo::kernels

@@ -27,7 +27,9 @@ constexpr Words kMissingInOpset22 =
     "RandomNormalLike RandomUniform RandomUniformLike RoiAlign";
 // Then these have to be fp32. The provider still takes a Conv that reads rounded numbers.
 constexpr Words kBf16FromOpset22 =
-    "AveragePool Conv GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish MaxPool";
+    "AveragePool Conv ConvTranspose Cos Elu GRU GlobalAveragePool GlobalMaxPool HardSigmoid "
+    "HardSwish "
+    "InstanceNormalization LSTM MaxPool Mish RNN Sin Softplus";
 
 enum class Runner : std::uint8_t { as_written, provider, fp32, fp32_from_rounded };
 
@@ -49,14 +51,39 @@ bool needs_help(const Graph& graph, const Node& node) {
          support_of(Target::cpu, graph, node, Dtype::bf16) != Support::runs;
 }
 
-bool takes(const ProviderAbilities& provider, const Graph& graph, const Node& node) {
-  std::vector<std::int32_t> types;
-  for (const Operand& input : node.inputs) {
-    if (input.value != kNone) types.push_back(graph.values[input.value].type);
+Attributes::Value value_of(const proto::AttributeProto& attribute) {
+  switch (attribute.type()) {
+    case proto::AttributeProto::INT:
+      return attribute.i();
+    case proto::AttributeProto::FLOAT:
+      return attribute.f();
+    case proto::AttributeProto::STRING:
+      return attribute.s();
+    case proto::AttributeProto::INTS:
+      return Attributes::List(attribute.ints().begin(), attribute.ints().end());
+    case proto::AttributeProto::STRINGS: {
+      std::string text;
+      for (const std::string& word : attribute.strings()) text += (text.empty() ? "" : " ") + word;
+      return text;
+    }
+    default:
+      return {};
   }
-  const auto outputs =
-      std::ranges::count_if(node.outputs, [](const Operand& each) { return each.value != kNone; });
-  return provider.computes(short_op(node), types, outputs) && node.outputs[0].value != kNone;
+}
+
+bool takes(const ProviderAbilities& provider, const Graph& graph, const Node& node) {
+  const auto types_of = [&](const std::vector<Operand>& operands) {
+    Signature::Types types;
+    for (const Operand& each : operands)
+      types.push_back(each.value == kNone ? Signature::kLeftOut : graph.values[each.value].type);
+    return types;
+  };
+  Signature signature = {.op = std::string(short_op(node)),
+                         .inputs = types_of(node.inputs),
+                         .outputs = types_of(node.outputs)};
+  for (const auto& attribute : node.proto->attribute())
+    signature.attributes.values[attribute.name()] = value_of(attribute);
+  return provider.computes(signature);
 }
 
 // The runtime rewrites that op as a Loop after it has given out the nodes, and then fails.
@@ -164,7 +191,7 @@ class Restorer {
       const Node& node = graph_.nodes[id];
       widen(model_, *node.proto);
       for (const Operand& input : node.inputs) {
-        if (is_narrow(input)) *input.name = widened(input.value, runners_[id]);
+        if (is_narrow(input)) *input.name = widened(input.value);
       }
       for (const Operand& output : node.outputs) {
         if (is_narrow(output)) write_wide(output);
@@ -175,7 +202,7 @@ class Restorer {
 
  private:
   struct WideNames {
-    std::string written;  // By a restored node.
+    std::string written;  // By a restored node, unless any reader sees it rounded.
     std::string cast;
   };
 
@@ -187,9 +214,9 @@ class Restorer {
     add_cast(*graph_.graphs[value.graph].proto, from, to, type);
   }
 
-  const std::string& widened(ValueId id, Runner reader) {
+  const std::string& widened(ValueId id) {
     WideNames& names = wide_[id];
-    if (reader == Runner::fp32 && !names.written.empty()) return names.written;
+    if (!names.written.empty()) return names.written;
     if (names.cast.empty()) {
       const Value& value = graph_.values[id];
       names.cast = names_.fresh(value.name + "_widened");
@@ -200,10 +227,12 @@ class Restorer {
 
   void write_wide(const Operand& output) {
     const Value& value = graph_.values[output.value];
-    *output.name = wide_[output.value].written = names_.fresh(value.name + "_restored");
+    *output.name = names_.fresh(value.name + "_restored");
     const auto reads_narrow = [&](NodeId id) { return runners_[id] != Runner::fp32; };
     if (std::ranges::any_of(value.consumers, reads_narrow)) {
       cast(value, *output.name, value.name, value.type);
+    } else {
+      wide_[output.value].written = *output.name;
     }
   }
 

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
-#include <string_view>
-
 #include "onnx/io/model.h"
+#include "provider/contract.h"
 
 namespace mezzo::onnx {
 
@@ -13,7 +10,7 @@ bool has_bf16(const Model& model);
 
 // What mezzo's provider can run. provider/contract.h explains both.
 struct ProviderAbilities {
-  bool (*computes)(std::string_view op, std::span<const std::int32_t> types, std::size_t outputs);
+  bool (*computes)(const Signature& signature);
   bool several_graphs;
 };
 

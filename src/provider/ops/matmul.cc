@@ -3,150 +3,210 @@
 #include <algorithm>
 #include <array>
 #include <format>
+#include <numeric>
 
+#include "kernels/gemm/packed.h"
 #include "mezzo/error.h"
+#include "provider/ops/op.h"
+#include "provider/ops/product.h"
 
 namespace mezzo::provider {
 namespace {
 
 using kernels::Matrices;
-using kernels::Scratch;
+using Do = kernels::Operation;
 
-Tensor with_axis(Tensor tensor, std::ptrdiff_t axis) {
-  tensor.shape.insert(tensor.shape.begin() + axis, 1);
-  tensor.strides.insert(tensor.strides.begin() + axis, 0);
-  return tensor;
+// Up to this many rows, packing would cost as much as the product.
+constexpr std::size_t kMostGemvRows = 4;
+
+Shape batch_of(const Tensor& matrices) { return part_of(matrices.shape, 0, matrices.rank() - 2); }
+
+Shape joined(Shape shape, const Shape& more) {
+  shape.insert(shape.end(), more.begin(), more.end());
+  return shape;
 }
 
-Shape all_but_last(const Shape& shape, std::size_t dropped) {
-  return {shape.begin(),
-          shape.end() - static_cast<std::ptrdiff_t>(std::min(dropped, shape.size()))};
-}
+// Reads the right operand where it lies.
+struct Gemv {
+  Product product;
+  std::size_t depth;
+  Address left;
+  Offsets rows;
+  Address right;
+  Offsets matrices;
+  Matrices layout;
 
-// A vector is a row on the left and a column on the right, and that axis is not in the result.
-Source result_of(const Shape& left, const Shape& right) {
-  if (left.empty() || right.empty() ||
-      left.back() != right[std::max<std::size_t>(right.size(), 2) - 2]) {
-    throw InputError(
-        std::format("the shapes {} and {} cannot be multiplied", text_of(left), text_of(right)));
-  }
-  Source source = {.shape = broadcast(all_but_last(left, 2), all_but_last(right, 2))};
-  if (left.size() > 1) source.shape.push_back(left[left.size() - 2]);
-  if (right.size() > 1) source.columns = source.shape.emplace_back(right.back());
-  source.order = row_major(source.shape.size());
-  return source;
-}
-
-// The matrices of an operand, broadcast to a batch.
-struct Stack {
-  Tensor tensor;
-  Shape batch;
-
-  [[nodiscard]] Matrices at(std::size_t matrix, std::size_t row, std::size_t column) const {
-    const Matrices first = matrix_of(tensor);
-    std::size_t offset = first.offset(0, row, column);
-    for (std::size_t axis = batch.size(); axis-- > 0; matrix /= batch[axis]) {
-      offset += matrix % batch[axis] * broadcast_stride(tensor, batch.size() + 2, axis);
+  void operator()(const Block& part, const Sink& sink) const {
+    kernels::Scratch scratch;
+    const std::size_t count = part.rows * part.columns;
+    float* sums = scratch.floats(count + (part.rows * product.run_length / 2));
+    auto* gathered = reinterpret_cast<std::uint16_t*>(sums + count);
+    if (product.stream) product.stream->fill(part.row, part.rows, gathered);
+    for (std::size_t i = 0; i < part.rows && !product.stream; ++i) {
+      std::copy_n(left.get<std::uint16_t>() + rows.at(part.row + i), depth,
+                  gathered + (i * product.run_length));
     }
-    return first.advanced(offset);
+    Matrices matrix = layout;
+    matrix.data = right.get();
+    kernels::multiply({.rows = part.rows,
+                       .columns = part.columns,
+                       .depth = depth,
+                       .left = {.data = gathered,
+                                .dtype = Dtype::bf16,
+                                .row_stride = product.run_length,
+                                .column_stride = 1},
+                       .right = matrix.advanced(matrices.at(part.row / product.period)),
+                       .result = {.data = sums}},
+                      {});
+    sink({.row = part.row, .rows = part.rows, .columns = part.columns, .data = sums});
   }
 };
 
-Product product_of(const Stack& left, std::size_t columns) {
-  const Shape& shape = left.tensor.shape;
-  const std::size_t depth = shape.back();
-  const auto rows = [&left, depth](const Range& range, Scratch& scratch) -> LeftRows {
-    const Matrices from = left.at(range.matrix, range.first, 0);
-    if (from.dtype == Dtype::bf16 && from.column_stride == 1) {
-      return {.data = static_cast<const std::uint16_t*>(from.data), .pitch = from.row_stride};
-    }
-    std::uint16_t* to = halves(scratch, range.count * depth);
-    kernels::gather_rows(from, range.count, depth, to);
-    return {.data = to, .pitch = depth};
+Source gemv(Planner& planner, Product product, const Tensor& right) {
+  const std::size_t rank = right.rank();
+  const std::size_t columns = right.shape[rank - 1];
+  const std::size_t stretch =
+      product.stream ? std::gcd(product.period, product.stream->period) : product.period;
+  const std::size_t matrices = count_of(product.sizes) / columns / stretch;
+  Source source = {.sizes = product.sizes, .pitch = columns, .period = stretch};
+  if (product.stream) source.reads = std::move(product.stream->reads);
+  const Tensor& left = source.reads.emplace_back(std::move(product.rows));
+  const Address first = product.stream ? Address() : planner.address(left);
+  const Gemv kernel = {.product = std::move(product),
+                       .depth = right.shape[rank - 2],
+                       .left = first,
+                       .rows = Offsets(left.shape, left.strides),
+                       .right = planner.address(right),
+                       .matrices = Offsets(part_of(right.shape, 0, rank - 2), right.strides),
+                       .layout = {.dtype = right.dtype(),
+                                  .row_stride = right.strides[rank - 2],
+                                  .column_stride = columns == 1 ? 1 : right.strides[rank - 1]}};
+  const Blocks blocks(matrices, 1,
+                      kernels::divide_up(std::size_t{1} << 13, columns * (kernel.depth + 1)));
+  source.reads.push_back(right);
+  source.tasks = blocks.tasks();
+  source.produce_rows = [kernel, columns](std::size_t row, std::size_t rows, const Sink& sink) {
+    kernel({.row = row, .rows = rows, .columns = columns}, sink);
   };
-  return {.batch = count_of(left.batch),
-          .rows = shape[shape.size() - 2],
-          .columns = columns,
-          .depth = depth,
-          .left = rows};
+  source.produce = [blocks, stretch, produce = source.produce_rows](std::size_t task,
+                                                                    const Sink& sink) {
+    const Block block = blocks.at(task);
+    for (std::size_t i = block.row; i < block.row + block.rows; ++i)
+      produce(i * stretch, stretch, sink);
+  };
+  return source;
 }
 
-// Packing would cost as much as the product, so this reads the right operand where it lies.
-void gemv(const Host& host, const Product& product, const Stack& left, const Stack& right,
-          const Sink& sink) {
-  constexpr std::size_t kWidth = 1024;
-  constexpr std::size_t kWorthThreads = std::size_t{1} << 15;
-  const std::size_t across = kernels::divide_up(product.columns, kWidth);
-  const bool alone = product.batch * product.columns * product.depth < kWorthThreads;
-  const auto multiply_part = [&](std::size_t task) {
-    const std::size_t matrix = task / across;
-    const std::size_t column = task % across * kWidth;
-    const std::size_t columns = std::min(kWidth, product.columns - column);
-    Scratch scratch;
-    float* sums = scratch.floats(product.rows * columns);
-    kernels::multiply({.rows = product.rows,
-                       .columns = columns,
-                       .depth = product.depth,
-                       .left = left.at(matrix, 0, 0),
-                       .right = right.at(matrix, 0, column),
-                       .result = {.data = sums}},
-                      {});
-    sink({.row = matrix * product.rows,
-          .column = column,
-          .rows = product.rows,
-          .columns = columns,
-          .data = sums,
-          .pitch = columns});
-  };
-  kernels::for_each_task(alone ? kernels::Threads() : host.threads, product.batch * across,
-                         multiply_part);
+// In bf16, with the numbers of each row together, and an even count of them.
+Tensor as_rows(Planner& planner, Tensor left) {
+  const std::size_t depth = left.shape.back();
+  if (left.type == Element::bf16 && left.strides.back() == 1 && depth % 2 == 0) return left;
+  Margins margins(left.rank());
+  margins.after.back() = static_cast<std::int64_t>(depth % 2);
+  const Order order = row_major(left.rank());
+  return padded(planner, std::move(left), margins, Element::bf16, order);
 }
 
-void multiply_stacks(const Host& host, const Stack& left, const Stack& right, const Sink& sink) {
-  Product product = product_of(left, right.tensor.shape.back());
-  product.right = [&](const Range& range, Scratch& scratch) {
-    std::uint16_t* to = halves(scratch, kernels::packed_size(product.depth, range.count));
-    kernels::pack(right.at(range.matrix, 0, range.first), product.depth, range.count, to);
-    return to;
-  };
-  product.rows <= kMostGemvRows ? gemv(host, product, left, right, sink)
-                                : multiply(host, product, sink);
+// Both have two axes or more.
+Tensor multiply_stacks(Planner& planner, Tensor left, Tensor right, Tensor weight) {
+  const Shape batch = broadcast(batch_of(left), batch_of(right));
+  const std::size_t rows = left.shape[left.rank() - 2];
+  const std::size_t depth = left.shape.back();
+  const Shape shape = joined(batch, {rows, right.shape.back()});
+  Product product = {.sizes = shape,
+                     .run_length = kernels::round_up(depth, 2),
+                     .row_size = depth,
+                     .period = rows,
+                     .is_weight = weight.buffer != nullptr};
+  if (count_of(shape) == 0) return from_source({.sizes = shape}, shape, row_major(shape.size()));
+  if (!product.is_weight && batch_of(left) == batch)
+    product.stream = as_stream(planner, left, Element::bf16, product.run_length);
+  if (!product.stream) {
+    left = as_rows(planner, std::move(left));
+    product.rows = expanded(without_axis(left, left.rank() - 1), joined(batch, {rows}));
+    planner.address(product.rows);
+  }
+  // All the rows that meet one matrix are one product.
+  Tensor stack = product.is_weight
+                     ? expanded(weight, joined(batch, {weight.shape.back()}))
+                     : expanded(uncast(std::move(right)), joined(batch, {depth, shape.back()}));
+  for (std::size_t axis = batch.size();
+       axis-- > 0 && (batch[axis] == 1 || stack.strides[axis] == 0);) {
+    product.period *= batch[axis];
+    stack = without_axis(std::move(stack), axis);
+  }
+  if (!product.is_weight && product.period <= kMostGemvRows) {
+    return from_source(gemv(planner, std::move(product), stack), shape, row_major(shape.size()));
+  }
+  product.right = product.is_weight ? std::move(stack) : packed(planner, stack);
+  return from_source(source_of(planner, std::move(product)), shape, row_major(shape.size()));
 }
 
-// All the rows that meet one matrix are one product.
-Tensor as_one_matrix(const Host& host, const Tensor& left) {
-  return reshaped(host, left, {count_of(all_but_last(left.shape, 1)), left.shape.back()});
+Tensor oriented(Tensor matrices, const Attributes& attributes, std::string_view flag) {
+  return attributes.integer(flag) != 0 && matrices.rank() > 1 ? transposed(std::move(matrices))
+                                                              : std::move(matrices);
+}
+
+Tensor pack_right(Planner& planner, const Attributes& attributes, const Tensor& right) {
+  if (right.rank() == 0) throw InputError("it cannot multiply by a scalar");
+  return packed(planner,
+                right.rank() == 1 ? with_axis(right, 1) : oriented(right, attributes, "transB"));
+}
+
+Tensor scaled_product(Call& call) {
+  Tensor sums = matmul(call.planner, oriented(call.take(0), call.attributes, "transA"),
+                       oriented(call.take(1), call.attributes, "transB"), call.pack(1));
+  const float alpha = call.attributes.number("alpha", 1);
+  return alpha == 1 ? std::move(sums) : call.apply(Do::multiply, std::move(sums), alpha);
+}
+
+void product(Call& call) { call.give(scaled_product(call)); }
+
+void gemm(Call& call) {
+  for (const Tensor& operand : std::span(call.inputs.data(), 2)) {
+    if (operand.rank() != 2)
+      throw InputError("it needs a matrix, but got " + text_of(operand.shape));
+  }
+  Tensor sums = scaled_product(call);
+  const float beta = call.attributes.number("beta", 1);
+  if (call.has(2) && beta != 0) {
+    sums = adjusted(call, Do::add, std::move(sums),
+                    beta == 1 ? call.take(2) : call.apply(Do::multiply, call.take(2), beta));
+  }
+  call.give(std::move(sums));
+}
+
+bool keeps_batch_first(const Attributes& attributes) {
+  return attributes.integer("transBatchA") == 0 && attributes.integer("transBatchB") == 0;
 }
 
 }  // namespace
 
-Weight::Weight(const Tensor& matrix)
-    : shape(matrix.shape), packed(loading_host(), with_axis(matrix, 0)) {}
-
-Source matmul(const Host& host, const Tensor& left, const Weight& right) {
-  Source source = result_of(left.shape, right.shape);
-  source.produce = [&host, &right,
-                    rows = Stack{.tensor = as_one_matrix(host, left)}](const Sink& sink) {
-    Product product = product_of(rows, right.shape[1]);
-    product.right = [&](const Range& range, Scratch&) {
-      return right.packed.panels(0, range.first);
-    };
-    multiply(host, product, sink);
-  };
-  return source;
+// A vector is a row on the left and a column on the right, and that axis is not in the result.
+Tensor matmul(Planner& planner, Tensor left, Tensor right, Tensor weight) {
+  if (left.rank() == 0 || right.rank() == 0 ||
+      left.shape.back() != right.shape[std::max<std::size_t>(right.rank(), 2) - 2]) {
+    throw InputError(std::format("the shapes {} and {} cannot be multiplied", text_of(left.shape),
+                                 text_of(right.shape)));
+  }
+  const bool is_row = left.rank() == 1;
+  const bool is_column = right.rank() == 1;
+  Tensor sums = multiply_stacks(planner, is_row ? with_axis(std::move(left), 0) : std::move(left),
+                                is_column ? with_axis(std::move(right), 1) : std::move(right),
+                                std::move(weight));
+  const std::size_t rank = sums.rank();
+  if (is_column) sums = without_axis(std::move(sums), rank - 1);
+  return is_row ? without_axis(std::move(sums), rank - 2) : std::move(sums);
 }
 
-Source matmul(const Host& host, const Tensor& left, const Tensor& right) {
-  Source source = result_of(left.shape, right.shape);
-  Stack first = {.tensor = left.rank() == 1 ? with_axis(left, 0) : left};
-  Stack second = {.tensor = right.rank() == 1 ? with_axis(right, 1) : right};
-  if (second.tensor.rank() == 2) first.tensor = as_one_matrix(host, left);
-  first.batch = second.batch =
-      broadcast(all_but_last(first.tensor.shape, 2), all_but_last(second.tensor.shape, 2));
-  source.produce = [&host, first = std::move(first), second = std::move(second)](const Sink& sink) {
-    multiply_stacks(host, first, second, sink);
-  };
-  return source;
+std::span<const Op> matmul_ops() {
+  static constexpr auto kOps = std::to_array<Op>({
+      {"Gemm", "fwf", gemm, Role::multiplies, "f-", nullptr, pack_right},
+      {"MatMul", "fw", product, Role::multiplies, "f-", nullptr, pack_right},
+      {"com.microsoft::FusedMatMul", "fw", product, Role::multiplies, "f-", keeps_batch_first,
+       pack_right},
+  });
+  return kOps;
 }
 
 }  // namespace mezzo::provider

@@ -7,12 +7,19 @@
 #include <string>
 #include <vector>
 
-#include "provider/program/tensor.h"
+#include "kernels/conv/sliding.h"
+#include "provider/contract.h"
+#include "provider/program/planner.h"
 
 namespace mezzo::provider {
 
 // A node's attributes. An empty list stands for its default.
 struct Sliding {
+  explicit Sliding(const Attributes& attributes);
+
+  // Throws InputError unless they suit an input of that shape.
+  void check(const Shape& input) const;
+
   std::vector<std::int64_t> kernel;
   std::vector<std::int64_t> strides;
   std::vector<std::int64_t> dilations;
@@ -29,44 +36,21 @@ struct Slide {
   std::int64_t dilation = 1;
   std::int64_t before = 0;
   std::int64_t after = 0;
+
+  [[nodiscard]] std::int64_t reach() const { return ((taps - 1) * dilation) + 1; }
 };
+
+// Along one of the spatial axes, with no output yet.
+Slide slide_of(const Sliding& sliding, const Shape& input, std::size_t axis);
 
 // One for each axis of `input` after the first two. Throws InputError.
 std::vector<Slide> slides_of(const Sliding& sliding, const Shape& input);
 
-// Visits the pixels of the result in order, through all the images. A window is some lines of the
-// input, along its last axis, and the same taps in each.
-class Window {
- public:
-  static constexpr std::int64_t kPadding = -1;
+// The channels of each window of an image, folded apart. `weights` is in fp32, and has the
+// window's axes and then the channels.
+Tensor folded_windows(Planner& planner, Tensor image, const std::vector<Slide>& slides,
+                      kernels::Folding folding, const Tensor& weights = {});
 
-  Window(const std::vector<Slide>& slides, std::size_t pixel);
-  void advance();
-
-  // The pixel at which each line starts, or kPadding.
-  [[nodiscard]] const std::vector<std::int64_t>& lines() const { return lines_; }
-
-  // The taps of a line that are not padding, and the place of one in its line.
-  [[nodiscard]] std::int64_t begin() const { return begin_; }
-  [[nodiscard]] std::int64_t end() const { return end_; }
-  [[nodiscard]] std::int64_t place(std::int64_t tap) const {
-    return start_ + (tap * slides_.back().dilation);
-  }
-
-  // Its taps with those in the padding, which `ceil_mode` lets it overhang.
-  [[nodiscard]] std::size_t padded_size() const;
-
- private:
-  void find_lines();
-  void find_taps();
-
-  const std::vector<Slide>& slides_;
-  std::int64_t image_ = 0;
-  std::vector<std::int64_t> position_;
-  std::vector<std::int64_t> lines_;
-  std::int64_t start_ = 0;
-  std::int64_t begin_ = 0;
-  std::int64_t end_ = 0;
-};
+Shape result_shape(std::size_t batch, std::size_t channels, const std::vector<Slide>& slides);
 
 }  // namespace mezzo::provider

@@ -1,194 +1,124 @@
 #include "provider/program/program.h"
 
 #include <algorithm>
-#include <format>
-#include <utility>
 
 #include "mezzo/error.h"
+#include "provider/ops/integers.h"
 
 namespace mezzo::provider {
 namespace {
 
-using kernels::Operation;
+// Such as a scale that follows from a shape. As a known number it costs a run nothing.
+bool is_small_and_known(const Tensor& tensor) {
+  return tensor.type == Element::other ||
+         (tensor.buffer && is_known(tensor) && count_of(tensor.shape) <= 4096);
+}
 
-constexpr std::size_t kMostFusedSteps = 32;
-
-// One sweep in the making.
-struct Fusion {
-  Source source;
-  kernels::Formula formula;
-  std::vector<Tensor> tensors;
-  std::vector<std::pair<std::size_t, std::size_t>> results;  // Variables, and their results.
-
-  [[nodiscard]] const std::size_t* result_of(std::size_t variable) const {
-    const auto found =
-        std::ranges::find(results, variable, &std::pair<std::size_t, std::size_t>::first);
-    return found == results.end() ? nullptr : &found->second;
-  }
-
-  std::size_t add_plane(const Tensor& tensor) {
-    tensors.push_back(tensor);
-    return tensors.size();
-  }
-};
-
-class Run {
+class Planning {
  public:
-  Run(const Program& program, const Host& host, const Ports& ports)
-      : program_(program), host_(host), ports_(ports), tensors_(program.variables.size()) {}
+  Planning(const Program& program, Plan& plan)
+      : program_(program), plan_(plan), planner_(plan), tensors_(program.variables.size()) {}
 
-  void all() {
-    try {
-      while (next_ < program_.steps.size()) {
-        const std::size_t first = next_;
-        const auto* view = std::get_if<View>(&step().work);
-        view != nullptr ? take_view(*view) : take_sweep();
-        free_after(first);
-      }
-    } catch (const InputError& error) {
-      const Step& failed = program_.steps[std::min(next_, program_.steps.size() - 1)];
-      throw InputError(failed.node + ": " + error.what() + "; check the shapes of the inputs");
+  void run(std::span<const Input> inputs) && {
+    plan_.inputs.resize(inputs.size());
+    plan_.outputs.resize(program_.outputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const auto& [id, type] = program_.inputs[i];
+      plan_.inputs[i].shape.assign(inputs[i].shape.begin(), inputs[i].shape.end());
+      if (id) tensors_[*id] = planner_.input(plan_.inputs[i], type, inputs[i].data);
+    }
+    for (std::size_t number = 0; number < program_.steps.size(); ++number) take_step(number);
+    for (const Variable& variable : program_.variables) {
+      if (variable.output && variable.constant.buffer) deliver(variable.constant, *variable.output);
     }
   }
 
  private:
-  [[nodiscard]] const Step& step() const { return program_.steps[next_]; }
-
-  const Tensor& tensor(std::size_t id) {
-    const Variable& variable = program_.variables[id];
-    if (variable.constant) return *variable.constant;
-    if (variable.input && tensors_[id].data == nullptr) {
-      tensors_[id] = ports_.input(*variable.input, variable.type);
-    }
-    return tensors_[id];
-  }
-
-  Inputs inputs() {
-    inputs_.clear();
-    for (const std::size_t id : step().inputs) inputs_.push_back(&tensor(id));
-    return inputs_;
-  }
-
-  void deliver(std::size_t id) {
-    const Variable& variable = program_.variables[id];
-    if (!variable.output) return;
-    const Tensor& from = tensors_[id];
-    copy(host_, from, ports_.output(*variable.output, variable.type, from.shape),
-         row_major(from.rank()));
-  }
-
-  void take_view(const View& view) {
-    std::vector<Tensor> results = view(host_, inputs());
-    for (std::size_t i = 0; i < results.size(); ++i) {
-      tensors_[step().outputs[i]] = std::move(results[i]);
-      deliver(step().outputs[i]);
-    }
-    ++next_;
-  }
-
-  // In the order of an input that has the whole shape, so that a layout lasts through the step.
-  Source elementwise_source() {
-    Source source;
-    for (const Tensor* input : inputs()) source.shape = broadcast(source.shape, input->shape);
-    if (step().keeps_shape && source.shape != inputs_[0]->shape) {
-      throw InputError(std::format("the shape {} cannot be broadcast to {}",
-                                   text_of(inputs_[1]->shape), text_of(inputs_[0]->shape)));
-    }
-    const auto whole =
-        std::ranges::find_if(inputs_, [&](auto* input) { return input->shape == source.shape; });
-    source.order = whole == inputs_.end() ? row_major(source.shape.size()) : order_of(**whole);
-    return source;
-  }
-
-  bool continues(const Fusion& fusion) {
-    if (next_ == program_.steps.size() || !step().is_elementwise()) return false;
-    const auto is_fused = [&](std::size_t id) { return fusion.result_of(id) != nullptr; };
-    const auto fits = [&](std::size_t id) {
-      const Shape& shape = fusion.source.shape;
-      return is_fused(id) || broadcast(shape, tensor(id).shape) == shape;
-    };
-    return std::ranges::any_of(step().inputs, is_fused) && std::ranges::all_of(step().inputs, fits);
-  }
-
-  // Between steps nothing is rounded, unless the graph spells out a cast.
-  void append(Fusion& fusion) {
-    std::array<std::size_t, 3> all = {};
-    const std::span operands(all.data(), step().inputs.size());
-    std::ranges::transform(step().inputs, operands.begin(), [&](std::size_t id) {
-      const std::size_t* known = fusion.result_of(id);
-      return known != nullptr ? *known : fusion.formula.load(fusion.add_plane(tensor(id)));
-    });
-    const std::size_t id = step().outputs[0];
-    const Variable& variable = program_.variables[id];
-    std::size_t result = operands[0];
-    if (const auto* operation = std::get_if<Operation>(&step().work)) {
-      result = fusion.formula.apply(*operation, operands);
-    } else if (variable.type == Element::bf16 && variable.feeds_elementwise) {
-      result = fusion.formula.apply(Operation::round, operands);
-    }
-    fusion.results.emplace_back(id, result);
-    ++next_;
-  }
-
-  // Returns the outputs that could not be written in place.
-  std::vector<std::size_t> add_stores(Fusion& fusion) {
-    const Source& source = fusion.source;
-    std::vector<std::size_t> undelivered;
-    for (const auto& [id, result] : fusion.results) {
-      const Variable& variable = program_.variables[id];
-      if (variable.last_step < next_ && !variable.output) continue;
-      if (variable.output && is_dense(dense_tensor(variable.type, source.shape, source.order),
-                                      row_major(source.shape.size()))) {
-        tensors_[id] = ports_.output(*variable.output, variable.type, source.shape);
+  void take_step(std::size_t number) {
+    const Step& step = program_.steps[number];
+    Tensors inputs;
+    inputs.reserve(step.inputs.size());
+    for (const Operand& id : step.inputs) {
+      const Tensor* constant = id ? &program_.variables[*id].constant : nullptr;
+      if (constant == nullptr) {
+        inputs.emplace_back();
       } else {
-        tensors_[id] = allocate(host_, variable.type, source.shape, source.order);
-        if (variable.output) undelivered.push_back(id);
-      }
-      fusion.formula.store(result, fusion.add_plane(tensors_[id]));
-    }
-    return undelivered;
-  }
-
-  void take_sweep() {
-    const std::size_t first = next_;
-    Fusion fusion;
-    if (const auto* kernel = std::get_if<Kernel>(&step().work)) {
-      fusion.source = (*kernel)(host_, inputs());
-      fusion.results.emplace_back(step().outputs[0], fusion.formula.load(0));
-      ++next_;
-    } else {
-      fusion.source = elementwise_source();
-      append(fusion);
-    }
-    while (next_ - first < kMostFusedSteps && continues(fusion)) append(fusion);
-    const std::vector<std::size_t> undelivered = add_stores(fusion);
-    fusion.formula.finish();
-    sweep(host_, fusion.source, fusion.formula, fusion.tensors);
-    for (const std::size_t id : undelivered) deliver(id);
-  }
-
-  void free_after(std::size_t first) {
-    for (const Step& done : std::span(program_.steps).subspan(first, next_ - first)) {
-      for (const auto* ids : {&done.inputs, &done.outputs}) {
-        for (const std::size_t id : *ids) {
-          if (program_.variables[id].last_step < next_) tensors_[id].owner.reset();
-        }
+        inputs.push_back(constant->type != Element::other || constant->rank() > 0 ? *constant
+                                                                                  : tensors_[*id]);
       }
     }
+    // Before the step, so that it is alone with what it reads last.
+    for (const Operand& id : step.inputs) release(id, number, false);
+    planner_.at_once =
+        step.at_once || (step.op->inputs != "*" && std::ranges::all_of(inputs, is_small_and_known));
+    Tensors results = plan_step(planner_, step, std::move(inputs));
+    planner_.at_once = false;
+    for (std::size_t i = 0; i < step.outputs.size(); ++i) {
+      if (const Operand id = step.outputs[i]) tensors_[*id] = std::move(results[i]);
+    }
+    results.clear();
+    for (const auto* ids : {&step.inputs, &step.outputs}) {
+      for (const Operand& id : *ids) release(id, number, true);
+    }
+  }
+
+  // Its shape stays.
+  void release(Operand id, std::size_t number, bool delivers) {
+    if (!id || program_.variables[*id].last_step != number || !tensors_[*id].buffer) return;
+    const std::optional<std::size_t> output = program_.variables[*id].output;
+    if (output && !delivers) return;
+    Tensor tensor = output ? tensors_[*id] : Tensor();
+    tensors_[*id].buffer.reset();
+    if (output) deliver(std::move(tensor), *output);
+  }
+
+  // A tensor that fills a slot of the workspace gets the output's memory in its place.
+  void deliver(Tensor tensor, std::size_t output) {
+    const Order order = row_major(tensor.rank());
+    const Buffer& buffer = *tensor.buffer;
+    const bool is_free = buffer.fusion || (buffer.slot != nullptr && buffer.slot->offset);
+    if (!is_free || !is_whole(tensor) || !is_dense(tensor, order)) {
+      Tensor result = planner_.allocate(tensor.type, tensor.shape, order);
+      copy(planner_, std::move(tensor), result);
+      tensor = std::move(result);
+    }
+    plan_.outputs[output] = planner_.output(tensor);
   }
 
   const Program& program_;
-  const Host& host_;
-  const Ports& ports_;
+  Plan& plan_;
+  Planner planner_;
   std::vector<Tensor> tensors_;
-  std::vector<const Tensor*> inputs_;
-  std::size_t next_ = 0;
 };
 
 }  // namespace
 
-void run(const Program& program, const Host& host, const Ports& ports) {
-  Run(program, host, ports).all();
+Tensors plan_step(Planner& planner, const Step& step, Tensors inputs) {
+  try {
+    Call call = {.planner = planner,
+                 .attributes = step.attributes,
+                 .inputs = std::move(inputs),
+                 .packs = {step.packs.data(), step.packs.size()},
+                 .types = step.types};
+    step.op->plan(call);
+    call.inputs.clear();
+    call.outputs.resize(step.types.size());
+    for (std::size_t i = 0; i < step.types.size(); ++i) {
+      Tensor& output = call.outputs[i];
+      output = call.wants(i) ? converted(planner, std::move(output), step.types[i]) : Tensor();
+      if (planner.at_once && output.buffer && output.buffer->fusion) planner.read(output);
+    }
+    return std::move(call.outputs);
+  } catch (const InputError& error) {
+    throw InputError(step.label + ": " + error.what() + "; check the shapes of the inputs");
+  }
+}
+
+std::unique_ptr<Plan> make_plan(const Program& program, std::span<const Input> inputs) {
+  auto plan = std::make_unique<Plan>();
+  Planning(program, *plan).run(inputs);
+  lay_out(*plan);
+  return plan;
 }
 
 }  // namespace mezzo::provider

@@ -1,62 +1,61 @@
 #pragma once
 
-// One region of a graph, as a list of steps. Nothing in it depends on shapes, so one program serves
-// any shapes from any number of threads.
+// One region of a graph, as a list of steps. Nothing in it depends on shapes.
 
-#include <cstddef>
-#include <functional>
-#include <optional>
-#include <span>
+#include <map>
 #include <string>
-#include <variant>
+#include <tuple>
 #include <vector>
 
-#include "provider/program/sweep.h"
+#include "provider/graph.h"
+#include "provider/ops/op.h"
 
 namespace mezzo::provider {
 
-using Inputs = std::span<const Tensor* const>;
-
-// Both throw InputError for shapes that do not fit.
-using View = std::function<std::vector<Tensor>(const Host&, Inputs)>;
-using Kernel = std::function<Source(const Host&, Inputs)>;
-
-// An elementwise step that only changes the type.
-struct Conversion {};
-
 struct Step {
-  std::variant<kernels::Operation, Conversion, View, Kernel> work;
-  std::vector<std::size_t> inputs;
-  std::vector<std::size_t> outputs;
-  std::string node;          // For messages.
-  bool keeps_shape = false;  // Of its first input, to which the second is broadcast.
-
-  [[nodiscard]] bool is_elementwise() const {
-    return !std::holds_alternative<View>(work) && !std::holds_alternative<Kernel>(work);
-  }
+  const Op* op = nullptr;
+  Attributes attributes;
+  std::string label;            // For messages.
+  std::vector<Operand> inputs;  // The numbers of variables, which are those of the graph's values.
+  std::vector<Operand> outputs;
+  std::vector<Element> types;
+  Tensors packs;
+  bool at_once = false;  // Planning needs the numbers of its results.
 };
 
 struct Variable {
-  Element type = Element::fp32;
-  std::optional<Tensor> constant;
-  std::optional<std::size_t> input;  // Its place among the region's.
-  std::optional<std::size_t> output;
-  std::size_t last_step = 0;  // That reads or writes it.
-  bool feeds_elementwise = false;
-};
-
-// The region's inputs and outputs in one run. They are dense and row-major.
-struct Ports {
-  std::function<Tensor(std::size_t index, Element type)> input;
-  std::function<Tensor(std::size_t index, Element type, const Shape& shape)> output;
+  Tensor constant;  // It has no buffer if only its shape is read, and no type if it is no constant.
+  std::optional<std::size_t> output;  // Its place among the region's.
+  std::size_t last_step = 0;          // That writes it, or reads its numbers.
 };
 
 struct Program {
   std::vector<Variable> variables;
   std::vector<Step> steps;
+  std::vector<std::pair<Operand, Element>> inputs;  // In the runtime's order.
+  std::size_t outputs = 0;
 };
 
-// Consecutive elementwise steps of one shape join the sweep of the step before them.
-void run(const Program& program, const Host& host, const Ports& ports);
+// Lets the layers which share a weight share its packed form.
+struct PackedWeights {
+  WeightMemory memory;
+  std::map<std::tuple<std::string, const Op*, decltype(Attributes::values)>, Tensor> by_use;
+};
+
+// Folds constants and packs weights. `inputs` and `outputs` name the region's, in the runtime's
+// order. Throws InputError.
+Program translate(const Graph& region, const std::vector<std::string>& inputs,
+                  const std::vector<std::string>& outputs, PackedWeights& weights);
+
+// The results of a step, of their declared types. Throws InputError, which names the node.
+Tensors plan_step(Planner& planner, const Step& step, Tensors inputs);
+
+// One of a run's inputs, which is dense and row-major.
+struct Input {
+  const void* data = nullptr;
+  std::span<const std::int64_t> shape;
+};
+
+std::unique_ptr<Plan> make_plan(const Program& program, std::span<const Input> inputs);
 
 }  // namespace mezzo::provider

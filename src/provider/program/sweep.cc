@@ -1,114 +1,114 @@
 #include "provider/program/sweep.h"
 
 #include <algorithm>
+#include <array>
 
 namespace mezzo::provider {
 namespace {
 
 using kernels::divide_up;
+using kernels::Plane;
 
-struct Axis {
-  std::size_t size;
-  Shape strides;  // One for each tensor.
-};
-
-// From the inside out, and as few as describe all the tensors: columns, rows, and any others.
-std::vector<Axis> axes_of(const Source& source, const std::vector<Tensor>& tensors) {
-  const Axis single = {.size = 1, .strides = Shape(tensors.size())};
-  const bool has_columns = static_cast<bool>(source.produce);
-  std::vector<Axis> axes;
-  if (has_columns && source.columns == 1) axes.push_back(single);
-  for (std::size_t i = source.order.size(); i-- > 0;) {
-    const std::size_t index = source.order[i];
-    if (source.shape[index] == 1) continue;
-    Axis axis = {.size = source.shape[index], .strides = Shape(tensors.size())};
-    bool continues = axes.size() > (has_columns ? 1 : 0);
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      axis.strides[t] = broadcast_stride(tensors[t], source.shape.size(), index);
-      continues = continues && axis.strides[t] == axes.back().strides[t] * axes.back().size;
-    }
-    if (continues) {
-      axes.back().size *= axis.size;
-    } else {
-      axes.push_back(std::move(axis));
-    }
+Few<Plane, 8> planes_of(std::span<const Tensor> tensors, const Grid& grid, std::size_t block_pitch,
+                        const Plane& window) {
+  Few<Plane, 8> planes = {{.row_stride = block_pitch, .column_stride = 1}, window};
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    planes.push_back({.cell = cell_of(tensors[i].type),
+                      .row_stride = grid.stride(1, i),
+                      .column_stride = grid.sizes[0] == 1 ? 1 : grid.stride(0, i)});
   }
-  if (axes.size() < 2) axes.resize(2, single);
-  return axes;
+  return planes;
 }
 
-void evaluate(const kernels::Formula& formula, const std::vector<Tensor>& tensors,
-              const std::vector<Axis>& axes, const Block& block) {
-  thread_local std::vector<kernels::Plane> planes;
-  planes.resize(tensors.size() + 1);
-  for (std::size_t done = 0; done < block.rows;) {
-    const std::size_t row = block.row + done;
-    planes[0] = {
-        .data = block.data + (done * block.pitch), .row_stride = block.pitch, .column_stride = 1};
-    for (std::size_t t = 0; t < tensors.size(); ++t) {
-      std::size_t offset = block.column * axes[0].strides[t];
-      for (std::size_t i = 1, rest = row; rest > 0; rest /= axes[i++].size) {
-        offset += rest % axes[i].size * axes[i].strides[t];
-      }
-      planes[t + 1] = {.data = tensors[t].at(offset),
-                       .dtype = tensors[t].dtype(),
-                       .is_boolean = tensors[t].type == Element::boolean,
-                       .row_stride = axes[1].strides[t],
-                       .column_stride = axes[0].strides[t]};
-    }
-    const std::size_t rows = std::min(block.rows - done, axes[1].size - (row % axes[1].size));
-    formula.evaluate(planes, rows, block.columns);
-    done += rows;
-  }
-}
-
-void cut_into_blocks(const Host& host, std::size_t rows, std::size_t columns, const Sink& sink) {
-  constexpr std::size_t kWorthTask = std::size_t{1} << 14;
-  const std::size_t width = std::min(columns, kWorthTask);
-  const std::size_t height = kWorthTask / width;
-  const std::size_t across = divide_up(columns, width);
-  kernels::for_each_task(host.threads, divide_up(rows, height) * across, [&](std::size_t task) {
-    const std::size_t row = task / across * height;
-    const std::size_t column = task % across * width;
-    sink({.row = row,
-          .column = column,
-          .rows = std::min(height, rows - row),
-          .columns = std::min(width, columns - column)});
-  });
+kernels::Formula formula_of(std::span<const kernels::Term> terms, const Few<Plane, 8>& planes) {
+  return {terms, {planes.data(), planes.size()}};
 }
 
 }  // namespace
 
-void sweep(const Host& host, const Source& source, const kernels::Formula& formula,
-           const std::vector<Tensor>& tensors) {
-  const std::size_t count = count_of(source.shape);
-  if (count == 0) return;
-  const std::vector<Axis> axes = axes_of(source, tensors);
-  const Sink sink = [&](const Block& block) { evaluate(formula, tensors, axes, block); };
-  source.produce ? source.produce(sink)
-                 : cut_into_blocks(host, count / axes[0].size, axes[0].size, sink);
+kernels::Cell cell_of(Element type) {
+  if (type == Element::boolean) return kernels::Cell::boolean;
+  return type == Element::bf16 ? kernels::Cell::bf16 : kernels::Cell::fp32;
 }
 
-void copy(const Host& host, const Tensor& from, const Tensor& to, const Order& order) {
-  static const kernels::Formula formula = [] {
-    kernels::Formula made;
-    made.store(made.load(1), 2);
-    made.finish();
-    return made;
-  }();
-  sweep(host, {.shape = to.shape, .order = order}, formula, {from, to});
+Grid::Grid(const Shape& shape, std::span<const Tensor> tensors, bool keeps_columns)
+    : count(tensors.size()) {
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] == 1 && !(keeps_columns && sizes.empty())) continue;
+    bool continues = sizes.size() > (keeps_columns ? 1 : 0);
+    for (std::size_t i = 0; continues && i < count; ++i) {
+      continues = tensors[i].strides[axis] == stride(sizes.size() - 1, i) * sizes.back();
+    }
+    if (continues) {
+      sizes.back() *= shape[axis];
+      continue;
+    }
+    sizes.push_back(shape[axis]);
+    for (const Tensor& tensor : tensors) strides.push_back(tensor.strides[axis]);
+  }
+  sizes.resize(std::max<std::size_t>(sizes.size(), 2), 1);
+  strides.resize(sizes.size() * count, 0);
 }
 
-Tensor arranged(const Host& host, const Tensor& tensor, Element type, const Order& order) {
-  if (tensor.type == type && is_dense(tensor, order)) return tensor;
-  Tensor result = allocate(host, type, tensor.shape, order);
-  copy(host, tensor, result, order);
-  return result;
+Sweep::Sweep(Planner& planner, std::span<const kernels::Term> terms,
+             std::span<const Tensor> tensors, Grid grid, std::size_t block_pitch,
+             const Plane& window)
+    : grid_(std::move(grid)),
+      block_pitch_(block_pitch),
+      window_pitch_(window.row_stride),
+      window_element_size_(window.cell == kernels::Cell::bf16 ? 2 : 4),
+      formula_(formula_of(terms, planes_of(tensors, grid_, block_pitch, window))) {
+  for (const Tensor& tensor : tensors) {
+    arrays_.push_back({.address = planner.address(tensor), .element_size = size_of(tensor.type)});
+  }
 }
 
-Tensor reshaped(const Host& host, const Tensor& tensor, const Shape& shape) {
-  if (auto view = viewed(tensor, shape)) return std::move(*view);
-  return reshaped(host, arranged(host, tensor, tensor.type, row_major(tensor.rank())), shape);
+void Sweep::operator()(const Block& block, const Window& window) const {
+  std::array<void*, kernels::kMostPlanes> data;
+  std::array<std::size_t, kernels::kMostPlanes> offsets;
+  for (std::size_t done = 0; done < block.rows;) {
+    const std::size_t row = block.row + done;
+    for (std::size_t i = 0; i < grid_.count; ++i) offsets[i] = block.column * grid_.stride(0, i);
+    std::size_t rows = block.rows - done;
+    for (std::size_t axis = 1, rest = row; axis == 1 || rest > 0; ++axis) {
+      const std::size_t size = grid_.sizes[axis];
+      const std::size_t index = rest < size ? rest : rest % size;
+      rest = rest < size ? 0 : rest / size;
+      for (std::size_t i = 0; i < grid_.count; ++i) offsets[i] += index * grid_.stride(axis, i);
+      if (axis == 1) rows = std::min(rows, size - index);
+    }
+    data[kBlockPlane] = block.data + (done * block_pitch_);
+    if (window.data != nullptr) {
+      data[kWindowPlane] =
+          static_cast<std::byte*>(window.data) +
+          ((((row - window.row) * window_pitch_) + block.column) * window_element_size_);
+    }
+    for (std::size_t i = 0; i < grid_.count; ++i) {
+      data[kFirstTensorPlane + i] =
+          arrays_[i].address.get() + (offsets[i] * arrays_[i].element_size);
+    }
+    formula_.evaluate(data, rows, block.columns);
+    done += rows;
+  }
+}
+
+Blocks::Blocks(std::size_t rows, std::size_t columns, std::size_t elements)
+    : rows(rows),
+      columns(columns),
+      width(std::clamp<std::size_t>(columns, 1, elements)),
+      height(elements / width),
+      across(divide_up(columns, width)) {
+  // A formula's strips go down eight rows.
+  if (height > 8) height -= height % 8;
+}
+
+Block Blocks::at(std::size_t task) const {
+  const std::size_t row = task / across * height;
+  const std::size_t column = task % across * width;
+  return {.row = row,
+          .column = column,
+          .rows = std::min(height, rows - row),
+          .columns = std::min(width, columns - column)};
 }
 
 }  // namespace mezzo::provider

@@ -8,43 +8,103 @@
 
 #include <cstddef>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "kernels/nn/pointwise.h"
-#include "provider/program/tensor.h"
+#include "provider/program/planner.h"
 
 namespace mezzo::provider {
 
-// Part of a result that is seen as a matrix.
+// Part of a result that is seen as a matrix, whose columns are its innermost axis.
 struct Block {
   std::size_t row = 0;
   std::size_t column = 0;
   std::size_t rows = 0;
   std::size_t columns = 0;
   float* data = nullptr;
-  std::size_t pitch = 0;
 };
 
-using Sink = std::function<void(const Block&)>;
+// Memory for some whole rows from `row` on, which only one task sees.
+struct Window {
+  void* data = nullptr;
+  std::size_t row = 0;
+};
+
+// A formula's first two planes. The tensors follow.
+inline constexpr std::size_t kBlockPlane = 0;
+inline constexpr std::size_t kWindowPlane = 1;
+inline constexpr std::size_t kFirstTensorPlane = 2;
+
+// The axes of some tensors of one shape, from the inside out, and as few as describe them all.
+// There are at least two.
+struct Grid {
+  // With `keeps_columns`, the innermost axis is joined with no other.
+  Grid(const Shape& shape, std::span<const Tensor> tensors, bool keeps_columns);
+
+  [[nodiscard]] std::size_t stride(std::size_t axis, std::size_t tensor) const {
+    return strides[(axis * count) + tensor];
+  }
+
+  std::size_t count;
+  Shape sizes;
+  Few<std::size_t, 12> strides;
+};
+
+class Sweep {
+ public:
+  Sweep(Planner& planner, std::span<const kernels::Term> terms, std::span<const Tensor> tensors,
+        Grid grid, std::size_t block_pitch, const kernels::Plane& window);
+
+  void operator()(const Block& block, const Window& window) const;
+
+ private:
+  struct Array {
+    Address address;
+    std::size_t element_size;
+  };
+
+  Grid grid_;
+  Few<Array, 4> arrays_;
+  std::size_t block_pitch_;
+  std::size_t window_pitch_;
+  std::size_t window_element_size_;
+  kernels::Formula formula_;
+};
+
+struct Sink {
+  const Sweep& sweep;
+  Window window;
+
+  void operator()(const Block& block) const { sweep(block, window); }
+};
 
 struct Source {
-  Shape shape;
-  Order order;              // In which the matrix holds the elements.
-  std::size_t columns = 1;  // 1, or the size of the last axis in that order.
-  // Gives each element to the sink once, from any thread. Not called for an empty shape.
-  std::function<void(const Sink&)> produce;
+  Shape sizes;            // Of the result's axes, in the order of their memory.
+  std::size_t pitch = 0;  // Of each block.
+  // Between them, the tasks give each element to the sink once. None runs for an empty shape.
+  std::size_t tasks = 0;
+  std::function<void(std::size_t task, const Sink&)> produce;
+  // If it is set, it gives any rows within one stretch of `period`, as another source needs them.
+  std::function<void(std::size_t first, std::size_t count, const Sink&)> produce_rows;
+  std::size_t period = 0;
+  std::vector<Tensor> reads;
 };
 
-// The formula's plane 0 is the source, and the tensors follow, broadcast to its shape. Those that
-// it stores must be dense in its order. Without `produce`, the formula only has the tensors.
-void sweep(const Host& host, const Source& source, const kernels::Formula& formula,
-           const std::vector<Tensor>& tensors);
+// Tasks of about the least size that repays handing them to another thread.
+struct Blocks {
+  Blocks(std::size_t rows, std::size_t columns, std::size_t elements = std::size_t{1} << 14);
 
-// `to` is dense in `order`, and has the same shape.
-void copy(const Host& host, const Tensor& from, const Tensor& to, const Order& order);
+  [[nodiscard]] std::size_t tasks() const { return kernels::divide_up(rows, height) * across; }
+  [[nodiscard]] Block at(std::size_t task) const;
 
-// These copy only if they have to.
-Tensor arranged(const Host& host, const Tensor& tensor, Element type, const Order& order);
-Tensor reshaped(const Host& host, const Tensor& tensor, const Shape& shape);
+  std::size_t rows;
+  std::size_t columns;
+  std::size_t width;
+  std::size_t height;
+  std::size_t across;
+};
+
+kernels::Cell cell_of(Element type);
 
 }  // namespace mezzo::provider

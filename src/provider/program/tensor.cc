@@ -2,13 +2,27 @@
 
 #include <algorithm>
 #include <format>
-#include <new>
 #include <numeric>
 #include <ranges>
 
 #include "mezzo/error.h"
 
 namespace mezzo::provider {
+namespace {
+
+auto place(auto& list, std::size_t index) {
+  return list.begin() + static_cast<std::ptrdiff_t>(index);
+}
+
+}  // namespace
+
+Element element_of(std::int32_t onnx_type) {
+  using enum Element;
+  for (const Element known : {fp32, bf16, int64, int32, boolean}) {
+    if (onnx_type == static_cast<int>(known)) return known;
+  }
+  return other;
+}
 
 std::size_t size_of(Element type) {
   switch (type) {
@@ -21,15 +35,6 @@ std::size_t size_of(Element type) {
     default:
       return 4;
   }
-}
-
-const Host& loading_host() {
-  constexpr std::align_val_t kCacheLine{64};
-  static const Host host = {.allocate = [](std::size_t bytes) {
-    return std::shared_ptr<void>(operator new(bytes, kCacheLine),
-                                 [](void* data) { operator delete(data, kCacheLine); });
-  }};
-  return host;
 }
 
 std::size_t count_of(const Shape& shape) {
@@ -49,6 +54,10 @@ std::string text_of(const Shape& shape) {
   return "[" + text + "]";
 }
 
+Shape part_of(const Shape& shape, std::size_t first, std::size_t last) {
+  return {place(shape, first), place(shape, last)};
+}
+
 Order row_major(std::size_t rank) {
   Order order(rank);
   std::iota(order.begin(), order.end(), 0);
@@ -63,9 +72,16 @@ Order channels_last(std::size_t rank) {
 
 Order order_of(const Tensor& tensor) {
   Order order = row_major(tensor.rank());
-  std::ranges::sort(order, [&](std::size_t a, std::size_t b) {
-    return std::pair(tensor.strides[b], a) < std::pair(tensor.strides[a], b);
-  });
+  const auto moves = [&](std::size_t axis) {
+    return tensor.shape[axis] > 1 && tensor.strides[axis] > 0;
+  };
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    if (!moves(order[i])) continue;
+    for (std::size_t j = i + 1; j < order.size(); ++j) {
+      if (moves(order[j]) && tensor.strides[order[j]] > tensor.strides[order[i]])
+        std::swap(order[i], order[j]);
+    }
+  }
   return order;
 }
 
@@ -79,13 +95,6 @@ Tensor dense_tensor(Element type, const Shape& shape, const Order& order) {
   return tensor;
 }
 
-Tensor allocate(const Host& host, Element type, const Shape& shape, const Order& order) {
-  Tensor tensor = dense_tensor(type, shape, order);
-  tensor.owner = host.allocate(std::max<std::size_t>(count_of(shape), 1) * size_of(type));
-  tensor.data = tensor.owner.get();
-  return tensor;
-}
-
 bool is_dense(const Tensor& tensor, const Order& order) {
   std::size_t stride = 1;
   for (const std::size_t axis : order | std::views::reverse) {
@@ -95,20 +104,76 @@ bool is_dense(const Tensor& tensor, const Order& order) {
   return true;
 }
 
-Tensor permuted(const Tensor& tensor, const Order& order) {
-  Tensor result = tensor;
+Tensor permuted(Tensor tensor, const Order& order) {
+  const Shape shape = tensor.shape;
+  const Shape strides = tensor.strides;
   for (std::size_t i = 0; i < order.size(); ++i) {
-    result.shape[i] = tensor.shape[order[i]];
-    result.strides[i] = tensor.strides[order[i]];
+    tensor.shape[i] = shape[order[i]];
+    tensor.strides[i] = strides[order[i]];
   }
-  return result;
+  return tensor;
+}
+
+Tensor transposed(Tensor matrices) {
+  std::swap(matrices.shape.back(), matrices.shape[matrices.rank() - 2]);
+  std::swap(matrices.strides.back(), matrices.strides[matrices.rank() - 2]);
+  return matrices;
+}
+
+Tensor sliced(Tensor tensor, std::size_t axis, std::size_t first, std::size_t count) {
+  if (count > 0) tensor.offset += first * tensor.strides[axis];
+  tensor.shape[axis] = count;
+  return tensor;
+}
+
+Tensor with_axis(Tensor tensor, std::size_t axis) {
+  tensor.shape.insert(place(tensor.shape, axis), 1);
+  tensor.strides.insert(place(tensor.strides, axis), 0);
+  return tensor;
+}
+
+Tensor without_axis(Tensor tensor, std::size_t axis, std::size_t index) {
+  tensor.offset += index * tensor.strides[axis];
+  tensor.shape.erase(place(tensor.shape, axis));
+  tensor.strides.erase(place(tensor.strides, axis));
+  return tensor;
+}
+
+Tensor unflattened(Tensor tensor, std::size_t axis, const Shape& sizes) {
+  if (count_of(sizes) != tensor.shape[axis]) {
+    throw InputError(std::format("axis {} of the shape {} cannot be split into {}", axis,
+                                 text_of(tensor.shape), text_of(sizes)));
+  }
+  std::size_t stride = tensor.strides[axis];
+  tensor = without_axis(std::move(tensor), axis);
+  for (const std::size_t size : sizes | std::views::reverse) {
+    tensor.shape.insert(place(tensor.shape, axis), size);
+    tensor.strides.insert(place(tensor.strides, axis), stride);
+    stride *= size;
+  }
+  return tensor;
+}
+
+Tensor expanded(Tensor tensor, const Shape& shape) {
+  if (tensor.shape == shape) return tensor;
+  if (broadcast(tensor.shape, shape) != shape) {
+    throw InputError(std::format("the shape {} cannot be broadcast to {}", text_of(tensor.shape),
+                                 text_of(shape)));
+  }
+  for (std::size_t axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] == 1) tensor.strides[axis] = 0;
+  }
+  tensor.strides.insert(tensor.strides.begin(), shape.size() - tensor.rank(), 0);
+  tensor.shape = shape;
+  return tensor;
 }
 
 // From the inside out, each new axis is cut from a run of elements that lie evenly. The run grows
 // by the next old axis whenever it is too short.
 std::optional<Tensor> viewed(const Tensor& tensor, const Shape& shape) {
-  Tensor result = {.owner = tensor.owner,
-                   .data = tensor.data,
+  if (tensor.shape == shape) return tensor;
+  Tensor result = {.buffer = tensor.buffer,
+                   .offset = tensor.offset,
                    .type = tensor.type,
                    .shape = shape,
                    .strides = Shape(shape.size(), 1)};
@@ -144,25 +209,44 @@ Shape broadcast(const Shape& a, const Shape& b) {
   return result;
 }
 
-std::size_t broadcast_stride(const Tensor& tensor, std::size_t rank, std::size_t axis) {
-  if (axis + tensor.rank() < rank) return 0;
-  const std::size_t own = axis + tensor.rank() - rank;
-  return tensor.shape[own] == 1 ? 0 : tensor.strides[own];
-}
-
-kernels::Matrices matrix_of(const Tensor& tensor) {
-  return {.data = tensor.data,
-          .dtype = tensor.dtype(),
-          .row_stride = tensor.strides[tensor.rank() - 2],
-          .column_stride = tensor.shape.back() == 1 ? 1 : tensor.strides.back()};
-}
-
 std::size_t axis_in(std::int64_t axis, std::size_t rank) {
   const auto count = static_cast<std::int64_t>(rank);
   if (axis < -count || axis >= count) {
     throw InputError(std::format("a tensor of {} dimensions has no axis {}", rank, axis));
   }
   return axis < 0 ? axis + count : axis;
+}
+
+Offsets::Offsets(const Shape& shape, const Shape& strides) {
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] == 1) continue;
+    if (!axes_.empty() && strides[axis] == axes_.back().first * axes_.back().second) {
+      axes_.back().first *= shape[axis];
+    } else {
+      axes_.emplace_back(shape[axis], strides[axis]);
+    }
+  }
+}
+
+std::size_t Offsets::at(std::size_t index) const {
+  std::size_t offset = 0;
+  for (const auto& [size, stride] : axes_) {
+    if (index < size) return offset + (index * stride);
+    offset += index % size * stride;
+    index /= size;
+  }
+  return offset;
+}
+
+void Offsets::list(std::size_t first, std::size_t count, std::size_t* to) const {
+  const auto [size, stride] =
+      axes_.empty() ? std::pair<std::size_t, std::size_t>(1, 0) : axes_.front();
+  for (const std::size_t end = first + count; first < end;) {
+    const std::size_t start = at(first);
+    const std::size_t run = std::min(end - first, size - (first % size));
+    for (std::size_t i = 0; i < run; ++i) *to++ = start + (i * stride);
+    first += run;
+  }
 }
 
 }  // namespace mezzo::provider

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "targets.h"
+#include "../targets.h"
 
 namespace mezzo::kernels {
 namespace {

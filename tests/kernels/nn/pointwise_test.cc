@@ -11,23 +11,38 @@ namespace {
 
 MEZZO_ON_EVERY_TARGET(Pointwise);
 
-std::map<Operation, double (*)(double, double)> definitions() {
-  return {
-      {Operation::add, [](double a, double b) { return a + b; }},
-      {Operation::subtract, [](double a, double b) { return a - b; }},
-      {Operation::multiply, [](double a, double b) { return a * b; }},
-      {Operation::divide, [](double a, double b) { return a / b; }},
-      {Operation::power, [](double a, double b) { return std::pow(a, b); }},
-      {Operation::max, [](double a, double b) { return a < b ? b : a; }},
-      {Operation::min, [](double a, double b) { return a > b ? b : a; }},
-      {Operation::leaky_relu, [](double a, double b) { return a < 0 ? a * b : a; }},
-      {Operation::select, [](double a, double b) { return a != 0 ? b : a; }},
-      {Operation::is_nan, [](double a, double) { return std::isnan(a) ? 1.0 : 0.0; }},
-      {Operation::square_root, [](double a, double) { return std::sqrt(a); }},
-      {Operation::erf, [](double a, double) { return std::erf(a); }},
-      {Operation::sigmoid, [](double a, double) { return 1 / (1 + std::exp(-a)); }},
-      {Operation::tanh, [](double a, double) { return std::tanh(a); }},
+using Kind = Term::Kind;
+
+const std::map<Operation, double (*)(double, double)>& definitions() {
+  using enum Operation;
+  static const std::map<Operation, double (*)(double, double)> all = {
+      {absolute, [](double a, double) { return std::abs(a); }},
+      {floor, [](double a, double) { return std::floor(a); }},
+      {ceiling, [](double a, double) { return std::ceil(a); }},
+      {is_nan, [](double a, double) { return std::isnan(a) ? 1.0 : 0.0; }},
+      {square_root, [](double a, double) { return std::sqrt(a); }},
+      {exp, [](double a, double) { return std::exp(a); }},
+      {log, [](double a, double) { return std::log(a); }},
+      {erf, [](double a, double) { return std::erf(a); }},
+      {sigmoid, [](double a, double) { return 1 / (1 + std::exp(-a)); }},
+      {tanh, [](double a, double) { return std::tanh(a); }},
+      {sine, [](double a, double) { return std::sin(a); }},
+      {cosine, [](double a, double) { return std::cos(a); }},
+      {softplus, [](double a, double) { return a > 50 ? a : std::log1p(std::exp(a)); }},
+      {add, [](double a, double b) { return a + b; }},
+      {subtract, [](double a, double b) { return a - b; }},
+      {multiply, [](double a, double b) { return a * b; }},
+      {divide, [](double a, double b) { return a / b; }},
+      {power, [](double a, double b) { return std::pow(a, b); }},
+      {max, [](double a, double b) { return a < b || std::isnan(b) ? b : a; }},
+      {min, [](double a, double b) { return a > b || std::isnan(b) ? b : a; }},
+      {leaky_relu, [](double a, double b) { return a < 0 ? a * b : a; }},
+      {equal, [](double a, double b) { return a == b ? 1.0 : 0.0; }},
+      {less, [](double a, double b) { return a < b ? 1.0 : 0.0; }},
+      {less_or_equal, [](double a, double b) { return a <= b ? 1.0 : 0.0; }},
+      {select, [](double a, double b) { return a != 0 ? b : a; }},
   };
+  return all;
 }
 
 bool is_close(float actual, float expected) {
@@ -36,35 +51,77 @@ bool is_close(float actual, float expected) {
   return std::abs(actual - expected) <= (1e-6F * std::abs(expected)) + 1e-37F;
 }
 
+Term load(std::uint8_t plane) { return {.kind = Kind::load, .plane = plane}; }
+Term store(std::uint8_t term, std::uint8_t plane) {
+  return {.kind = Kind::store, .operands = {term, term, term}, .plane = plane};
+}
+Term apply(Operation operation, std::uint8_t a, std::uint8_t b, std::uint8_t c) {
+  return {.operation = operation, .operands = {a, b, c}};
+}
+
 TEST_P(Pointwise, EachOperationFollowsItsDefinitionAlsoAtTheEdges) {
-  std::vector<float> a = {0, kNan, kInfinity, -kInfinity, 1e-20F, 100, -100, 3e38F, -3e38F};
+  std::vector<float> a = {0,   kNan, kInfinity, -kInfinity, 1e-20F, 88.5F,
+                          -80, 100,  -100,      3e38F,      -3e38F};
   for (int i = -600; i <= 600; ++i) a.push_back(static_cast<float>(i) / 97);
   std::vector<float> actual(a.size());
+  const std::array<Plane, 3> planes = {{{.column_stride = 1}, {}, {.column_stride = 1}}};
   for (const auto& [operation, definition] : definitions()) {
-    Formula formula;
-    formula.store(formula.apply(operation, std::array{formula.load(0), formula.load(1)}), 2);
-    formula.finish();
-    for (float b : {-1.5F, 0.0F, 2.0F, 3.0F}) {
-      formula.evaluate(std::array{Plane{.data = a.data(), .column_stride = 1}, Plane{.data = &b},
-                                  Plane{.data = actual.data(), .column_stride = 1}},
-                       1, a.size());
-      for (size_t i = 0; i < a.size(); ++i) {
-        ASSERT_PRED2(is_close, actual[i], static_cast<float>(definition(a[i], b)))
-            << "operation " << static_cast<int>(operation) << " of " << a[i] << " and " << b;
+    for (float b : {-1.5F, 0.0F, 2.0F, 3.0F, kNan}) {
+      for (const Term& second : {load(1), Term{.kind = Kind::number, .number = b}}) {
+        const Formula formula(std::array{load(0), second, apply(operation, 0, 1, 0), store(2, 2)},
+                              planes);
+        formula.evaluate(std::array<void*, 3>{a.data(), &b, actual.data()}, 1, a.size());
+        for (size_t i = 0; i < a.size(); ++i) {
+          ASSERT_PRED2(is_close, actual[i], static_cast<float>(definition(a[i], b)))
+              << "operation " << static_cast<int>(operation) << " of " << a[i] << " and " << b;
+        }
       }
     }
   }
 }
 
+// On small whole numbers, merged instructions must give exactly what the terms say.
+TEST_P(Pointwise, RandomFormulasShareAndReuseTheirResults) {
+  using enum Operation;
+  constexpr std::array kOperations = {add, subtract, multiply, max, min, less, select, absolute};
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::array<float, 4> cells = {3, -2};
+    std::vector<Term> terms = {load(0),
+                               load(1),
+                               {.kind = Kind::number, .number = 2},
+                               {.kind = Kind::number, .number = -1}};
+    std::vector<double> values = {3, -2, 2, -1};
+    const auto any = [&] {
+      return static_cast<std::uint8_t>(random() % 2 == 0 ? values.size() - 1
+                                                         : random() % values.size());
+    };
+    while (terms.size() < 10) {
+      const Operation operation = kOperations.at(random() % kOperations.size());
+      const auto [a, b, c] = terms.emplace_back(apply(operation, any(), any(), any())).operands;
+      const double chosen = values[values[a] != 0 ? b : c];
+      values.push_back(operation == select ? chosen
+                                           : definitions().at(operation)(values[a], values[b]));
+    }
+    const std::array stored = {any(), any()};
+    terms.insert(terms.end(), {store(stored[0], 2), store(stored[1], 3)});
+    Formula(terms, std::vector<Plane>(4, {.column_stride = 1}))
+        .evaluate(std::array<void*, 4>{cells.data(), &cells[1], &cells[2], &cells[3]}, 1, 1);
+    ASSERT_EQ(cells[2], values[stored[0]]) << trial;
+    ASSERT_EQ(cells[3], values[stored[1]]) << trial;
+  }
+}
+
 // mask ? (x * scale, rounded) + x : x, with x transposed, and a mask for each row.
 TEST_P(Pointwise, AFormulaReadsAnyStridesAndWritesOnlyItsColumns) {
-  Formula formula;
-  const size_t x = formula.load(0);
-  const size_t product = formula.apply(Operation::multiply, std::array{x, formula.load(1)});
-  const size_t rounded = formula.apply(Operation::round, std::array{product});
-  const size_t sum = formula.apply(Operation::add, std::array{rounded, x});
-  formula.store(formula.apply(Operation::select, std::array{formula.load(2), sum, x}), 3);
-  formula.finish();
+  const std::array terms = {load(0),
+                            load(1),
+                            load(2),
+                            apply(Operation::multiply, 0, 1, 0),
+                            apply(Operation::round, 3, 3, 3),
+                            apply(Operation::add, 4, 0, 4),
+                            apply(Operation::select, 2, 5, 0),
+                            store(6, 3)};
   std::mt19937 random(3);
   for (int trial = 0; trial < 30; ++trial) {
     const size_t rows = 1 + (random() % 20);
@@ -84,11 +141,13 @@ TEST_P(Pointwise, AFormulaReadsAnyStridesAndWritesOnlyItsColumns) {
       expected[(i % rows * pitch) + (i / rows)] = encode(added + xs[i], Dtype::bf16);
     }
     const std::array<Plane, 4> planes = {
-        {{.data = xs.data(), .row_stride = 1, .column_stride = rows},
-         {.data = scales.data(), .dtype = Dtype::bf16, .column_stride = 1},
-         {.data = mask.data(), .is_boolean = true, .row_stride = 1},
-         {.data = actual.data(), .dtype = Dtype::bf16, .row_stride = pitch, .column_stride = 1}}};
-    formula.evaluate(planes, rows, columns);
+        {{.row_stride = 1, .column_stride = rows},
+         {.cell = Cell::bf16, .column_stride = 1},
+         {.cell = Cell::boolean, .row_stride = 1},
+         {.cell = Cell::bf16, .row_stride = pitch, .column_stride = 1}}};
+    Formula(terms, planes)
+        .evaluate(std::array<void*, 4>{xs.data(), scales.data(), mask.data(), actual.data()}, rows,
+                  columns);
     ASSERT_EQ(actual, expected) << rows << " x " << columns;
   }
 }

@@ -20,10 +20,12 @@ MEZZO_ON_EVERY_TARGET(Reductions);
 
 constexpr float kEpsilon = 0.01F;
 
-std::vector<float> reduced(RowReduction reduction, const std::vector<float>& row) {
+std::vector<float> reduced(Normalization reduction, const std::vector<float>& row) {
   std::vector<float> result(row.size());
-  reduce_rows(reduction, {.data = row.data(), .column_stride = 1}, 1, row.size(), kEpsilon,
-              result.data());
+  normalize_rows(
+      reduction,
+      {.from = {.data = row.data()}, .rows = 1, .width = row.size(), .to = result.data()},
+      kEpsilon);
   return result;
 }
 
@@ -36,7 +38,7 @@ TEST_P(Reductions, RowsFollowTheFormulas) {
       return std::transform_reduce(row.begin(), row.end(), 0.0, std::plus(), function) /
              static_cast<double>(width);
     };
-    const auto expect = [&](RowReduction reduction, double tolerance, const auto& function) {
+    const auto expect = [&](Normalization reduction, double tolerance, const auto& function) {
       std::vector<float> expected(width);
       std::ranges::transform(row, expected.begin(), function);
       EXPECT_THAT(reduced(reduction, row), testing::Pointwise(FloatNear(tolerance), expected));
@@ -45,38 +47,60 @@ TEST_P(Reductions, RowsFollowTheFormulas) {
     const double square = mean_of([](double x) { return x * x; });
     const double powers =
         mean_of([](double x) { return std::exp(x); }) * static_cast<double>(width);
-    EXPECT_NEAR(reduced(RowReduction::mean, row)[0], mean, 1e-4);
-    expect(RowReduction::softmax, 1e-6, [&](double x) { return std::exp(x) / powers; });
-    expect(RowReduction::rescale, 1e-6, [&](double x) { return x / std::sqrt(square + kEpsilon); });
-    expect(RowReduction::standardize, 2e-5,
+    expect(Normalization::softmax, 1e-6, [&](double x) { return std::exp(x) / powers; });
+    expect(Normalization::rescale, 1e-6,
+           [&](double x) { return x / std::sqrt(square + kEpsilon); });
+    expect(Normalization::standardize, 2e-5,
            [&](double x) { return (x - mean) / std::sqrt(square - (mean * mean) + kEpsilon); });
   }
 }
 
 TEST_P(Reductions, SoftmaxTakesMasksAndPassesNanOn) {
-  EXPECT_THAT(reduced(RowReduction::softmax, {-kInfinity, 5, -3e38F}), ElementsAre(0, 1, 0));
-  EXPECT_THAT(reduced(RowReduction::softmax, {-kInfinity, -kInfinity}), Each(IsNan()));
-  EXPECT_THAT(reduced(RowReduction::softmax, {1, kNan, 2}), Each(IsNan()));
+  EXPECT_THAT(reduced(Normalization::softmax, {-kInfinity, 5, -3e38F}), ElementsAre(0, 1, 0));
+  EXPECT_THAT(reduced(Normalization::softmax, {-kInfinity, -kInfinity}), Each(IsNan()));
+  EXPECT_THAT(reduced(Normalization::softmax, {1, kNan, 2}), Each(IsNan()));
 }
 
-TEST_P(Reductions, PixelsAreFoldedChannelByChannel) {
-  constexpr size_t kChannels = 19;
-  std::vector<float> image(3 * kChannels);
-  std::iota(image.begin(), image.end(), -50.0F);
-  const std::array taps = {Tap{.offset = 2 * kChannels, .weights = image.data()},
-                           Tap{.offset = 0, .weights = &image[kChannels]}};
-  const Pixels pixels = {.data = image.data(), .channels = kChannels, .taps = taps};
-  std::array<std::array<float, kChannels>, 3> results = {};
-  largest_of_pixels(pixels, results[0].data());
-  average_pixels(pixels, 4, results[1].data());
-  weigh_pixels(pixels, results[2].data());
-  for (size_t i = 0; i < kChannels; ++i) {
-    const float first = image[i];
-    const float last = image[i + (2 * kChannels)];
-    EXPECT_EQ(results[0][i], last);
-    EXPECT_EQ(results[1][i], (first + last) / 4);
-    EXPECT_EQ(results[2][i], first * (last + image[i + kChannels]));
+float folded(Reduction reduction, float total, float x, float center) {
+  if (reduction == Reduction::sum) return total + x;
+  if (reduction == Reduction::sum_of_squares) return total + ((x - center) * (x - center));
+  return std::isnan(x) || (reduction == Reduction::max ? x > total : x < total) ? x : total;
+}
+
+TEST_P(Reductions, ColumnsOfSmallWholeNumbersFoldExactlyInEitherLayout) {
+  std::mt19937 random(9);
+  for (size_t trial = 0; trial < 200; ++trial) {
+    const auto reduction = static_cast<Reduction>(trial % 4);
+    const size_t depth = random() % 90;
+    const size_t columns = 1 + (random() % 40);
+    std::vector<float> numbers((depth + 1) * columns);
+    for (float& x : numbers)
+      x = random() % 500 == 0 ? kNan : static_cast<float>(random() % 99) - 50;
+    const float* centers = &numbers[depth * columns];
+    const Matrices from = trial % 8 < 4 ? dense_matrix(numbers.data(), columns)
+                                        : dense_matrix(numbers.data(), depth).transposed();
+    std::vector<float> expected(columns,
+                                std::array{0.0F, 0.0F, -kInfinity, kInfinity}.at(trial % 4));
+    for (size_t i = 0; i < depth * columns; ++i) {
+      const size_t column = i % columns;
+      expected[column] = folded(reduction, expected[column],
+                                numbers[from.offset(0, i / columns, column)], centers[column]);
+    }
+    std::vector<float> actual(columns);
+    reduce_columns(reduction, from, depth, columns, centers, actual.data());
+    ASSERT_THAT(actual, testing::Pointwise(testing::NanSensitiveFloatEq(), expected)) << trial;
   }
+}
+
+TEST_P(Reductions, RowsAreBlendedByTheirWeights) {
+  constexpr size_t kColumns = 19;
+  std::vector<float> rows(3 * kColumns);
+  std::iota(rows.begin(), rows.end(), -50.0F);
+  std::array<float, kColumns> blend = {};
+  blend_rows(dense_matrix(rows.data(), kColumns), std::array<size_t, 2>{2, 0},
+             std::array{0.25F, 3.0F}.data(), kColumns, blend.data());
+  for (size_t i = 0; i < kColumns; ++i)
+    EXPECT_EQ(blend[i], (rows[i + (2 * kColumns)] / 4) + (3 * rows[i]));
 }
 
 }  // namespace

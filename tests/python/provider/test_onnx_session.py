@@ -133,7 +133,7 @@ def test_a_norm_in_training_mode_is_not_run_on_its_running_statistics():
     model = parse("y = BatchNormalization<training_mode=1>(x, v, v, v, v)", "float[2] v = {1, 2}")
     model.graph.node[0].output.extend(["", ""])
     with pytest.raises(Exception, match="training mode it needs all three outputs"):
-        mezzo.onnx.session(convert(model, "bf16", policy=ALL_LOW))
+        mezzo.onnx.session(convert(model, "bf16", policy=ALL_LOW)).run(None, {"x": X})
 
 
 LOOP = (
@@ -180,9 +180,9 @@ def test_an_fp32_product_reads_a_transpose_in_bf16(disabled):
 
 def test_declined_nodes_are_restored_also_in_subgraphs():
     model = parse(
-        "h = MatMul(x, w) c = Cos(h) y = If (yes) <"
-        "then_branch = t () => (float[2,2] a) { m = Max(c, w) a = Floor(m) }, "
-        "else_branch = e () => (float[2,2] b) { b = Softplus(c) }>",
+        "h = MatMul(x, w) c = Atan(h) y = If (yes) <"
+        "then_branch = t () => (float[2,2] a) { m = Mean(c, w) a = Sinh(m) }, "
+        "else_branch = e () => (float[2,2] b) { b = Softsign(c) }>",
         io="(float[2,2] x, bool yes) => (float[2,2] y)",
         opset=22,
     )
@@ -259,14 +259,8 @@ def test_stock_onnx_runtime_loads_the_plugin_which_starts_no_thread():
     first = np.load("y.npy")
     assert error(EXPECTED, first) < 0.01
 
-    # Where oneDNN refuses bf16, the weights are widened.
-    said = run_python(PLUGIN, ONEDNN_MAX_CPU_ISA="AVX2").stderr
-    assert ("bf16 instructions go unused" in said) == ("avx512_bf16" in cpu_flags())
+    run_python(PLUGIN, ONEDNN_MAX_CPU_ISA="AVX2")
     assert error(first, np.load("y.npy")) < 1e-4
-
-
-def cpu_flags():
-    return Path("/proc/cpuinfo").read_text().split()
 
 
 def bench(line):

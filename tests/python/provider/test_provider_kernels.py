@@ -1,89 +1,11 @@
 """The provider's kernels against `verify`'s emulation, on seeded random shapes and attributes."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
-from onnx import helper
 
 import mezzo
-from graphs import (
-    ALL_LOW,
-    BF16,
-    FLOAT,
-    convert,
-    distance_from_emulation,
-    error,
-    run_exactly,
-    with_weights,
-)
-from mezzo.onnx import _provider as _onnx_provider
-
-# The provider may skip the rounding of a result, which is at most half a step of bf16.
-ROUNDING = 2**-8
-SEEDS = range(25)
-
-
-class Sketch:
-    """A graph in the making. Its inputs have no declared sizes."""
-
-    def __init__(self, seed):
-        self.random = np.random.default_rng(seed)
-        self.nodes, self.feed, self.weights = [], {}, {}
-
-    def sizes(self, count, most, least=1):
-        return self.random.integers(least, most + 1, count).tolist()
-
-    def choice(self, *options):
-        return options[self.random.integers(len(options))]
-
-    def tensor(self, values, constant=True):
-        name = f"t{len(self.feed) + len(self.weights)}"
-        (self.weights if constant else self.feed)[name] = np.asarray(values)
-        return name
-
-    def numbers(self, shape, constant=False, low=-2):
-        return self.tensor(self.random.uniform(low, 2, shape).astype("f"), constant)
-
-    def either(self, shape, **options):
-        return self.numbers(shape, self.choice(False, True), **options)
-
-    def broadcastable(self, shape):
-        return [self.choice(size, size, 1) for size in shape[self.choice(0, 0, 1, len(shape)) :]]
-
-    def node(self, op, *inputs, results=1, **attributes):
-        names = [f"n{len(self.nodes)}_{i}" for i in range(results)]
-        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
-        return names[0] if results == 1 else names
-
-    def model(self, output, rank, opset):
-        def port(name, kind, rank):
-            return helper.make_tensor_value_info(name, kind, [None] * rank)
-
-        inputs = [
-            port(name, helper.np_dtype_to_tensor_dtype(values.dtype), values.ndim)
-            for name, values in self.feed.items()
-        ]
-        graph = helper.make_graph(self.nodes, "g", inputs, [port(output, FLOAT, rank)])
-        imports = [helper.make_opsetid("", opset)]
-        model = helper.make_model(graph, ir_version=10, opset_imports=imports)
-        return with_weights(model, **self.weights)
-
-
-def provider_alone(model):
-    """Nothing is restored first, so the load fails unless the provider takes the bf16 nodes."""
-    options = onnxruntime.SessionOptions()
-    _onnx_provider.add_to(options)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
-
-
-def check(sketch, output, rank, tolerance=ROUNDING, opset=23, policy=ALL_LOW):
-    original = sketch.model(output, rank, opset)
-    converted = convert(original, "bf16", policy=policy)
-    inferred = onnx.shape_inference.infer_shapes(converted).graph.value_info
-    assert BF16 in [value.type.tensor_type.elem_type for value in inferred]
-    results = provider_alone(converted).run(None, sketch.feed)
-    assert distance_from_emulation(results, converted, sketch.feed) <= tolerance
+from graphs import ALL_LOW, convert, error, run_exactly
+from sketch import ROUNDING, SEEDS, Sketch, check, provider_alone, windows
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -110,19 +32,6 @@ def test_gemm(seed):
     factors = {"alpha": s.choice(1.0, -0.3), "beta": s.choice(1.0, 0.0, 2.5)}
     y = s.node("Gemm", *inputs[: s.choice(2, 3)], transA=turns_a, transB=turns_b, **factors)
     check(s, y, 2)
-
-
-def windows(s, rank, pads_within=False):
-    """The sizes of an image, and the attributes of a window that fits it."""
-    kernel = s.sizes(rank, 4)
-    attributes = {"kernel_shape": kernel, "strides": s.sizes(rank, 3)}
-    if s.choice(False, False, True):
-        attributes["strides"] = np.minimum(attributes["strides"], kernel).tolist()
-        attributes["auto_pad"] = s.choice("SAME_UPPER", "SAME_LOWER", "VALID")
-    else:
-        attributes["dilations"] = s.sizes(rank, 2)
-        attributes["pads"] = [s.sizes(1, k - pads_within, least=0)[0] for k in 2 * kernel]
-    return s.sizes(rank, 9 if rank == 3 else 24, least=7), attributes
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -169,12 +78,12 @@ def test_averages_that_count_the_padding(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("op", ["Softmax", "LayerNormalization", "RMSNormalization"])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization"])
 def test_softmax_and_norms(op, seed):
     s = Sketch(seed)
     shape = s.sizes(s.choice(1, 2, 3, 4), s.choice(5, 20), least=2)
     axis = s.sizes(1, len(shape) - 1, least=-len(shape))[0]
-    count = {"Softmax": 0, "RMSNormalization": 1}.get(op, s.choice(1, 2))
+    count = {"Softmax": 0, "LogSoftmax": 0, "RMSNormalization": 1}.get(op, s.choice(1, 2))
     parameters = [s.either(shape[axis:]) for _ in range(count)]
     epsilon = {"epsilon": s.choice(1e-5, 0.5)} if parameters else {}
     check(s, s.node(op, s.numbers(shape), *parameters, axis=axis, **epsilon), len(shape))
@@ -189,6 +98,10 @@ ELEMENTWISE = {
     "LeakyRelu": lambda s, _: {"alpha": s.choice(0.01, 1.5)},
     **dict.fromkeys(["Erf", "HardSwish", "Neg", "Reciprocal"], lambda *_: []),
     **dict.fromkeys(["Relu", "Sigmoid", "Sqrt", "Tanh"], lambda *_: []),
+    **dict.fromkeys(["Abs", "Ceil", "Cos", "Exp", "Floor", "Log", "Sin"], lambda *_: []),
+    **dict.fromkeys(["Mish", "Softplus", "com.microsoft::Gelu"], lambda *_: []),
+    **dict.fromkeys(["Max", "Min", "Sum"], lambda s, shape: [s.either(shape), s.either(shape)]),
+    **dict.fromkeys(["Elu", "com.microsoft::QuickGelu"], lambda *_: {"alpha": 1.3}),
 }
 
 
@@ -197,7 +110,7 @@ ELEMENTWISE = {
 def test_elementwise_ops(op, seed):
     s = Sketch(seed)
     shape = [*s.sizes(s.choice(0, 1, 3), 6), *s.sizes(1, s.choice(5, 700))]
-    x = s.numbers(shape, low=0.1 if op in ("Sqrt", "Pow") else -2)
+    x = s.numbers(shape, low=0.1 if op in ("Sqrt", "Pow", "Log") else -2)
     rest = ELEMENTWISE[op](s, s.broadcastable(shape))
     check(s, s.node(op, x, **rest) if isinstance(rest, dict) else s.node(op, x, *rest), len(shape))
 

@@ -103,7 +103,7 @@ def distance_from_emulation(results, converted, feed):
     for port, result in zip(fixed.graph.output, results, strict=True):
         value = numpy_helper.from_array(result)
         fixed.graph.node.append(onnx.helper.make_node("Constant", [], [port.name], value=value))
-    return quietly(mezzo.onnx.verify, fixed, converted, data=feed).verification.error
+    return quietly(mezzo.onnx.verify, fixed, converted, data=feed, metric="l2").verification.error
 
 
 def graphs_in(graph):
