@@ -96,6 +96,7 @@ bench-webgpu: .env/.peers .env/.webgpu
 bench-deploy: .env/.peers .env/.webgpu
 	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_speed
 	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_memory
+	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_layers
 	$(NEWEST_RUNTIME) python -m benchmarks.deploy.provider_accuracy
 
 clean:

@@ -1,6 +1,8 @@
 """The processor, for benchmarks that must not import torch."""
 
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 
 
@@ -16,3 +18,14 @@ def name():
         return found[1] if found else "unknown"
 
     return f"{field('model name')} (family {field('cpu family')}, model {field('model')})"
+
+
+def peak():
+    """The operations a second of all cores, as `peak.cc` measures them."""
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder) / "peak"
+        source = Path(__file__).with_name("peak.cc")
+        subprocess.run(
+            ["g++", "-std=c++20", "-O2", "-march=native", source, "-o", program], check=True
+        )
+        return float(subprocess.check_output(program)) * 1e9

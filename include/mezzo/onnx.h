@@ -25,8 +25,9 @@
 namespace mezzo::onnx {
 
 // Which kernels exist, and in which type they sum. `generic` has all that the ONNX schemas allow,
-// the next three are ONNX Runtime's providers, and the last is NVIDIA's TensorRT.
-enum class Target : std::uint8_t { generic, cpu, webgpu, cuda, tensorrt };
+// the next three are ONNX Runtime's providers, `tensorrt` is NVIDIA's, and `plugin` is mezzo's own
+// provider for bf16, loaded without `session`.
+enum class Target : std::uint8_t { generic, cpu, webgpu, cuda, tensorrt, plugin };
 
 // Sent after each sample of each run. To stop the work, throw.
 struct Progress {

@@ -42,6 +42,12 @@ struct TensorReport {
   double error_share = 0;
 };
 
+// What mezzo's provider makes of a model with bf16.
+struct PluginCoverage {
+  std::optional<double> arithmetic;    // The share that it runs, counted as `low_arithmetic` is.
+  std::vector<std::string> fallbacks;  // The floating-point ops that it leaves to the CPU provider.
+};
+
 struct Conversion {
   Dtype dtype = Dtype::fp16;
   std::string target;
@@ -56,6 +62,7 @@ struct Conversion {
   std::int64_t runs = 0;  // How often the model was run over the data.
   // With data: the nodes that it took out of 16 bits, as a policy's [nodes] names them.
   std::optional<std::vector<std::string>> moved;
+  std::optional<PluginCoverage> plugin;  // In bf16, for the generic and the plugin target.
 };
 
 // One output by one metric. An error is infinite if NaNs, infinities or shapes differ.

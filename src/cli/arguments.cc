@@ -59,8 +59,9 @@ void add_runtime(CLI::App& app, Arguments& arguments) {
 void add_target(CLI::App& app, Arguments& arguments, const std::string& absent) {
   add_text(
       app, "--target", "NAME", arguments.target,
-      std::format("Whose kernels and sums: generic, cpu, webgpu, cuda or tensorrt (default: {})",
-                  absent));
+      std::format(
+          "Whose kernels and sums: generic, cpu, webgpu, cuda, tensorrt or plugin (default: {})",
+          absent));
 }
 
 void add_provider(CLI::App& app, Arguments& arguments) {
@@ -99,7 +100,8 @@ void add_convert(CLI::App& parent, Arguments& arguments) {
   });
   add_text(app, "IN.onnx", " ", arguments.input, "The model, or a folder with models");
   add_output(app, arguments);
-  add_text(app, "--dtype", "fp16|bf16", arguments.dtype, "The 16-bit type (default: fp16)");
+  add_text(app, "--dtype", "fp16|bf16", arguments.dtype,
+           "The 16-bit type (default: fp16, or bf16 for the plugin)");
   add_policy_option(app, arguments);
   add_target(app, arguments, "generic");
   add_list(app, "--low-io", "[GLOBS]", arguments.low_io,

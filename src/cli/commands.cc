@@ -36,8 +36,9 @@ std::vector<onnx::Report> convert_with_progress(const Arguments& arguments) {
       .provider = arguments.provider,
       .save_policy = arguments.save_policy,
   };
-  if (!arguments.dtype.empty()) options.dtype = parse_low_dtype(arguments.dtype);
   if (!arguments.target.empty()) options.target = onnx::parse_target(arguments.target, "--target");
+  if (options.target == onnx::Target::plugin) options.dtype = Dtype::bf16;
+  if (!arguments.dtype.empty()) options.dtype = parse_low_dtype(arguments.dtype);
   if (!arguments.tolerance.empty()) options.tolerance = parse_tolerance(arguments.tolerance);
   if (!arguments.time_limit.empty())
     options.time_limit = parse_seconds("--time-limit", arguments.time_limit);

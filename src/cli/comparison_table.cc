@@ -3,6 +3,7 @@
 #include <format>
 #include <ranges>
 
+#include "report/digest.h"
 #include "report/figures.h"
 #include "report/printable.h"
 
@@ -71,7 +72,10 @@ std::string comparison_table(const onnx::Comparison& comparison) {
     text += line("memory", "unknown", "unknown", "");
   }
   return text + size_line("file", a.file_size, b.file_size) +
-         line("error", "", report::scientific(comparison.error), "");
+         line("error", "", report::scientific(comparison.error), "") +
+         (comparison.plugin ? "\nIn mezzo's provider: " +
+                                  report::printable(share_and_fallbacks(*comparison.plugin)) + ".\n"
+                            : "");
 }
 
 }  // namespace mezzo::cli

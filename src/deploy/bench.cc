@@ -7,8 +7,10 @@
 #include <thread>
 
 #include "onnx/graph/prepare.h"
+#include "onnx/rewrite/provider_fallback.h"
 #include "tune/cautions.h"
 #include "tune/data/feeds.h"
+#include "tune/describe.h"
 #include "tune/metrics/distance.h"
 #include "tune/run/providers.h"
 #include "tune/run/runner.h"
@@ -22,6 +24,11 @@ using Clock = std::chrono::steady_clock;
 Interface interface_of(Model model) {
   normalize(model);
   return Interface(index(model));
+}
+
+PluginCoverage coverage_of(Model model) {
+  normalize(model);
+  return plugin_coverage(index(model));
 }
 
 struct Subject : Interface {
@@ -142,6 +149,8 @@ Comparison bench(const fs::path& original, const fs::path& converted, const Benc
   for (const auto& [name, arrays] : samples.front()) {
     if (!arrays.empty()) comparison.shapes[name] = arrays.front().shape;
   }
+  if (comparison.provider == "mezzo" && has_bf16(subjects[1].model))
+    comparison.plugin = coverage_of(subjects[1].model);
   std::array runners = {Runner(runtime, subjects[0], samples),
                         Runner(runtime, subjects[1], samples)};
   for (std::size_t side = 0; side < 2; ++side) {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "deploy/memory.h"
+#include "mezzo/onnx_report.h"
 
 namespace mezzo::onnx {
 
@@ -35,7 +36,8 @@ struct Performance {
 struct Comparison {
   Performance original;
   Performance converted;
-  double error = 0;  // The relative L2 distance of the real results.
+  double error = 0;                      // The relative L2 distance of the real results.
+  std::optional<PluginCoverage> plugin;  // If the converted model runs in it.
   std::string runtime_version;
   std::string provider;
   std::size_t samples = 0;

@@ -28,6 +28,7 @@ add_library(mezzo_provider_parts OBJECT
   program/program.cc
   program/remap.cc
   program/runner.cc
+  program/sizes.cc
   program/sweep.cc
   program/team.cc
   program/tensor.cc

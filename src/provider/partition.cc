@@ -51,6 +51,20 @@ bool is_static(const Graph& graph, const Node& node, const std::vector<bool>& st
   return std::ranges::all_of(node.inputs, follows);
 }
 
+// The runtime's MatmulTransposeFusion crashes on a Transpose in bf16 that is widened for a MatMul.
+bool would_crash_a_fusion(const Graph& graph, const Node& node) {
+  const auto is_read_by = [&](const Node& writer, const auto& test) {
+    const Operand output = writer.outputs.front();
+    return output && std::ranges::any_of(graph.values[*output].consumers,
+                                         [&](std::size_t id) { return test(graph.nodes[id]); });
+  };
+  const auto multiplies = [](const Node& reader) { return reader.op.ends_with("MatMul"); };
+  return node.op == "Transpose" && graph.type_of(node.input(0)) == Element::bf16 &&
+         is_read_by(node, [&](const Node& reader) {
+           return reader.op == "Cast" && is_read_by(reader, multiplies);
+         });
+}
+
 enum class Wish : std::uint8_t { cannot, may, must };
 
 std::vector<Wish> wishes_of(const Graph& graph) {
@@ -62,7 +76,8 @@ std::vector<Wish> wishes_of(const Graph& graph) {
     const Op* op = find_op(signature);
     if (op == nullptr) continue;
     statics[id] = op->role != Role::multiplies && is_static(graph, node, statics);
-    if (must_take(graph, node) || is_exact_product(graph, node)) {
+    if (must_take(graph, node) || is_exact_product(graph, node) ||
+        would_crash_a_fusion(graph, node)) {
       wishes[id] = Wish::must;
     } else if (is_of_integers(*op, signature)
                    ? statics[id]

@@ -74,6 +74,14 @@ std::string list_ops(std::span<const NodeReport* const> nodes, size_t most) {
   return list;
 }
 
+std::string share_and_fallbacks(const PluginCoverage& coverage) {
+  std::string ops;
+  for (const std::string& op : coverage.fallbacks) ops += (ops.empty() ? "" : ", ") + op;
+  return (coverage.arithmetic ? report::percent(*coverage.arithmetic) + " of the arithmetic; "
+                              : "") +
+         (ops.empty() ? "nothing falls back" : "the CPU provider runs " + ops);
+}
+
 std::int64_t count_low_nodes(const Report& report) {
   return std::ssize(report.nodes) -
          std::ranges::count(report.nodes, Dtype::fp32, &NodeReport::dtype);

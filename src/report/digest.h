@@ -28,6 +28,9 @@ std::vector<Fp32Group> fp32_groups(const Report& report);
 // and do not count towards `most`.
 std::string list_ops(std::span<const NodeReport* const> nodes, size_t most);
 
+// "98% of the arithmetic; the CPU provider runs Einsum, TopK".
+std::string share_and_fallbacks(const PluginCoverage& coverage);
+
 std::int64_t count_low_nodes(const Report& report);
 
 // The conversion's type, or else the first 16-bit type among the tensors and nodes, or else fp16.

@@ -55,6 +55,12 @@ inline constexpr auto kFields<TensorReport> = std::tuple{
 };
 
 template <>
+inline constexpr auto kFields<PluginCoverage> = std::tuple{
+    std::pair("arithmetic", &PluginCoverage::arithmetic),
+    std::pair("fallbacks", &PluginCoverage::fallbacks),
+};
+
+template <>
 inline constexpr auto kFields<Conversion> = std::tuple{
     std::pair("dtype", &Conversion::dtype),
     std::pair("target", &Conversion::target),
@@ -66,6 +72,7 @@ inline constexpr auto kFields<Conversion> = std::tuple{
     std::pair("bytes_after", &Conversion::bytes_after),
     std::pair("runs", &Conversion::runs),
     std::pair("moved", &Conversion::moved),
+    std::pair("plugin", &Conversion::plugin),
 };
 
 template <>

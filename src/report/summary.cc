@@ -58,6 +58,8 @@ Paragraph conversion_figures(const Report& report, const Conversion& conversion)
   if (conversion.low_arithmetic) {
     rows.emplace_back("arithmetic in 16 bits", percent(*conversion.low_arithmetic));
   }
+  if (conversion.plugin)
+    rows.emplace_back("in mezzo's provider", share_and_fallbacks(*conversion.plugin));
   rows.emplace_back("casts added", grouped(conversion.casts));
   if (conversion.bytes_after > 0) {
     rows.emplace_back("size", std::format("{} before, {} after", byte_size(conversion.bytes_before),

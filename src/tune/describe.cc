@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "core/decision.h"
 #include "core/formats.h"
 #include "onnx/io/weights.h"
 #include "onnx/plan/sizes.h"
+#include "onnx/rewrite/provider_fallback.h"
 #include "tune/run/growth.h"
 
 namespace mezzo::onnx {
@@ -118,7 +120,7 @@ void describe(const Graph& graph, const Evidence& evidence, Report& report) {
   describe_tensors(graph, evidence, report);
 }
 
-Conversion sum_up(const Graph& graph, const Plan& plan) {
+Conversion sum_up(const Graph& graph, const Plan& plan, Target target) {
   Conversion conversion = {.dtype = plan.dtype};
   const std::vector<double> elements = estimate_elements(graph);
   double work = 0;
@@ -138,7 +140,31 @@ Conversion sum_up(const Graph& graph, const Plan& plan) {
     }
   }
   if (work > 0) conversion.low_arithmetic = low_work / work;
+  if (plan.dtype == Dtype::bf16 && (target == Target::generic || target == Target::plugin))
+    conversion.plugin = plugin_coverage(graph, &plan);
   return conversion;
+}
+
+PluginCoverage plugin_coverage(const Graph& graph, const Plan* plan) {
+  const std::vector<double> elements = estimate_elements(graph);
+  const std::vector<bool> constant = find_constant_nodes(graph);
+  double work = 0;
+  double taken_work = 0;
+  std::set<std::string> fallbacks;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    const auto dtype =
+        node.role == Role::op && !constant[id] ? type_of_node(graph, plan, id) : std::nullopt;
+    if (!dtype || in_families(node, "conversion")) continue;
+    const bool is_taken = dtype != Dtype::fp16 && (dtype == Dtype::bf16 || !is_product(node)) &&
+                          provider_computes(signature_of(graph, node));
+    if (!is_taken) fallbacks.emplace(short_op(node));
+    if (!is_product(node)) continue;
+    work += estimate_work(graph, node, elements);
+    if (is_taken) taken_work += estimate_work(graph, node, elements);
+  }
+  return {.arithmetic = work > 0 ? std::optional(taken_work / work) : std::nullopt,
+          .fallbacks = {fallbacks.begin(), fallbacks.end()}};
 }
 
 }  // namespace mezzo::onnx

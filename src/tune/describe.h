@@ -19,6 +19,9 @@ struct Evidence {
 void describe(const Graph& graph, const Evidence& evidence, Report& report);
 
 // All that a plan tells: not the casts, the sizes of the files or the runs.
-Conversion sum_up(const Graph& graph, const Plan& plan);
+Conversion sum_up(const Graph& graph, const Plan& plan, Target target);
+
+// Of the graph as it is, or as the plan will make it.
+PluginCoverage plugin_coverage(const Graph& graph, const Plan* plan = nullptr);
 
 }  // namespace mezzo::onnx

@@ -11,6 +11,7 @@
 #include "onnx/io/weights.h"
 #include "onnx/plan/constraints.h"
 #include "onnx/rewrite/opset.h"
+#include "onnx/rewrite/provider_fallback.h"
 #include "onnx/rewrite/restore.h"
 #include "onnx/rewrite/rewrite.h"
 #include "tune/cautions.h"
@@ -50,6 +51,8 @@ std::optional<double> tolerance_of(const ConvertOptions& options) {
 
 void require_consistent(const ConvertOptions& options, bool has_data) {
   require_16_bits(options.dtype);
+  if (options.target == Target::plugin && options.dtype != Dtype::bf16)
+    throw InputError("the plugin target computes in bf16; give that as the dtype");
   require_valid(options.metrics, options.tolerance);
   for (const auto& [given, what] : {std::pair(options.tolerance.has_value(), "tolerance"),
                                     std::pair(!options.metrics.empty(), "metric"),
@@ -107,11 +110,22 @@ Tuned plan_with_data(const Model& model, const Graph& graph, const Constraints& 
             .reference = &judge.reference(),
             .converted = &tuned.verdict.observations},
            report);
-  Conversion& conversion =
-      report.conversion.emplace(sum_up(judge.reference().with_shapes(graph), tuned.plan));
+  Conversion& conversion = report.conversion.emplace(
+      sum_up(judge.reference().with_shapes(graph), tuned.plan, constraints.target));
   conversion.runs = judge.runs();
   conversion.moved = moved_by_data(graph, pins, tuned.pins);
   return tuned;
+}
+
+// The nodes that this restores were planned and verified with 16 bits, and only gain digits.
+void fit_for_plugin(Model& model, Report& report) {
+  const auto restored =
+      fit_to_provider(model, {.computes = provider_computes, .several_graphs = true});
+  for (NodeReport& node : report.nodes) {
+    if (!restored.contains({node.graph, node.name})) continue;
+    node.dtype = Dtype::fp32;
+    node.reason = "mezzo's provider leaves it to the CPU provider, which has no bf16 kernel for it";
+  }
 }
 
 Target target_for(const Model& converted, const VerifyOptions& options) {
@@ -145,7 +159,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
   } else {
     tuned.plan = make_plan(graph, constraints, tuned.pins);
     describe(graph, {.plan = &tuned.plan, .extents = &constraints.extents}, report);
-    report.conversion = sum_up(graph, tuned.plan);
+    report.conversion = sum_up(graph, tuned.plan, options.target);
   }
   report.policy = with_pins(options.policy, graph, tuned.pins);
   caution_about_plan(graph, tuned.plan, options.target, report);
@@ -154,6 +168,7 @@ Report convert(Model& model, const ConvertOptions& options, SampleSource samples
   Conversion& conversion = *report.conversion;  // NOLINT(bugprone-unchecked-optional-access)
   conversion.target = traits_of(options.target).name;
   conversion.casts = rewrite(model, graph, tuned.plan);
+  if (options.target == Target::plugin) fit_for_plugin(model, report);
   if (options.target != Target::generic) {
     set_converted(model, options.dtype, conversion.target);
   } else if (!tuned.pins.empty() || std::ranges::count(tuned.plan.low_values, true) > 0) {

@@ -13,6 +13,7 @@ namespace {
 
 using Does = Instruction::Does;
 using From = Instruction::From;
+using Quick = Instruction::Quick;
 using Kind = Term::Kind;
 using std::size_t;
 
@@ -143,12 +144,43 @@ class Compiler {
   size_t held_ = kNothing;
 };
 
+std::optional<Quick> quick_of(const Instruction& instruction) {
+  if (instruction.does == Does::store) return Quick::store;
+  if (instruction.from != From::slot && instruction.from != From::plane) return std::nullopt;
+  if (instruction.does == Does::move) return Quick::move;
+  if (instruction.operation == Operation::add) return Quick::add;
+  if (instruction.operation == Operation::multiply) return Quick::multiply;
+  if (instruction.operation == Operation::subtract && !instruction.swaps) return Quick::subtract;
+  return std::nullopt;
+}
+
+std::uint8_t code_of(const Instruction& instruction, bool goes_down) {
+  using enum Instruction::Reading;
+  const Plane& plane = instruction.plane;
+  const std::optional<Quick> quick = quick_of(instruction);
+  if (quick && instruction.from == From::slot) return Instruction::code_of(*quick, slot);
+  if (quick && plane.cell != Cell::boolean && plane.column_stride == 1) {
+    const bool repeats = goes_down && plane.row_stride == 0 && quick != Quick::store;
+    const auto wide = repeats ? same_fp32 : fp32;
+    const auto narrow = repeats ? same_bf16 : bf16;
+    return Instruction::code_of(*quick, plane.cell == Cell::fp32 ? wide : narrow);
+  }
+  const bool applies = instruction.does == Does::apply;
+  if (applies && instruction.operation == Operation::sigmoid)
+    return Instruction::code_of(Does::sigmoid);
+  return Instruction::code_of(
+      applies && instruction.operation == Operation::erf ? Does::erf : instruction.does);
+}
+
 }  // namespace
 
-Formula::Formula(std::span<const Term> terms, std::span<const Plane> planes)
-    : planes_(planes.begin(), planes.end()) {
+Formula::Formula(std::span<const Term> terms, std::span<const Plane> planes) {
   instructions_.reserve(terms.size());
   Compiler(terms, instructions_).run();
+  for (Instruction& each : instructions_) {
+    if (each.from == From::plane || each.does == Does::store) each.plane = planes[each.place];
+    each.codes = {code_of(each, false), code_of(each, true)};
+  }
 }
 
 }  // namespace mezzo::kernels

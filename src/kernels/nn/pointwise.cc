@@ -19,6 +19,8 @@ namespace {
 
 using Does = Instruction::Does;
 using From = Instruction::From;
+using Quick = Instruction::Quick;
+using Reading = Instruction::Reading;
 
 constexpr size_t kVectors = kLanes >= 16 || HWY_ARCH_ARM_A64 ? 8 : 4;
 constexpr size_t kStrip = kVectors * kLanes;
@@ -33,7 +35,6 @@ struct Strip {
 
 struct Machine {
   std::span<const Instruction> code;
-  const Plane* planes;
   void* const* data;
   bool has_bf16_instructions;
   // Two more than a formula can name, for operands on their way through memory.
@@ -56,37 +57,44 @@ struct Place {
   }
 };
 
-// For planes that no vector instruction reads or writes.
-HWY_NOINLINE void gather(const Plane& plane, const void* data, const Place& place, float* to) {
-  std::fill_n(to, kStrip, 0);
-  const auto each = [&]<class T>(const T* from, const auto& widened) {
-    for (size_t i = 0; i <= place.last; ++i) {
-      const T* first = from + place.offset(plane) + (i * place.step(plane));
-      for (size_t j = 0; j < place.lanes; ++j)
-        to[(i * kLanes) + j] = widened(first[j * plane.column_stride]);
-    }
-  };
-  if (plane.cell == Cell::fp32) {
-    each(static_cast<const float*>(data), std::identity());
-  } else if (plane.cell == Cell::bf16) {
-    each(static_cast<const hwy::bfloat16_t*>(data), hwy::F32FromBF16);
-  } else {
-    each(static_cast<const std::uint8_t*>(data),
-         [](std::uint8_t x) { return x == 0 ? 0.0F : 1.0F; });
-  }
-  for (size_t i = place.last + 1; i < kVectors; ++i)
-    std::copy_n(to + (place.last * kLanes), kLanes, to + (i * kLanes));
-}
-
-HWY_NOINLINE void scatter_truths(const float* from, const Plane& plane, void* data,
-                                 const Place& place) {
-  for (size_t i = 0; i <= place.last; ++i) {
-    auto* to = static_cast<std::uint8_t*>(data) + place.offset(plane) + (i * place.step(plane));
-    for (size_t j = 0; j < place.lanes; ++j) to[j] = from[(i * kLanes) + j] == 0 ? 0 : 1;
-  }
-}
+constexpr hn::Rebind<std::uint8_t, FloatTag> kTruths;
 
 HWY_INLINE Floats truth(hn::Mask<FloatTag> mask) { return hn::IfThenElseZero(mask, splat(1)); }
+
+// For truths, and for numbers that lie apart.
+HWY_NOINLINE void gather(const Plane& plane, const void* data, const Place& place, float* to) {
+  for (size_t i = 0; i < kVectors; ++i, to += kLanes) {
+    const Tail at = {.index = place.offset(plane) + (std::min(i, place.last) * place.step(plane)),
+                     .count = place.lanes};
+    if (plane.cell == Cell::boolean && plane.column_stride == 1) {
+      hn::Store(hn::Min(hn::ConvertTo(kF32, hn::PromoteTo(kI32, at.load(kTruths, data))), splat(1)),
+                kF32, to);
+      continue;
+    }
+    const auto each = [&]<class T>(const T* from, const auto& widened) {
+      for (size_t j = 0; j < place.lanes; ++j)
+        to[j] = widened(from[at.index + (j * plane.column_stride)]);
+    };
+    hn::Store(splat(0), kF32, to);
+    if (plane.cell == Cell::fp32) {
+      each(static_cast<const float*>(data), std::identity());
+    } else if (plane.cell == Cell::bf16) {
+      each(static_cast<const hwy::bfloat16_t*>(data), hwy::F32FromBF16);
+    } else {
+      each(static_cast<const std::uint8_t*>(data),
+           [](std::uint8_t x) { return x == 0 ? 0.0F : 1.0F; });
+    }
+  }
+}
+
+HWY_NOINLINE void store_truths(const float* from, const Plane& plane, void* data,
+                               const Place& place) {
+  for (size_t i = 0; i <= place.last; ++i) {
+    const Floats truths = truth(hn::Not(hn::Eq(hn::Load(kF32, from + (i * kLanes)), splat(0))));
+    const Tail at = {.index = place.offset(plane) + (i * place.step(plane)), .count = place.lanes};
+    at.store(hn::DemoteTo(kTruths, hn::ConvertTo(kI32, truths)), kTruths, data);
+  }
+}
 
 HWY_INLINE Floats softplus(Floats x) {
   return hn::Add(at_least(x, splat(0)), hn::Log1p(kF32, exp(hn::Neg(hn::Abs(x)))));
@@ -146,31 +154,51 @@ class StripRun {
  public:
   HWY_INLINE StripRun(Machine& machine, const Place& place) : machine_(machine), place_(place) {}
 
-  HWY_INLINE void run() {
-    Strip a = {};
-    for (const Instruction& instruction : machine_.code) {
-      const auto [first, second] = instruction.numbers;
-      switch (instruction.does) {
-        case Does::apply:
-          apply(instruction, a);
-          break;
-        case Does::move:
-          a = operand(instruction, a);
-          break;
-        case Does::affine:
-          MEZZO_EACH(a.vectors[i] = hn::MulAdd(a.vectors[i], splat(first), splat(second)));
-          break;
-        case Does::clamp:
-          MEZZO_EACH(a.vectors[i] = at_most(at_least(a.vectors[i], splat(first)), splat(second)));
-          break;
-        case Does::keep:
-          keep(a, instruction.place);
-          break;
-        case Does::store:
-          store(a, instruction.place);
-      }
+  // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are names.
+#define MEZZO_QUICK(quick, reading)                              \
+  case Instruction::code_of(Quick::quick, Reading::reading):     \
+    run_quickly<Quick::quick, Reading::reading>(instruction, a); \
+    break
+#define MEZZO_READINGS(quick)    \
+  MEZZO_QUICK(quick, fp32);      \
+  MEZZO_QUICK(quick, bf16);      \
+  MEZZO_QUICK(quick, same_fp32); \
+  MEZZO_QUICK(quick, same_bf16); \
+  MEZZO_QUICK(quick, slot)
+  // NOLINTEND(bugprone-macro-parentheses)
+
+  HWY_INLINE void run(const Instruction& instruction, Strip& a) {
+    auto& x = a.vectors;
+    const auto& [first, second] = instruction.numbers;
+    switch (instruction.codes[place_.goes_down ? 1 : 0]) {
+      MEZZO_READINGS(move);
+      MEZZO_READINGS(add);
+      MEZZO_READINGS(subtract);
+      MEZZO_READINGS(multiply);
+      MEZZO_QUICK(store, fp32);
+      MEZZO_QUICK(store, bf16);
+      case Instruction::code_of(Does::affine):
+        MEZZO_EACH(x[i] = hn::MulAdd(x[i], splat(first), splat(second)));
+        break;
+      case Instruction::code_of(Does::clamp):
+        MEZZO_EACH(x[i] = at_most(at_least(x[i], splat(first)), splat(second)));
+        break;
+      case Instruction::code_of(Does::sigmoid):
+        MEZZO_EACH(x[i] = sigmoid(x[i]));
+        break;
+      case Instruction::code_of(Does::erf):
+        MEZZO_EACH(x[i] = erf(x[i]));
+        break;
+      case Instruction::code_of(Does::keep):
+        keep(a, instruction.place);
+        break;
+      default:
+        run_slowly(instruction, a);
     }
   }
+
+#undef MEZZO_READINGS
+#undef MEZZO_QUICK
 
  private:
   [[nodiscard]] HWY_INLINE At at(size_t first, size_t i, size_t step) const {
@@ -195,26 +223,61 @@ class StripRun {
     return strip;
   }
 
-  template <class Format>
-  [[nodiscard]] HWY_INLINE Strip load(const Plane& plane, const void* data) const {
-    const size_t first = place_.offset(plane);
-    const size_t step = place_.step(plane);
+  // Of a plane whose columns lie together.
+  template <class Format, bool kRepeats = false>
+  [[nodiscard]] HWY_INLINE Strip load(const Instruction& instruction) const {
+    const size_t row_stride = instruction.plane.row_stride;
+    const auto* first = static_cast<const Format::Element*>(machine_.data[instruction.place]) +
+                        (place_.row * row_stride) + place_.column;
+    const size_t step = place_.goes_down ? row_stride : kLanes;
     Strip strip;
-    if (plane.column_stride == 0) {
-      using Number = std::conditional_t<std::is_same_v<Format, Fp32>, float, hwy::bfloat16_t>;
-      const auto* numbers = static_cast<const Number*>(data);
-      MEZZO_EACH(strip.vectors[i] =
-                     splat(hwy::ConvertScalarTo<float>(numbers[at(first, i, step).index])));
-    } else if (step == 0) {
-      const Floats same = Format::load(data, at(first, 0, 0));
-      MEZZO_EACH(strip.vectors[i] = same);
-    } else {
-      MEZZO_EACH(strip.vectors[i] = Format::load(data, at(first, i, step)));
-    }
+    MEZZO_EACH(strip.vectors[i] = Format::load(first, at(0, kRepeats ? 0 : i, step)));
     return strip;
   }
 
-  // A call would send the register through memory on every path, unless this one says that it does.
+  template <class Format>
+  HWY_INLINE void store(const Instruction& instruction, const Strip& a) const {
+    const size_t row_stride = instruction.plane.row_stride;
+    auto* first = static_cast<Format::Element*>(machine_.data[instruction.place]) +
+                  (place_.row * row_stride) + place_.column;
+    const size_t step = place_.goes_down ? row_stride : kLanes;
+    if (std::is_same_v<Format, Bf16> && HWY_TARGET <= HWY_AVX3 && machine_.has_bf16_instructions) {
+      MEZZO_EACH(at(0, i, step).store(rounded_natively(a.vectors[i]), kU16, first));
+    } else {
+      MEZZO_EACH(Format::store(a.vectors[i], first, at(0, i, step)));
+    }
+  }
+
+  template <Quick kQuick, Reading kReading>
+  HWY_INLINE void run_quickly(const Instruction& instruction, Strip& a) {
+    using Format =
+        std::conditional_t<kReading == Reading::bf16 || kReading == Reading::same_bf16, Bf16, Fp32>;
+    constexpr bool kRepeats = kReading == Reading::same_fp32 || kReading == Reading::same_bf16;
+    if constexpr (kQuick == Quick::store) {
+      store<Format>(instruction, a);
+    } else {
+      const Strip b =
+          kReading == Reading::slot ? kept(instruction.place) : load<Format, kRepeats>(instruction);
+      auto& x = a.vectors;
+      if constexpr (kQuick == Quick::move) a = b;
+      if constexpr (kQuick == Quick::add) MEZZO_EACH(x[i] = hn::Add(x[i], b.vectors[i]));
+      if constexpr (kQuick == Quick::subtract) MEZZO_EACH(x[i] = hn::Sub(x[i], b.vectors[i]));
+      if constexpr (kQuick == Quick::multiply) MEZZO_EACH(x[i] = hn::Mul(x[i], b.vectors[i]));
+    }
+  }
+
+  // Of a plane that has one number in each row.
+  template <class Number>
+  [[nodiscard]] HWY_INLINE Strip spread(const Instruction& instruction) const {
+    const Plane& plane = instruction.plane;
+    const auto* numbers = static_cast<const Number*>(machine_.data[instruction.place]);
+    Strip strip;
+    MEZZO_EACH(strip.vectors[i] = splat(hwy::ConvertScalarTo<float>(
+                   numbers[at(place_.offset(plane), i, place_.step(plane)).index])));
+    return strip;
+  }
+
+  // A call would send the register through memory on every path, unless its own says that it does.
   HWY_INLINE Strip operand(const Instruction& instruction, Strip& a) {
     if (instruction.from == From::slot) return kept(instruction.place);
     if (instruction.from == From::number) {
@@ -222,33 +285,17 @@ class StripRun {
       MEZZO_EACH(strip.vectors[i] = splat(instruction.numbers[0]));
       return strip;
     }
-    const Plane& plane = machine_.planes[instruction.place];
-    const void* data = machine_.data[instruction.place];
-    if (HWY_UNLIKELY(plane.column_stride > 1 || plane.cell == Cell::boolean)) {
+    const Plane& plane = instruction.plane;
+    if (plane.column_stride > 1 || plane.cell == Cell::boolean) {
       keep(a, kMostTerms);
-      gather(plane, data, Place(place_), slot(kMostTerms + 1));
+      gather(plane, machine_.data[instruction.place], Place(place_), slot(kMostTerms + 1));
       a = kept(kMostTerms);
       return kept(kMostTerms + 1);
     }
-    return plane.cell == Cell::fp32 ? load<Fp32>(plane, data) : load<Bf16>(plane, data);
-  }
-
-  HWY_INLINE void store(Strip& a, size_t number) {
-    const Plane& plane = machine_.planes[number];
-    void* data = machine_.data[number];
-    const size_t first = place_.offset(plane);
-    const size_t step = place_.step(plane);
-    if (plane.cell == Cell::fp32) {
-      MEZZO_EACH(Fp32::store(a.vectors[i], data, at(first, i, step)));
-    } else if (HWY_UNLIKELY(plane.cell == Cell::boolean)) {
-      keep(a, kMostTerms);
-      scatter_truths(slot(kMostTerms), plane, data, Place(place_));
-      a = kept(kMostTerms);
-    } else if (machine_.has_bf16_instructions) {
-      MEZZO_EACH(at(first, i, step).store(rounded_natively(a.vectors[i]), kU16, data));
-    } else {
-      MEZZO_EACH(Bf16::store(a.vectors[i], data, at(first, i, step)));
-    }
+    if (plane.cell == Cell::fp32)
+      return plane.column_stride == 0 ? spread<float>(instruction) : load<Fp32>(instruction);
+    return plane.column_stride == 0 ? spread<hwy::bfloat16_t>(instruction)
+                                    : load<Bf16>(instruction);
   }
 
   // In assembly, so that one SIMD target serves the CPUs with and without the instruction.
@@ -260,21 +307,19 @@ class StripRun {
     return halves;
   }
 
-  HWY_INLINE void apply(const Instruction& instruction, Strip& a) {
-    auto& x = a.vectors;
+  HWY_INLINE void run_slowly(const Instruction& instruction, Strip& a) {
     if (instruction.from != From::nowhere) {
       Strip b = operand(instruction, a);
-      if (instruction.swaps) std::swap(a, b);
-      combine(instruction, a, b);
-    } else if (instruction.operation == Operation::sigmoid) {
-      MEZZO_EACH(x[i] = sigmoid(x[i]));
-    } else if (instruction.operation == Operation::erf) {
-      MEZZO_EACH(x[i] = erf(x[i]));
-    } else if (instruction.operation == Operation::round) {
-      MEZZO_EACH(x[i] = Bf16::round(x[i]));
+      if (instruction.swaps || instruction.does == Does::move) std::swap(a, b);
+      if (instruction.does == Does::apply) combine(instruction, a, b);
+    } else if (instruction.does == Does::apply && instruction.operation == Operation::round) {
+      MEZZO_EACH(a.vectors[i] = Bf16::round(a.vectors[i]));
     } else {
       keep(a, kMostTerms);
-      apply_in_memory(instruction.operation, slot(kMostTerms), slot(kMostTerms));
+      instruction.does == Does::store
+          ? store_truths(slot(kMostTerms), instruction.plane, machine_.data[instruction.place],
+                         Place(place_))
+          : apply_in_memory(instruction.operation, slot(kMostTerms), slot(kMostTerms));
       a = kept(kMostTerms);
     }
   }
@@ -318,52 +363,52 @@ class StripRun {
 
 #undef MEZZO_EACH
 
-HWY_NOINLINE void run_whole(Machine& machine, size_t row, size_t column, bool goes_down) {
-  StripRun<Whole>(
-      machine,
-      {.row = row, .column = column, .goes_down = goes_down, .last = kVectors - 1, .lanes = kLanes})
-      .run();
+// The strips from `place` on that start before the column `end`.
+template <class At, bool kGoesDown>
+HWY_NOINLINE void run_strips(Machine& machine, const Place& first, size_t end) {
+  Place place = first;
+  if constexpr (std::is_same_v<At, Whole>) place.goes_down = kGoesDown;
+  const std::span<const Instruction> code = machine.code;
+  for (Strip a = {}; place.column < end; place.column += place.goes_down ? kLanes : kStrip) {
+    for (const Instruction& instruction : code) StripRun<At>(machine, place).run(instruction, a);
+  }
 }
 
-HWY_NOINLINE void run_part(Machine& machine, const Place& place) {
-  StripRun<Tail>(machine, place).run();
+void run_from(Machine& machine, const Place& place, size_t end) {
+  if (place.column == end) return;
+  const auto whole = place.goes_down ? run_strips<Whole, true> : run_strips<Whole, false>;
+  (place.last + 1 == kVectors && place.lanes == kLanes ? whole : run_strips<Tail, false>)(machine,
+                                                                                          place,
+                                                                                          end);
 }
 
-void run_strip(Machine& machine, const Place& place) {
-  place.last + 1 == kVectors&& place.lanes == kLanes
-      ? run_whole(machine, place.row, place.column, place.goes_down)
-      : run_part(machine, place);
-}
-
-void evaluate_strips(std::span<const Instruction> code, const Plane* planes, void* const* data,
-                     size_t rows, size_t columns) {
+void evaluate_strips(std::span<const Instruction> code, void* const* data, size_t rows,
+                     size_t columns) {
   Machine machine;  // NOLINT(cppcoreguidelines-pro-type-member-init): the slots stay as they are.
   machine.code = code;
-  machine.planes = planes;
   machine.data = data;
-  machine.has_bf16_instructions =
-      HWY_TARGET <= HWY_AVX3 && bf16_instructions() != Bf16Instructions::none;
-  const size_t vectors = columns / kLanes;
+  machine.has_bf16_instructions = bf16_instructions() != Bf16Instructions::none;
+  const size_t strips = columns - (columns % kStrip);
+  const size_t vectors = columns - (columns % kLanes);
+  const size_t rest = (vectors - strips) / kLanes;
   for (size_t row = 0; row < rows; row += kVectors) {
     const size_t height = std::min(kVectors, rows - row);
     // What is left of a row after its whole strips goes the way that takes fewer.
-    const size_t along = height < vectors % kVectors ? vectors : vectors - (vectors % kVectors);
-    for (size_t i = row; i < row + height; ++i) {
-      for (size_t j = 0; j < along; j += kVectors) {
-        run_strip(machine, {.row = i,
-                            .column = j * kLanes,
-                            .goes_down = false,
-                            .last = std::min(kVectors, along - j) - 1,
-                            .lanes = kLanes});
-      }
+    const size_t along = height < rest ? vectors : strips;
+    for (size_t i = row; i < row + height && along > 0; ++i) {
+      run_from(machine, {.row = i, .last = kVectors - 1, .lanes = kLanes}, strips);
+      run_from(machine, {.row = i, .column = strips, .last = rest - 1, .lanes = kLanes}, along);
     }
-    for (size_t column = along * kLanes; column < columns; column += kLanes) {
-      run_strip(machine, {.row = row,
-                          .column = column,
-                          .goes_down = true,
-                          .last = height - 1,
-                          .lanes = std::min(kLanes, columns - column)});
-    }
+    const Place down = {
+        .row = row, .column = along, .goes_down = true, .last = height - 1, .lanes = kLanes};
+    run_from(machine, down, vectors);
+    run_from(machine,
+             {.row = row,
+              .column = vectors,
+              .goes_down = true,
+              .last = down.last,
+              .lanes = columns - vectors},
+             columns);
   }
 }
 
@@ -377,7 +422,7 @@ namespace mezzo::kernels {
 HWY_EXPORT(evaluate_strips);
 
 void Formula::evaluate(std::span<void* const> data, size_t rows, size_t columns) const {
-  HWY_DYNAMIC_DISPATCH(evaluate_strips)(instructions_, planes_.data(), data.data(), rows, columns);
+  HWY_DYNAMIC_DISPATCH(evaluate_strips)(instructions_, data.data(), rows, columns);
 }
 
 }  // namespace mezzo::kernels

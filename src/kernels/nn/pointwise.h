@@ -69,16 +69,27 @@ inline constexpr std::size_t kMostTerms = 128;
 inline constexpr std::size_t kMostPlanes = 24;
 
 struct Instruction {
-  enum class Does : std::uint8_t { apply, move, affine, clamp, keep, store };
+  enum class Does : std::uint8_t { apply, move, affine, clamp, keep, store, sigmoid, erf };
   enum class From : std::uint8_t { nowhere, number, slot, plane };
+
+  // The commonest instructions have a code for each way of reading their operand, so that one jump
+  // decodes them. Any other has the code of what it does.
+  enum class Quick : std::uint8_t { move, add, subtract, multiply, store };
+  enum class Reading : std::uint8_t { fp32, bf16, same_fp32, same_bf16, slot };
+  static constexpr std::uint8_t code_of(Does does) { return static_cast<std::uint8_t>(does); }
+  static constexpr std::uint8_t code_of(Quick quick, Reading reading) {
+    return 8 + (5 * static_cast<int>(quick)) + static_cast<int>(reading);
+  }
 
   Does does = Does::apply;
   Operation operation = Operation::round;
-  From from = From::nowhere;   // Its second operand.
-  bool swaps = false;          // The register is the second, and that one the first.
-  std::uint8_t place = 0;      // The slot or the plane that it reads or writes.
-  std::uint8_t condition = 0;  // The slot that `select` tests.
+  From from = From::nowhere;               // Its second operand.
+  bool swaps = false;                      // The register is the second, and that one the first.
+  std::uint8_t place = 0;                  // The slot or the plane that it reads or writes.
+  std::uint8_t condition = 0;              // The slot that `select` tests.
+  std::array<std::uint8_t, 2> codes = {};  // For a strip along a row, and for one down a column.
   std::array<float, 2> numbers = {};
+  Plane plane;
 };
 
 class Formula {
@@ -91,7 +102,6 @@ class Formula {
 
  private:
   std::vector<Instruction> instructions_;
-  std::vector<Plane> planes_;
 };
 
 }  // namespace mezzo::kernels

@@ -72,6 +72,7 @@ constexpr auto kTraits = std::to_array<TargetTraits>({
     {.name = "webgpu", .widening = Widening::weights, .fuses_norms = true, .has_bf16 = false},
     {.name = "cuda", .widening = Widening::weights, .fuses_norms = true},
     {.name = "tensorrt", .widening = Widening::operands},
+    {.name = "plugin"},  // Planned as for any runtime, and then fitted as `session` would.
 });
 
 // Without a row, a target has every kernel that the schemas allow.

@@ -11,6 +11,7 @@
 #include "onnx/graph/prepare.h"
 #include "onnx/io/proto.h"
 #include "onnx/io/weights.h"
+#include "onnx/plan/sizes.h"
 #include "onnx/plan/targets.h"
 #include "onnx/rewrite/restore.h"
 
@@ -71,21 +72,6 @@ Attributes::Value value_of(const proto::AttributeProto& attribute) {
   }
 }
 
-bool takes(const ProviderAbilities& provider, const Graph& graph, const Node& node) {
-  const auto types_of = [&](const std::vector<Operand>& operands) {
-    Signature::Types types;
-    for (const Operand& each : operands)
-      types.push_back(each.value == kNone ? Signature::kLeftOut : graph.values[each.value].type);
-    return types;
-  };
-  Signature signature = {.op = std::string(short_op(node)),
-                         .inputs = types_of(node.inputs),
-                         .outputs = types_of(node.outputs)};
-  for (const auto& attribute : node.proto->attribute())
-    signature.attributes.values[attribute.name()] = value_of(attribute);
-  return provider.computes(signature);
-}
-
 // The runtime rewrites that op as a Loop after it has given out the nodes, and then fails.
 bool lies_in_sequence_map(const Graph& graph, GraphId id) {
   const Subgraph& inner = graph.graphs[id];
@@ -93,21 +79,15 @@ bool lies_in_sequence_map(const Graph& graph, GraphId id) {
          (inner.owner->op_type() == "SequenceMap" || lies_in_sequence_map(graph, inner.parent));
 }
 
-// What follows from constants alone is left to the runtime, which folds it in fp32.
 std::vector<Runner> choose_runners(const Graph& graph, const ProviderAbilities& provider,
                                    bool lowered) {
   std::vector<Runner> runners(graph.nodes.size());
-  std::vector<bool> constant(graph.nodes.size());
+  const std::vector<bool> constant = find_constant_nodes(graph);
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const Node& node = graph.nodes[id];
-    const auto is_constant = [&](const Operand& input) {
-      return input.value == kNone || constant[graph.values[input.value].producer];
-    };
-    constant[id] = node.role == Role::weight ||
-                   (node.role == Role::op && !in_families(node, "random sampling") &&
-                    std::ranges::all_of(node.inputs, is_constant));
     if (!needs_help(graph, node)) continue;
-    if (constant[id] || !takes(provider, graph, node) || lies_in_sequence_map(graph, node.graph)) {
+    if (constant[id] || !provider.computes(signature_of(graph, node)) ||
+        lies_in_sequence_map(graph, node.graph)) {
       runners[id] = Runner::fp32;
     } else {
       const bool too_new = lowered && is_any_of(node, kBf16FromOpset22);
@@ -140,36 +120,79 @@ bool limit_to_one_graph(const Graph& graph, std::vector<Runner>& runners) {
   return loses_products;
 }
 
+// A region costs each run a few microseconds, and ONNX Runtime's time to load them grows with the
+// square of their number or worse. So where there are many, those that save less than that go.
+void leave_out_small_regions(const Graph& graph, const ProviderAbilities& provider,
+                             std::vector<Runner>& runners) {
+  constexpr std::size_t kManyRegions = 64;
+  constexpr double kWorthRegion = 1 << 17;
+  const auto is_taken = [&](NodeId id) {
+    return runners[id] == Runner::provider || runners[id] == Runner::fp32_from_rounded;
+  };
+  const auto ends_regions = [&](const Node& node) {
+    return node.role == Role::op && !provider.computes(signature_of(graph, node)) &&
+           !in_families(node, "query") && any_operand(graph, node, [](const Value& value) {
+             return dtype_of(value.type).has_value();
+           });
+  };
+  const std::vector<double> elements = estimate_elements(graph);
+  std::vector<int> regions(graph.nodes.size());
+  std::map<int, double> work;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    for (const Operand& input : node.inputs) {
+      if (input.value != kNone)
+        regions[id] = std::max(regions[id], regions[graph.values[input.value].producer]);
+    }
+    if (is_taken(id)) {
+      work[regions[id]] += estimate_work(graph, node, elements);
+    } else if (ends_regions(node)) {
+      ++regions[id];
+    }
+  }
+  if (work.size() <= kManyRegions) return;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    if (!is_taken(id) || work[regions[id]] >= kWorthRegion) continue;
+    runners[id] = Runner::fp32;
+    // The provider would still take a product in fp32 that reads rounded numbers.
+    const Value* data = input_of(graph, graph.nodes[id], 0);
+    if (data != nullptr && data->consumers.size() == 1 &&
+        is_any_of(graph.nodes[data->producer], "Cast"))
+      runners[data->producer] = Runner::fp32;
+  }
+}
+
 template <class Item>
 void erase_item(google::protobuf::RepeatedPtrField<Item>& items, const Item* item) {
   items.erase(std::ranges::find(items, item, [](const Item& each) { return &each; }));
 }
 
-// The provider packs a weight once only if it sees the numbers, and the runtime does not show a
-// subgraph those that an outer graph has in a file. So each subgraph gets its products' weights.
-void move_weights_inward(Model& model, const Graph& graph, const std::vector<Runner>& runners) {
-  Names names(model);
+bool lies_in(const Graph& graph, GraphId inner, GraphId outer) {
+  return inner != kNone && (inner == outer || lies_in(graph, graph.graphs[inner].parent, outer));
+}
+
+// The provider packs a weight once only if it sees the numbers, and ONNX Runtime 1.24 does not show
+// a subgraph those that an outer graph has in a file. So a product's weight that only subgraphs
+// read moves into them. It keeps its name, by which a session's options may replace it.
+void move_weights_inward(const Graph& graph, const std::vector<Runner>& runners) {
   for (const Node& weight : graph.nodes) {
-    if (weight.role != Role::weight || weight.tensor == nullptr) continue;
-    const ValueId id = weight.outputs[0].value;
-    if (id == kNone) continue;
-    const Value& value = graph.values[id];
-    std::map<GraphId, std::string> copies;
-    std::set<NodeId> moved;
+    if (weight.role != Role::weight || weight.tensor == nullptr || weight.outputs[0].value == kNone)
+      continue;
+    const Value& value = graph.values[weight.outputs[0].value];
+    std::set<GraphId> homes;
+    bool is_packed = false;
     for (const NodeId reader : value.consumers) {
-      const Node& node = graph.nodes[reader];
-      if (runners[reader] != Runner::provider || node.graph == value.graph || !is_product(node) ||
-          node.inputs[1].value != id) {
-        continue;
-      }
-      if (!copies.contains(node.graph)) {
-        TensorProto& copy = *graph.graphs[node.graph].proto->add_initializer() = *weight.tensor;
-        copy.set_name(copies[node.graph] = names.fresh(value.name + "_inside"));
-      }
-      *node.inputs[1].name = copies[node.graph];
-      moved.insert(reader);
+      homes.insert(graph.nodes[reader].graph);
+      is_packed |= runners[reader] == Runner::provider && is_product(graph.nodes[reader]);
     }
-    if (moved.empty() || moved.size() < value.consumers.size()) continue;
+    const auto is_nested = [&](GraphId inner) {
+      return std::ranges::any_of(
+          homes, [&](GraphId outer) { return lies_in(graph, graph.graphs[inner].parent, outer); });
+    };
+    if (!is_packed || homes.contains(value.graph) || std::ranges::any_of(homes, is_nested))
+      continue;
+    for (const GraphId home : homes)
+      (*graph.graphs[home].proto->add_initializer() = *weight.tensor).set_name(value.name);
     proto::GraphProto& outer = *graph.graphs[value.graph].proto;
     weight.proto != nullptr ? erase_item(*outer.mutable_node(), weight.proto)
                             : erase_item(*outer.mutable_initializer(), weight.tensor);
@@ -183,7 +206,7 @@ class Restorer {
         graph_(graph),
         runners_(runners),
         names_(model),
-        wide_(graph.values.size()) {}
+        written_(graph.values.size()) {}
 
   void run() && {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
@@ -191,7 +214,7 @@ class Restorer {
       const Node& node = graph_.nodes[id];
       widen(model_, *node.proto);
       for (const Operand& input : node.inputs) {
-        if (is_narrow(input)) *input.name = widened(input.value);
+        if (is_narrow(input)) *input.name = widened(input.value, node.graph);
       }
       for (const Operand& output : node.outputs) {
         if (is_narrow(output)) write_wide(output);
@@ -201,28 +224,21 @@ class Restorer {
   }
 
  private:
-  struct WideNames {
-    std::string written;  // By a restored node, unless any reader sees it rounded.
-    std::string cast;
-  };
-
   [[nodiscard]] bool is_narrow(const Operand& operand) const {
     return operand.value != kNone && has_16_bits(graph_.values[operand.value].type);
   }
 
-  void cast(const Value& value, const std::string& from, const std::string& to, std::int32_t type) {
-    add_cast(*graph_.graphs[value.graph].proto, from, to, type);
-  }
-
-  const std::string& widened(ValueId id) {
-    WideNames& names = wide_[id];
-    if (!names.written.empty()) return names.written;
-    if (names.cast.empty()) {
-      const Value& value = graph_.values[id];
-      names.cast = names_.fresh(value.name + "_widened");
-      cast(value, value.name, names.cast, TensorProto::FLOAT);
+  // A weight is cast where it is read, since it may have moved there.
+  const std::string& widened(ValueId id, GraphId reader) {
+    if (!written_[id].empty()) return written_[id];
+    const Value& value = graph_.values[id];
+    const GraphId home = graph_.nodes[value.producer].role == Role::weight ? reader : value.graph;
+    std::string& name = casts_[{id, home}];
+    if (name.empty()) {
+      name = names_.fresh(value.name + "_widened");
+      add_cast(*graph_.graphs[home].proto, value.name, name, TensorProto::FLOAT);
     }
-    return names.cast;
+    return name;
   }
 
   void write_wide(const Operand& output) {
@@ -230,9 +246,9 @@ class Restorer {
     *output.name = names_.fresh(value.name + "_restored");
     const auto reads_narrow = [&](NodeId id) { return runners_[id] != Runner::fp32; };
     if (std::ranges::any_of(value.consumers, reads_narrow)) {
-      cast(value, *output.name, value.name, value.type);
+      add_cast(*graph_.graphs[value.graph].proto, *output.name, value.name, value.type);
     } else {
-      wide_[output.value].written = *output.name;
+      written_[output.value] = *output.name;
     }
   }
 
@@ -240,7 +256,9 @@ class Restorer {
   const Graph& graph_;
   const std::vector<Runner>& runners_;
   Names names_;
-  std::vector<WideNames> wide_;
+  std::vector<std::string>
+      written_;  // In fp32 by a restored node, unless a reader sees it rounded.
+  std::map<std::pair<ValueId, GraphId>, std::string> casts_;
 };
 
 bool makes_bf16(const proto::AttributeProto& attribute);
@@ -274,22 +292,59 @@ bool has_bf16(const Model& model) {
                              [](const auto& function) { return any_makes_bf16(function.node()); });
 }
 
-void fit_to_provider(Model& model, const ProviderAbilities& provider) {
+Signature signature_of(const Graph& graph, const Node& node) {
+  const auto types_of = [&](const std::vector<Operand>& operands) {
+    Signature::Types types;
+    for (const Operand& each : operands)
+      types.push_back(each.value == kNone ? Signature::kLeftOut : graph.values[each.value].type);
+    return types;
+  };
+  Signature signature = {.op = std::string(short_op(node)),
+                         .inputs = types_of(node.inputs),
+                         .outputs = types_of(node.outputs)};
+  for (const auto& attribute : node.proto->attribute())
+    signature.attributes.values[attribute.name()] = value_of(attribute);
+  return signature;
+}
+
+std::vector<bool> find_constant_nodes(const Graph& graph) {
+  std::vector<bool> constant(graph.nodes.size());
+  const auto is_constant = [&](const Operand& input) {
+    return input.value == kNone || constant[graph.values[input.value].producer];
+  };
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    constant[id] = node.role == Role::weight ||
+                   (node.role == Role::op && !in_families(node, "random sampling") &&
+                    std::ranges::all_of(node.inputs, is_constant));
+  }
+  return constant;
+}
+
+std::set<NodeName> fit_to_provider(Model& model, const ProviderAbilities& provider) {
   normalize(model);
   const Graph graph = simplify_casts(model);
   const bool lowered = opset_of(model) == 22 && std::ranges::any_of(graph.nodes, [](auto& node) {
                          return is_any_of(node, kMissingInOpset22);
                        });
   std::vector<Runner> runners = choose_runners(graph, provider, lowered);
+  leave_out_small_regions(graph, provider, runners);
   if (!provider.several_graphs && limit_to_one_graph(graph, runners)) {
     model.warnings.push_back(std::format(
         "{} has bf16 products in several branches or loops, and all but one run in fp32; with ONNX "
         "Runtime 1.24.4 or later all run in bf16",
         model.name));
   }
-  move_weights_inward(model, graph, runners);
+  std::set<NodeName> restored;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    if (runners[id] == Runner::fp32)
+      restored.emplace(graph.graphs[node.graph].path, name_of(graph, node));
+  }
+  move_weights_inward(graph, runners);
   Restorer(model, graph, runners).run();
   if (lowered) set_opset(model.proto(), "", 21);
+  return restored;
 }
 
 }  // namespace mezzo::onnx

@@ -1,6 +1,11 @@
 #pragma once
 
-#include "onnx/io/model.h"
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "onnx/graph/graph.h"
 #include "provider/contract.h"
 
 namespace mezzo::onnx {
@@ -14,8 +19,16 @@ struct ProviderAbilities {
   bool several_graphs;
 };
 
+Signature signature_of(const Graph& graph, const Node& node);
+
+// For each node, whether it follows from constants alone. The runtime folds those, in fp32.
+std::vector<bool> find_constant_nodes(const Graph& graph);
+
+// The path of a node's graph, and its name.
+using NodeName = std::pair<std::string, std::string>;
+
 // Restores to fp32 each bf16 node that neither mezzo's provider nor the CPU provider runs, with
-// casts where it meets the others. Inputs and outputs keep their types.
-void fit_to_provider(Model& model, const ProviderAbilities& provider);
+// casts where it meets the others. Inputs and outputs keep their types. Returns those nodes.
+std::set<NodeName> fit_to_provider(Model& model, const ProviderAbilities& provider);
 
 }  // namespace mezzo::onnx

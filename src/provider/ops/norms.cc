@@ -27,16 +27,23 @@ struct RowNorm {
 
   void operator()(std::size_t first, std::size_t count, const Sink& sink) const {
     kernels::Scratch scratch;
-    kernels::Rows rows = {.from = layout,
-                          .rows = count,
-                          .width = width,
-                          .to = scratch.floats(count * pitch),
-                          .pitch = pitch};
-    if (fill) fill(first, count, rows.to);
-    rows.from.data = fill ? static_cast<void*>(rows.to)
-                          : from.get() + (first * layout.row_stride * size_of(layout.dtype));
-    kernels::normalize_rows(normalization, rows, epsilon);
-    sink({.row = first, .rows = count, .columns = width, .data = rows.to});
+    // A few rows at a time stay in the first cache from the norm to the sink.
+    const std::size_t step =
+        width >= 512 ? kernels::divide_up(2048, width) : 8 * kernels::divide_up(256, width);
+    float* memory = scratch.floats((fill ? count : step) * pitch);
+    if (fill) fill(first, count, memory);
+    for (std::size_t done = 0; done < count; done += step) {
+      kernels::Rows rows = {.from = layout,
+                            .rows = std::min(step, count - done),
+                            .width = width,
+                            .to = memory + (fill ? done * pitch : 0),
+                            .pitch = pitch};
+      rows.from.data =
+          fill ? static_cast<void*>(rows.to)
+               : from.get() + ((first + done) * layout.row_stride * size_of(layout.dtype));
+      kernels::normalize_rows(normalization, rows, epsilon);
+      sink({.row = first + done, .rows = rows.rows, .columns = width, .data = rows.to});
+    }
   }
 };
 

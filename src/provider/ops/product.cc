@@ -24,6 +24,21 @@ struct Tiling {
   std::size_t tile_width;
 };
 
+// Parts of `step`. The last also takes a rest that is too short to be worth a pass over the panels.
+struct Bands {
+  static constexpr std::size_t kShortRest = 8;
+
+  std::size_t size;
+  std::size_t step;
+
+  [[nodiscard]] std::size_t count() const {
+    return size <= kShortRest ? 1 : divide_up(size - kShortRest, step);
+  }
+  [[nodiscard]] std::size_t length(std::size_t band) const {
+    return band + 1 == count() ? size - (band * step) : step;
+  }
+};
+
 // In about equal parts of at most `most`.
 std::size_t evened(std::size_t size, std::size_t most, std::size_t unit) {
   return round_up(divide_up(size, divide_up(size, std::max(most, unit))), unit);
@@ -32,7 +47,7 @@ std::size_t evened(std::size_t size, std::size_t most, std::size_t unit) {
 // Threads share out the rows if the right operand stays in each one's cache. Otherwise a task keeps
 // its rows there, and reads its panels once.
 Tiling tiling_of(std::size_t rows, std::size_t columns, std::size_t depth, std::size_t row_size) {
-  constexpr std::size_t kTaskWork = std::size_t{1} << 19;  // Multiplications.
+  constexpr std::size_t kTaskWork = std::size_t{1} << 18;  // Multiplications.
   constexpr std::size_t kCached = std::size_t{1} << 17;    // Numbers.
   constexpr std::size_t kTileSums = 3072;
   const std::size_t unit = kernels::tile_rows();
@@ -47,9 +62,9 @@ Tiling tiling_of(std::size_t rows, std::size_t columns, std::size_t depth, std::
         round_up(divide_up(kTaskWork, cost * std::clamp<std::size_t>(rows, 8, tiling.height)),
                  kPanelColumns);
     const auto tasks = [&] {
-      return divide_up(rows, tiling.height) * divide_up(columns, tiling.span);
+      return Bands(rows, tiling.height).count() * divide_up(columns, tiling.span);
     };
-    while (tasks() < 16 && tiling.height >= 2 * unit &&
+    while (tasks() < (rows < 4 * unit ? 8 : 16) && tiling.height >= 2 * unit &&
            tiling.height * std::min(tiling.span, columns) * cost >= 2 * kTaskWork) {
       tiling.height = round_up(tiling.height / 2, unit);
     }
@@ -91,7 +106,7 @@ class Multiplier {
       tiling_ = {.height = height,
                  .span = columns_,
                  .tile_height = height,
-                 .tile_width = gives_rows() ? columns_ : kPanelColumns};
+                 .tile_width = std::min(columns_, 2 * kPanelColumns)};
     }
   }
 
@@ -109,10 +124,9 @@ class Multiplier {
     const std::size_t column = task % across() * tiling_.span;
     const std::size_t group = task / across() % groups_;
     const std::size_t band = task / across() / groups_;
-    const std::size_t row = band % down() * tiling_.height;
-    multiply({.row = (band / down() * stretch_) + row,
+    multiply({.row = (band / down() * stretch_) + (band % down() * tiling_.height),
               .column = column,
-              .rows = std::min(tiling_.height, stretch_ - row),
+              .rows = Bands(stretch_, tiling_.height).length(band % down()),
               .columns = std::min(tiling_.span, columns_ - column)},
              group, sink);
   }
@@ -123,26 +137,28 @@ class Multiplier {
 
  private:
   [[nodiscard]] std::size_t depth() const { return runs_.size() * run_length_; }
-  [[nodiscard]] std::size_t down() const { return divide_up(stretch_, tiling_.height); }
+  [[nodiscard]] std::size_t down() const { return Bands(stretch_, tiling_.height).count(); }
   [[nodiscard]] std::size_t across() const { return divide_up(columns_, tiling_.span); }
 
   void multiply(const Block& part, std::size_t group, const Sink& sink) const {
     kernels::Scratch scratch;
-    const std::size_t sums = std::min(tiling_.tile_height, part.rows) * pitch();
+    const std::size_t sums = std::min(tiling_.tile_height + Bands::kShortRest, part.rows) * pitch();
     kernels::Tile tile = {.runs = runs_, .run_length = run_length_, .pitch = pitch()};
     tile.sums = scratch.floats(sums + (fill_ ? part.rows * run_length_ / 2 : 0));
     tile.left = fill_ ? streamed(part, tile.sums + sums)
                       : left_.get<std::uint16_t>() + (group * group_stride_);
     const auto* right = right_.get<std::uint16_t>() + matrices_.at((part.row / period_) + group);
-    const bool keeps_rows = depth() * part.columns > kPanelColumns * 256;
-    const std::size_t down = divide_up(part.rows, tiling_.tile_height);
+    const bool keeps_panel = depth() * part.columns > kPanelColumns * 256;
+    const Bands bands(part.rows, tiling_.tile_height);
+    const std::size_t down = bands.count();
     const std::size_t across = divide_up(part.columns, tiling_.tile_width);
     std::array<std::size_t, kMostTileRows> rows;
     for (std::size_t i = 0; i < down * across; ++i) {
-      const std::size_t row = (keeps_rows ? i % down : i / across) * tiling_.tile_height;
+      const std::size_t band = keeps_panel ? i % down : i / across;
+      const std::size_t row = band * tiling_.tile_height;
       const std::size_t column =
-          part.column + ((keeps_rows ? i / down : i % across) * tiling_.tile_width);
-      tile.rows = std::span(rows).first(std::min(tiling_.tile_height, part.rows - row));
+          part.column + ((keeps_panel ? i / down : i % across) * tiling_.tile_width);
+      tile.rows = std::span(rows).first(bands.length(band));
       rows_.list(fill_ ? row : part.row + row, tile.rows.size(), rows.data());
       tile.right = right + kernels::panel_offset(depth(), column);
       tile.columns = std::min(tiling_.tile_width, part.column + part.columns - column);

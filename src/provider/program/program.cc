@@ -17,7 +17,7 @@ bool is_small_and_known(const Tensor& tensor) {
 class Planning {
  public:
   Planning(const Program& program, Plan& plan)
-      : program_(program), plan_(plan), planner_(plan), tensors_(program.variables.size()) {}
+      : program_(program), plan_(plan), planner_(plan), homes_(program.homes) {}
 
   void run(std::span<const Input> inputs) && {
     plan_.inputs.resize(inputs.size());
@@ -25,51 +25,48 @@ class Planning {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       const auto& [id, type] = program_.inputs[i];
       plan_.inputs[i].shape.assign(inputs[i].shape.begin(), inputs[i].shape.end());
-      if (id) tensors_[*id] = planner_.input(plan_.inputs[i], type, inputs[i].data);
+      if (id) home(*id) = planner_.input(plan_.inputs[i], type, inputs[i].data);
     }
     for (std::size_t number = 0; number < program_.steps.size(); ++number) take_step(number);
     for (const Variable& variable : program_.variables) {
-      if (variable.output && variable.constant.buffer) deliver(variable.constant, *variable.output);
+      if (variable.output && variable.constant) deliver(*variable.constant, *variable.output);
     }
   }
 
  private:
+  Tensor& home(std::size_t id) { return homes_[program_.variables[id].home]; }
+
   void take_step(std::size_t number) {
     const Step& step = program_.steps[number];
-    Tensors inputs;
-    inputs.reserve(step.inputs.size());
+    Call call = call_of(planner_, step);
     for (const Operand& id : step.inputs) {
-      const Tensor* constant = id ? &program_.variables[*id].constant : nullptr;
-      if (constant == nullptr) {
-        inputs.emplace_back();
-      } else {
-        inputs.push_back(constant->type != Element::other || constant->rank() > 0 ? *constant
-                                                                                  : tensors_[*id]);
-      }
+      const Tensor* constant = id ? program_.variables[*id].constant.get() : nullptr;
+      id ? call.inputs.emplace_back(constant != nullptr ? *constant : home(*id))
+         : call.inputs.emplace_back();
     }
     // Before the step, so that it is alone with what it reads last.
     for (const Operand& id : step.inputs) release(id, number, false);
-    planner_.at_once =
-        step.at_once || (step.op->inputs != "*" && std::ranges::all_of(inputs, is_small_and_known));
-    Tensors results = plan_step(planner_, step, std::move(inputs));
+    planner_.at_once = step.at_once || std::ranges::all_of(call.inputs, is_small_and_known);
+    plan_step(step, call);
     planner_.at_once = false;
+    for (const Operand& id : step.inputs) release(id, number, true);
     for (std::size_t i = 0; i < step.outputs.size(); ++i) {
-      if (const Operand id = step.outputs[i]) tensors_[*id] = std::move(results[i]);
-    }
-    results.clear();
-    for (const auto* ids : {&step.inputs, &step.outputs}) {
-      for (const Operand& id : *ids) release(id, number, true);
+      if (const Operand id = step.outputs[i]) home(*id) = std::move(call.outputs[i]);
+      release(step.outputs[i], number, true);
     }
   }
 
   // Its shape stays.
   void release(Operand id, std::size_t number, bool delivers) {
-    if (!id || program_.variables[*id].last_step != number || !tensors_[*id].buffer) return;
-    const std::optional<std::size_t> output = program_.variables[*id].output;
-    if (output && !delivers) return;
-    Tensor tensor = output ? tensors_[*id] : Tensor();
-    tensors_[*id].buffer.reset();
-    if (output) deliver(std::move(tensor), *output);
+    if (!id) return;
+    const Variable& variable = program_.variables[*id];
+    if (variable.last_step != number || variable.constant || (variable.output && !delivers)) return;
+    if (variable.output && home(*id).buffer) {
+      Tensor tensor = home(*id);
+      home(*id).buffer.reset();
+      deliver(std::move(tensor), *variable.output);
+    }
+    home(*id).buffer.reset();
   }
 
   // A tensor that fills a slot of the workspace gets the output's memory in its place.
@@ -88,27 +85,30 @@ class Planning {
   const Program& program_;
   Plan& plan_;
   Planner planner_;
-  std::vector<Tensor> tensors_;
+  std::vector<Tensor> homes_;
 };
 
 }  // namespace
 
-Tensors plan_step(Planner& planner, const Step& step, Tensors inputs) {
+Call call_of(Planner& planner, const Step& step) {
+  return {.planner = planner,
+          .attributes = step.attributes,
+          .packs = step.packs,
+          .types = {step.types.data(), step.types.size()}};
+}
+
+void plan_step(const Step& step, Call& call) {
+  Planner& planner = call.planner;
   try {
-    Call call = {.planner = planner,
-                 .attributes = step.attributes,
-                 .inputs = std::move(inputs),
-                 .packs = {step.packs.data(), step.packs.size()},
-                 .types = step.types};
     step.op->plan(call);
     call.inputs.clear();
     call.outputs.resize(step.types.size());
     for (std::size_t i = 0; i < step.types.size(); ++i) {
       Tensor& output = call.outputs[i];
-      output = call.wants(i) ? converted(planner, std::move(output), step.types[i]) : Tensor();
+      if (output.type != step.types[i])
+        output = call.wants(i) ? converted(planner, std::move(output), step.types[i]) : Tensor();
       if (planner.at_once && output.buffer && output.buffer->fusion) planner.read(output);
     }
-    return std::move(call.outputs);
   } catch (const InputError& error) {
     throw InputError(step.label + ": " + error.what() + "; check the shapes of the inputs");
   }

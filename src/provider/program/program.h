@@ -12,21 +12,24 @@
 
 namespace mezzo::provider {
 
+// Planning walks through these while they are in no cache, so they keep what it reads close.
 struct Step {
   const Op* op = nullptr;
+  bool at_once = false;    // Planning needs the numbers of its results.
+  Few<Operand, 3> inputs;  // The numbers of variables, which are those of the graph's values.
+  Few<Operand, 1> outputs;
+  Few<Element, 8> types;
+  std::vector<Tensor> packs;
   Attributes attributes;
-  std::string label;            // For messages.
-  std::vector<Operand> inputs;  // The numbers of variables, which are those of the graph's values.
-  std::vector<Operand> outputs;
-  std::vector<Element> types;
-  Tensors packs;
-  bool at_once = false;  // Planning needs the numbers of its results.
+  std::string label;  // For messages.
 };
 
 struct Variable {
-  Tensor constant;  // It has no buffer if only its shape is read, and no type if it is no constant.
-  std::optional<std::size_t> output;  // Its place among the region's.
-  std::size_t last_step = 0;          // That writes it, or reads its numbers.
+  // It has no buffer if only its shape is read.
+  std::shared_ptr<const Tensor> constant;
+  std::optional<std::uint32_t> output;  // Its place among the region's.
+  std::uint32_t last_step = 0;          // That writes it, or reads its numbers.
+  std::uint32_t home = 0;               // While planning. Variables take turns in a few of those.
 };
 
 struct Program {
@@ -34,6 +37,7 @@ struct Program {
   std::vector<Step> steps;
   std::vector<std::pair<Operand, Element>> inputs;  // In the runtime's order.
   std::size_t outputs = 0;
+  std::size_t homes = 0;
 };
 
 // Lets the layers which share a weight share its packed form.
@@ -47,8 +51,11 @@ struct PackedWeights {
 Program translate(const Graph& region, const std::vector<std::string>& inputs,
                   const std::vector<std::string>& outputs, PackedWeights& weights);
 
-// The results of a step, of their declared types. Throws InputError, which names the node.
-Tensors plan_step(Planner& planner, const Step& step, Tensors inputs);
+Call call_of(Planner& planner, const Step& step);
+
+// Leaves the results in the call, which has the inputs, with their declared types. Throws
+// InputError, which names the node.
+void plan_step(const Step& step, Call& call);
 
 // One of a run's inputs, which is dense and row-major.
 struct Input {

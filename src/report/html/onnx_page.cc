@@ -93,6 +93,10 @@ std::vector<Figure> headline_figures(const Report& report) {
   if (conversion.low_arithmetic) {
     add("Arithmetic in 16 bits", percent(*conversion.low_arithmetic), "of multiplications");
   }
+  if (conversion.plugin && conversion.plugin->arithmetic) {
+    add("In mezzo's provider", percent(*conversion.plugin->arithmetic),
+        share_and_fallbacks({.fallbacks = conversion.plugin->fallbacks}));
+  }
   if (conversion.weight_bytes > 0) {
     add("Weights in 16 bits", percent(conversion.low_weight_bytes, conversion.weight_bytes),
         byte_size(conversion.low_weight_bytes) + " of " + byte_size(conversion.weight_bytes));

@@ -272,11 +272,12 @@ def test_bench_prints_both_models_side_by_side():
     done = bench("a.onnx b.onnx --data feed.npz --seconds 0.05 --threads 1")
     assert (done.returncode, done.stderr) == (0, "")
     assert "1 sample such as x=300x96" in done.stdout
-    rows = {line[:18].strip(): line[18:].split() for line in done.stdout.splitlines()[4:]}
+    rows = {line[:18].strip(): line[18:].split() for line in done.stdout.splitlines()[4:-2]}
     assert [*rows] == [
         *("latency, median", "latency, 90%", "throughput"),
         *("memory, resident", "memory, peak", "file", "error"),
     ]
+    assert done.stdout.endswith("100% of the arithmetic; nothing falls back.\n")
     assert rows["file"][-1] == "0.50x"
     actual = mezzo.onnx.session("b.onnx").run(None, {"x": BATCH})[0]
     assert float(rows["error"][0]) == pytest.approx(error(EXPECTED, actual), rel=0.05)
