@@ -16,7 +16,6 @@ dependencies:
   - scikit-build-core >=0.11
   - pybind11 3.0.*
   - libhwy 1.4.*
-  - onednn >=3.7
   - tomlplusplus >=3.3
   - libonnx 1.22.*
   - onnxruntime-cpp 1.24.* *cpu

@@ -16,7 +16,6 @@ PLATFORM = "manylinux_2_35_x86_64"
 _SYSTEM = ("ld-linux-x86-64", "libc", "libdl", "libgcc_s", "libm", "libpthread", "librt")
 # torch has loaded these before mezzo's training code is, and its threads must be the ones used.
 _TORCH = ("libc10", "libgomp", "libtorch", "libtorch_cpu", "libtorch_python")
-_OPENED_AT_RUN_TIME = {"libmezzo_provider.so": "libdnnl.so.3"}
 # One header of each library that is compiled in. They need credit as the others do.
 _HEADERS = (
     "CLI/CLI.hpp",
@@ -52,7 +51,6 @@ def _copy_libraries(own: list[Path], prefix: Path, folder: Path) -> dict[str, Pa
     """The copies, by their usual names."""
     copies: dict[str, Path] = {}
     waiting = [name for path in own for name in _to_bundle(path, prefix)]
-    waiting += [_OPENED_AT_RUN_TIME[path.name] for path in own if path.name in _OPENED_AT_RUN_TIME]
     while waiting:
         name = waiting.pop()
         if name not in copies:

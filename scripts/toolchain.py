@@ -19,11 +19,9 @@ _ONNX_NAMES = {
     "libzip",
     "mimalloc",
     "nlohmann_json",
-    "onednn",
     "onnxruntime-cpp",
 }
 _OTHERS = ["_openmp_mutex * *_gnu", "patchelf", "sysroot_linux-64 2.34.*"]
-_ONNX_OTHERS = ["onednn * omp_*"]
 
 
 def fetch(prefix: Path, with_onnx: bool = True) -> Path:
@@ -34,10 +32,9 @@ def fetch(prefix: Path, with_onnx: bool = True) -> Path:
         )
     wanted = create_env.read(Path(__file__).parents[1] / "environment.yml")
     names = _NAMES | _ONNX_NAMES if with_onnx else _NAMES
-    others = _OTHERS + _ONNX_OTHERS if with_onnx else _OTHERS
     specs = [s for s in wanted["dependencies"] if isinstance(s, str) and s.split()[0] in names]
     try:
-        asyncio.run(create_env.install(wanted["channels"], specs + others, prefix))
+        asyncio.run(create_env.install(wanted["channels"], specs + _OTHERS, prefix))
     except Exception as error:  # The solver's errors have no base class of their own.
         sys.exit(
             f"error: mezzo could not fetch its compiler and libraries ({error}). The build needs "

@@ -1,8 +1,10 @@
 // The plugin's side of ONNX Runtime's interface for execution providers. No exception leaves it.
 
+#include <malloc.h>
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
 #include <span>
 #include <string>
@@ -135,6 +137,11 @@ struct Provider : OrtEp {
       auto& self = *static_cast<Provider*>(ep);
       return guarded(self.api, [&] { self.compile({graphs, count}, nodes, infos); });
     };
+    // By now the runtime has freed its copies of the weights, which glibc would keep for ever.
+    OnRunStart = [](OrtEp* ep, const OrtRunOptions*) noexcept -> OrtStatus* {
+      if (!static_cast<Provider*>(ep)->has_run.exchange(true)) malloc_trim(0);
+      return nullptr;
+    };
     ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** infos, std::size_t count) noexcept {
       for (OrtNodeComputeInfo* info : std::span(infos, count))
         delete static_cast<FusedKernel*>(info);
@@ -200,6 +207,7 @@ struct Provider : OrtEp {
   std::shared_ptr<Workspaces> workspaces = std::make_shared<Workspaces>();
   bool several_graphs;
   bool compiled = false;
+  std::atomic<bool> has_run = false;
 };
 
 struct Factory : OrtEpFactory {

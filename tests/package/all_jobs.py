@@ -3,7 +3,6 @@
 Usage: python all_jobs.py MODEL.onnx MODULE...
 """
 
-import ctypes
 import importlib
 import json
 import sys
@@ -38,9 +37,6 @@ def check_conversion(path):
     providers = {event["args"].get("provider", "") for event in json.loads(profile.read_text())}
     profile.unlink()
     assert any("mezzo" in name.lower() for name in providers), providers
-
-    # The plugin opens it only on a CPU with bf16 instructions.
-    ctypes.CDLL(f"{mezzo.__path__[0]}/libs/libdnnl-mezzo.so.3").dnnl_version()
 
 
 def check_training():

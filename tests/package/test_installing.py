@@ -108,7 +108,7 @@ def test_a_wheel_has_types_headers_and_the_licences_of_what_it_bundles(wheel_for
     names = zipfile.ZipFile(wheel).namelist()
     for part in ("py.typed", "_core.pyi", "_onnx.pyi", "_torch.pyi", "include/mezzo/torch.h"):
         assert f"mezzo/{part}" in names
-    for package in ("libonnx", "libprotobuf", "libhwy", "onednn", "tomlplusplus", "cli11"):
+    for package in ("libonnx", "libprotobuf", "libhwy", "tomlplusplus", "cli11"):
         assert any(name.startswith(f"mezzo/libs/licences/{package}-") for name in names), package
     assert ("mezzo/libmezzo_cuda.so" in names) == bool(shutil.which("nvcc"))
     tops = {re.sub(r"-.*", "", name.partition("/")[0]) for name in names}

@@ -74,8 +74,8 @@ def convert(
         policy: A `mezzo.Policy` or the path of a policy file, which says which ops run in which
             type. The default is the built-in policy.
         target: The runtime to convert for: "cpu", "webgpu", "cuda", "tensorrt", or "plugin" for
-            mezzo's provider without `session`. The default,
-            "generic", uses every 16-bit kernel that ONNX's schemas allow, and trusts their sums.
+            mezzo's provider without `session`. The default, "generic", uses every 16-bit kernel
+            that ONNX's schemas allow, and trusts their sums.
         keep_io_types: True keeps the types of the inputs and outputs, and False gives them 16
             bits. With a glob or a list of globs, only those whose names match keep their types.
         data: Sample inputs, in one of the forms that this module's docstring lists. Tensors that
