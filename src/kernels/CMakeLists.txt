@@ -7,11 +7,14 @@ mezzo_add_library(kernels
   spans.cc
   transpose.cc
   conv/depthwise.cc
+  conv/max_pool.cc
   conv/sliding.cc
   conv/winograd.cc
+  gemm/blocks.cc
   gemm/gemm.cc
   gemm/gemv.cc
   gemm/narrow.cc
+  gemm/native.cc
   gemm/packed.cc
   gemm/tile.cc
   gemm/tile_amx.cc

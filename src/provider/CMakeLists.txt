@@ -7,6 +7,7 @@ add_library(mezzo_provider_parts OBJECT
   ops/attention.cc
   ops/convolution.cc
   ops/elementwise.cc
+  ops/filtering.cc
   ops/integers.cc
   ops/matmul.cc
   ops/movement.cc
@@ -32,7 +33,8 @@ add_library(mezzo_provider_parts OBJECT
   program/sweep.cc
   program/team.cc
   program/tensor.cc
-  program/translate.cc)
+  program/translate.cc
+  program/transposing.cc)
 target_include_directories(mezzo_provider_parts PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(mezzo_provider_parts SYSTEM PUBLIC
   ${BOOST_GRAPH_INCLUDE_DIR} ${ONNXRUNTIME_INCLUDE_DIR})

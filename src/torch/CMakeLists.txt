@@ -20,6 +20,7 @@ mezzo_add_library(torch
   fused/attention.cc
   fused/cross_entropy.cc
   fused/dropout.cc
+  fused/max_pool.cc
   fused/norm.cc
   fused/recurrence.cc
   libtorch/autocast.cc

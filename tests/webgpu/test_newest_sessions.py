@@ -6,6 +6,8 @@ from pathlib import Path
 import onnxruntime
 import pytest
 
+from tests.python.provider.test_provider_attention import *  # noqa: F403
+from tests.python.provider.test_provider_graphs import *  # noqa: F403
 from tests.python.provider.test_session_use import *  # noqa: F403
 from tests.python.provider.test_session_use import FOLDER_KEY, saved, scaling
 

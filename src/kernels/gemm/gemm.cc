@@ -8,7 +8,9 @@
 #include <memory>
 #include <utility>
 
+#include "kernels/gemm/blocks.h"
 #include "kernels/gemm/gemv.h"
+#include "kernels/gemm/native.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/gemm/gemm.cc"
@@ -163,15 +165,6 @@ constexpr std::array<TileKernel, kTileRows> tile_kernels(std::index_sequence<kIn
 constexpr auto kKernelsByRows = tile_kernels<kPitch, 1>(std::make_index_sequence<kTileRows>());
 constexpr auto kKernelsByDepth = tile_kernels<1, kTileRows>(std::make_index_sequence<kTileRows>());
 
-// A rectangle of the result.
-struct Area {
-  size_t matrix;
-  size_t row;
-  size_t column;
-  size_t rows;
-  size_t columns;
-};
-
 // Writes the tiles of one group of panels, which lie one panel after another in `sums`.
 template <class Format>
 void write_group(const Gemm& gemm, const Area area, const float* sums) {
@@ -257,39 +250,14 @@ void multiply_block(const Gemm& gemm, const Area& block, Workspace& space) {
   }
 }
 
-// Even blocks, and enough of them to keep every thread busy to the end.
-std::pair<size_t, size_t> block_shape(const Gemm& gemm, size_t threads) {
-  size_t down = divide_up(gemm.rows, kBlockRows);
-  size_t across = divide_up(gemm.columns, kBlockColumns);
-  const auto unbalanced = [&] {
-    const size_t tasks = gemm.batch * down * across;
-    return tasks % threads != 0 && tasks < 8 * threads;
-  };
-  while (unbalanced()) {
-    const size_t rows = gemm.rows / down;
-    const size_t columns = gemm.columns / across;
-    if (std::max(rows, columns) < 2 * kTileColumns) break;
-    ++(rows > columns ? down : across);
-  }
-  return {divide_up(divide_up(gemm.rows, down), kTileRows) * kTileRows,
-          divide_up(divide_up(gemm.columns, across), kTileColumns) * kTileColumns};
-}
-
 void multiply_blocks(const Gemm& gemm, const Threads& threads) {
-  const auto [rows, columns] = block_shape(gemm, threads.count);
-  const size_t down = divide_up(gemm.rows, rows);
-  const size_t across = divide_up(gemm.columns, columns);
-  for_each_task(threads, gemm.batch * down * across, [&](size_t task) HWY_ATTR {
+  const BlockLimits limits = {.rows = kBlockRows,
+                              .columns = kBlockColumns,
+                              .tile_rows = kTileRows,
+                              .tile_columns = kTileColumns};
+  for_each_block(gemm, threads, limits, [&](const Area& block) HWY_ATTR {
     thread_local const auto space = std::make_unique<Workspace>();
-    const size_t row = task % down * rows;
-    const size_t column = task / down % across * columns;
-    multiply_block(gemm,
-                   {.matrix = task / (down * across),
-                    .row = row,
-                    .column = column,
-                    .rows = std::min(rows, gemm.rows - row),
-                    .columns = std::min(columns, gemm.columns - column)},
-                   *space);
+    multiply_block(gemm, block, *space);
   });
 }
 
@@ -309,6 +277,12 @@ void multiply(const Gemm& gemm, const Threads& threads) {
   constexpr size_t kWorthThreads = size_t{1} << 16;
   const Threads alone;
   const Threads& used = results * gemm.depth < kWorthThreads ? alone : threads;
+  constexpr size_t kWorthPacking = 8;
+  if (suits_tiles(gemm) &&
+      (gemm.rows > kWorthPacking || gemm.packed_right != nullptr || !suits_gemv(gemm))) {
+    multiply_in_tiles(gemm, used);
+    return;
+  }
   suits_gemv(gemm) ? gemv(gemm, used) : HWY_DYNAMIC_DISPATCH(multiply_blocks)(gemm, used);
 }
 

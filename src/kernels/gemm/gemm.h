@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <utility>
 
 #include "core/formats.h"
@@ -46,11 +47,17 @@ struct Gemm {
   Matrices addend;  // rows x columns; may have no data
   float alpha = 1;
   float beta = 1;
-  Span result;  // Dense and row-major. May be the addend's memory.
+  Span result;                                  // Dense and row-major. May be the addend's memory.
+  bool rounds = false;                          // Operands in fp32 may be rounded to bf16.
+  const std::uint16_t* packed_right = nullptr;  // From `packed_for_reuse`.
 };
 
-// Multiplies and sums in fp32 and rounds once. A GEMM copies its operands into cache-sized blocks
-// anyway; this one widens them on the way, so it runs at fp32's speed and makes no fp32 matrix.
+// Sums in fp32 and rounds once. It multiplies with the CPU's bf16 instructions where it can. A GEMM
+// copies its operands into cache-sized blocks anyway, and otherwise this one widens them on the
+// way, so it runs at fp32's speed and makes no fp32 matrix.
 void multiply(const Gemm& gemm, const Threads& threads);
+
+// Packs the right operand of a product that will be repeated. Null where that would not help.
+const std::uint16_t* packed_for_reuse(const Gemm& gemm, Scratch& memory, const Threads& threads);
 
 }  // namespace mezzo::kernels

@@ -20,6 +20,10 @@ void gather_line(const Matrices& from, size_t offset, size_t stride, size_t coun
     std::memcpy(to, advanced<Bf16>(from.data, offset), count * sizeof(Bf16::Element));
     return;
   }
+  if (from.dtype == Dtype::fp32 && stride == 1) {
+    narrow(static_cast<const float*>(from.data) + offset, count, Dtype::bf16, to, 0);
+    return;
+  }
   std::array<float, 256> piece;
   for (size_t begin = 0; begin < count; begin += piece.size()) {
     const size_t length = std::min(piece.size(), count - begin);
@@ -28,55 +32,99 @@ void gather_line(const Matrices& from, size_t offset, size_t stride, size_t coun
   }
 }
 
-void pack_by_rows(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
-  const size_t width = panel_width(columns);
+// One panel.
+struct Panel {
+  Matrices from;
+  size_t depth;
+  size_t columns;
+  size_t width;
+  std::uint16_t* to;
+};
+
+void pack_by_rows(const Panel panel) {
+  const auto [from, depth, columns, width, first] = panel;
   const bool is_ready = from.dtype == Dtype::bf16 && from.column_stride == 1 && columns == width;
   std::array<std::array<std::uint16_t, kPanelColumns>, 3> lines = {};
   const auto line = [&](size_t k) -> const void* {
     if (k == depth) return lines[2].data();
-    if (is_ready) return advanced<Bf16>(from.data, k * from.row_stride);
+    if (is_ready) {
+      if (k + 16 < depth) prefetch<Bf16>(from.data, (k + 16) * from.row_stride, width + 31);
+      return advanced<Bf16>(from.data, k * from.row_stride);
+    }
     gather_line(from, k * from.row_stride, from.column_stride, columns, lines[k % 2].data());
     return lines[k % 2].data();
   };
-  for (size_t k = 0; k < depth; k += 2, to += 2 * width) {
+  for (size_t k = 0; k < depth; k += 2) {
     const void* even = line(k);
     const void* odd = line(k + 1);
     for (Whole at = {}; at.index < width; at.index += kLanes) {
-      const Bits pairs =
-          hn::Or(hn::PromoteTo(kU32, at.load(kU16, even)), bits_of(Bf16::load(odd, at)));
-      at.store(pairs, kU32, to);
+      at.store(hn::Or(hn::PromoteTo(kU32, at.load(kU16, even)), bits_of(Bf16::load(odd, at))), kU32,
+               first + (k * width));
     }
   }
 }
 
-// A pair is moved as if it were one float.
-void pack_by_columns(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
-  constexpr size_t kPairs = 128;
-  const size_t width = panel_width(columns);
-  std::array<float, 4 * kPairs> lines;
-  for (size_t column = 0; column < width; column += 4) {
-    for (size_t k = 0; k < depth; k += 2 * kPairs) {
-      const size_t length = std::min(2 * kPairs, depth - k);
-      if (length % 8 != 0 || column + 4 > columns) lines = {};
-      for (size_t i = 0; i < 4 && column + i < columns; ++i) {
-        gather_line(from, from.offset(0, k, column + i), 1, length, &lines[i * kPairs]);
+using Square = std::array<Bits, kLanes>;
+
+// Each round interleaves the first half of the rows with the second.
+HWY_INLINE void transpose(Square& rows) {
+  HWY_UNROLL(4)
+  for (size_t round = 1; round < kLanes; round *= 2) {
+    Square next;
+    HWY_UNROLL(8)
+    for (size_t i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = hn::InterleaveWholeLower(kU32, rows[i], rows[i + (kLanes / 2)]);
+      next[(2 * i) + 1] = hn::InterleaveWholeUpper(kU32, rows[i], rows[i + (kLanes / 2)]);
+    }
+    rows = next;
+  }
+}
+
+// A pair is moved as if it were one number. Squares at an edge go through `lines`.
+void pack_by_columns(const Panel panel) {
+  constexpr size_t kPiece = 2 * kLanes;
+  const auto [from, depth, columns, width, to] = panel;
+  std::array<std::uint16_t, kLanes * kPiece> lines;
+  for (size_t column = 0; column < width; column += kLanes) {
+    for (size_t k = 0; k < depth; k += kPiece) {
+      const bool is_ready =
+          from.dtype == Dtype::bf16 && column + kLanes <= columns && k + kPiece <= depth;
+      if (!is_ready) lines = {};
+      for (size_t i = 0; !is_ready && i < kLanes && column + i < columns; ++i) {
+        gather_line(from, from.offset(0, k, column + i), 1, std::min(kPiece, depth - k),
+                    &lines[i * kPiece]);
       }
-      float* pairs = reinterpret_cast<float*>(to + (k * width)) + column;
-      for (size_t pair = 0; 2 * pair < length; pair += 4) {
-        transpose_square(&lines[pair], kPairs, pairs + (pair * width), width);
+      const auto* first =
+          is_ready ? static_cast<const std::uint16_t*>(from.data) + from.offset(0, k, column)
+                   : lines.data();
+      const size_t pitch = is_ready ? from.column_stride : kPiece;
+      Square square;
+      HWY_UNROLL(16)
+      for (size_t i = 0; i < kLanes; ++i) {
+        square[i] =
+            hn::BitCast(kU32, hn::LoadU(hn::ScalableTag<std::uint16_t>(), first + (i * pitch)));
+        hwy::Prefetch(first + ((i + kLanes) * pitch));
       }
+      transpose(square);
+      HWY_UNROLL(16)
+      for (size_t i = 0; i < kLanes; ++i)
+        Whole{column}.store(square[i], kU32, to + ((k + (2 * i)) * width));
     }
   }
 }
 
-void pack_panels(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
+void pack_panels(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to,
+                 size_t least_width) {
   for (size_t column = 0; column < columns; column += kPanelColumns) {
-    const size_t width = panel_width(columns - column);
+    const size_t width = std::max(panel_width(columns - column), least_width);
     std::uint16_t* panel = to + panel_offset(depth, column);
     std::fill(panel + (depth / 2 * 2 * width), panel + panel_offset(depth, width), 0);
-    (from.row_stride == 1 ? pack_by_columns : pack_by_rows)(
-        from.advanced(column * from.column_stride), depth,
-        std::min(kPanelColumns, columns - column), panel);
+    (from.row_stride == 1 ? pack_by_columns
+                          : pack_by_rows)({.from = from.advanced(column * from.column_stride),
+                                           .depth = depth,
+                                           .columns = std::min(kPanelColumns, columns - column),
+                                           .width = width,
+                                           .to = panel});
   }
 }
 
@@ -89,8 +137,9 @@ namespace mezzo::kernels {
 
 HWY_EXPORT(pack_panels);
 
-void pack(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to) {
-  HWY_DYNAMIC_DISPATCH(pack_panels)(from, depth, columns, to);
+void pack(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to,
+          size_t least_width) {
+  HWY_DYNAMIC_DISPATCH(pack_panels)(from, depth, columns, to, least_width);
 }
 
 }  // namespace mezzo::kernels

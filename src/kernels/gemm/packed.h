@@ -37,7 +37,8 @@ constexpr std::size_t packed_size(std::size_t depth, std::size_t columns) {
 }
 
 // Takes the first of the matrices, and rounds it to bf16. It leaves the spare line alone, so
-// threads may pack a panel each.
-void pack(const Matrices& from, std::size_t depth, std::size_t columns, std::uint16_t* to);
+// threads may pack a panel each. `least_width` pads the last panel further.
+void pack(const Matrices& from, std::size_t depth, std::size_t columns, std::uint16_t* to,
+          std::size_t least_width = 0);
 
 }  // namespace mezzo::kernels

@@ -24,13 +24,24 @@ struct Square {
   std::size_t depth;
   float* sums;
   std::size_t pitch;
+  bool accumulates;
 };
 
 template <class Unit, bool kTall, bool kWide>
 void multiply_square(Unit& unit, const Square square) {
   const std::size_t left_bytes = square.left_pitch * sizeof(std::uint16_t);
   const std::size_t right_bytes = 2 * square.width * sizeof(std::uint16_t);
+  const std::size_t bytes = square.pitch * sizeof(float);
+  const auto each_of_sums = [&](const auto& visit) {
+    visit.template operator()<0>(square.sums);
+    if constexpr (kWide) visit.template operator()<1>(square.sums + kSide);
+    if constexpr (kTall) visit.template operator()<2>(square.sums + (kSide * square.pitch));
+    if constexpr (kTall && kWide)
+      visit.template operator()<3>(square.sums + (kSide * square.pitch) + kSide);
+  };
   unit.clear_sums();
+  if (square.accumulates)
+    each_of_sums([&]<int kTile>(float* sums) { unit.template load<kTile>(sums, bytes); });
   for (std::size_t k = 0; k < square.depth; k += kStep) {
     const std::uint16_t* right = square.right + (k * square.width);
     unit.template load<4>(square.left + k, left_bytes);
@@ -46,20 +57,18 @@ void multiply_square(Unit& unit, const Square square) {
     }
     if constexpr (kTall && kWide) unit.template add_product<3, 5, 7>();
   }
-  const std::size_t bytes = square.pitch * sizeof(float);
-  unit.template store<0>(square.sums, bytes);
-  if constexpr (kWide) unit.template store<1>(square.sums + kSide, bytes);
-  if constexpr (kTall) unit.template store<2>(square.sums + (kSide * square.pitch), bytes);
-  if constexpr (kTall && kWide)
-    unit.template store<3>(square.sums + (kSide * square.pitch) + kSide, bytes);
+  each_of_sums([&]<int kTile>(float* sums) { unit.template store<kTile>(sums, bytes); });
 }
 
 // With zeros up to whole tiles.
 inline void gather_rows(const Tile& tile, std::uint16_t* to, std::size_t pitch) {
   for (const std::size_t row : tile.rows) {
     std::uint16_t* end = to;
-    for (const std::size_t run : tile.runs)
-      end = std::copy_n(tile.left + row + run, tile.run_length, end);
+    const std::size_t piece = tile.pair_stride == 2 ? tile.run_length : 2;
+    for (const std::size_t run : tile.runs) {
+      for (std::size_t k = 0; k < tile.run_length; k += piece)
+        end = std::copy_n(tile.left + row + run + (k / 2 * tile.pair_stride), piece, end);
+    }
     to += pitch;
     std::fill(end, to, 0);
   }
@@ -79,6 +88,8 @@ void multiply(Unit& unit, const Tile& tile) {
   gather_rows(tile, left, left_pitch);
   // Whole tiles are stored, so rows that end inside one go through `spare`.
   const std::size_t whole = rows % kSide == 0 ? rows : rows / (2 * kSide) * (2 * kSide);
+  if (tile.accumulates)
+    std::memcpy(spare, tile.sums + (whole * pitch), (rows - whole) * pitch * sizeof(float));
   for (std::size_t column = 0; column < tile.columns; column += 2 * kSide) {
     const std::size_t panel = column / kPanelColumns * kPanelColumns;
     const bool wide = tile.columns - column > kSide;
@@ -94,7 +105,8 @@ void multiply(Unit& unit, const Tile& tile) {
                  .width = panel_width(tile.columns - panel),
                  .depth = depth,
                  .sums = (row < whole ? tile.sums + (row * pitch) : spare) + column,
-                 .pitch = pitch});
+                 .pitch = pitch,
+                 .accumulates = tile.accumulates});
     }
   }
   std::memcpy(tile.sums + (whole * pitch), spare, (rows - whole) * pitch * sizeof(float));

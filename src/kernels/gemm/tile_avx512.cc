@@ -36,14 +36,22 @@ template <size_t kRows, size_t kVectors>
   __m512 sums[kRows * kVectors];
 #pragma GCC unroll 24
   for (__m512& sum : sums) sum = _mm512_setzero_ps();
+  const auto place = [to = pass.sums, pitch = pass.pitch](size_t i) {
+    return to + (i / kVectors * pitch) + (i % kVectors * kLanes);
+  };
+  if (tile.accumulates) {
+#pragma GCC unroll 24
+    for (size_t i = 0; i < kRows * kVectors; ++i) sums[i] = _mm512_load_ps(place(i));
+  }
+  const size_t step = tile.pair_stride;
   const std::uint16_t* rows[kRows];
 #pragma GCC unroll 8
   for (size_t i = 0; i < kRows; ++i) rows[i] = tile.left + pass.rows[i];
   const std::uint16_t* panel = pass.panel;
   const std::uint16_t* ahead = pass.ahead;
   for (const size_t run : tile.runs) {
-    const size_t end = run + tile.run_length;
-    for (size_t k = run; k != end; k += 2, panel += kVectors * kLine, ahead += kLine) {
+    const size_t end = run + (tile.run_length / 2 * step);
+    for (size_t k = run; k != end; k += step, panel += kVectors * kLine, ahead += kLine) {
       if constexpr (!kWaitsForMemory) __builtin_prefetch(ahead, 0, 2);
       __m512i right[kVectors];
 #pragma GCC unroll 4
@@ -64,12 +72,8 @@ template <size_t kRows, size_t kVectors>
       }
     }
   }
-  float* to = pass.sums;
-  const size_t pitch = pass.pitch;
 #pragma GCC unroll 24
-  for (size_t i = 0; i < kRows * kVectors; ++i) {
-    _mm512_store_ps(to + (i / kVectors * pitch) + (i % kVectors * kLanes), sums[i]);
-  }
+  for (size_t i = 0; i < kRows * kVectors; ++i) _mm512_store_ps(place(i), sums[i]);
 }
 // NOLINTEND(modernize-avoid-c-arrays)
 

@@ -38,6 +38,9 @@ struct Block {
   size_t keys;
 };
 
+// With bf16 instructions the probabilities are rounded for their products, as on a GPU.
+bool rounds(const Attention& a) { return a.query.dtype == Dtype::bf16; }
+
 Matrices matrix_of(const Heads& heads, size_t sample, size_t head, size_t row) {
   const Matrices first = {.data = heads.data,
                           .dtype = heads.dtype,
@@ -62,7 +65,8 @@ void score(const Attention& a, const Block& block, const Heads& left, const Head
             .left = matrix_of(left, block.sample, block.head, block.row),
             .right = matrix_of(right, block.sample, block.key_head, 0).transposed(),
             .alpha = scale,
-            .result = {.data = scores}},
+            .result = {.data = scores},
+            .rounds = rounds(a)},
            {});
 }
 
@@ -77,7 +81,8 @@ void mix(const Attention& a, const Block& block, const float* weights, const Hea
             .left = dense_matrix(weights, block.keys),
             .right = matrix_of(right, block.sample, block.key_head, 0),
             .alpha = scale,
-            .result = sums},
+            .result = sums,
+            .rounds = rounds(a)},
            {});
   write_rows(static_cast<const float*>(sums.data), block.rows, a.width, to,
              to.offset(block.sample, block.head, block.row));
@@ -93,7 +98,8 @@ void mix_transposed(const Attention& a, const Block& block, const float* weights
             .right = matrix_of(right, block.sample, block.head, block.row),
             .addend = dense_matrix(sums, a.width),
             .alpha = scale,
-            .result = {.data = sums}},
+            .result = {.data = sums},
+            .rounds = rounds(a)},
            {});
 }
 

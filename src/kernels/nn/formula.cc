@@ -56,8 +56,8 @@ bool merge(Instruction& first, const Instruction& second) {
 
 class Compiler {
  public:
-  Compiler(std::span<const Term> terms, std::vector<Instruction>& code)
-      : terms_(terms), code_(code) {
+  Compiler(std::span<const Term> terms, bool is_exact, std::vector<Instruction>& code)
+      : terms_(terms), is_exact_(is_exact), code_(code) {
     for (size_t i = terms.size(); i-- > 0;) {
       const Term& term = terms[i];
       if (term.kind == Kind::store || (term.kind == Kind::apply && last_use_[i] > 0)) {
@@ -131,12 +131,13 @@ class Compiler {
                              : std::nullopt;
     if (!simpler) {
       code_.push_back(is_unary ? instruction : reading(instruction, b));
-    } else if (!merge(code_.back(), *simpler)) {
+    } else if ((is_exact_ && simpler->does == Does::affine) || !merge(code_.back(), *simpler)) {
       code_.push_back(*simpler);
     }
   }
 
   std::span<const Term> terms_;
+  bool is_exact_;  // Each operation must round as it is written.
   std::vector<Instruction>& code_;
   std::array<std::uint8_t, kMostTerms> last_use_ = {};
   std::array<bool, kMostTerms> kept_ = {};
@@ -159,11 +160,11 @@ std::uint8_t code_of(const Instruction& instruction, bool goes_down) {
   const Plane& plane = instruction.plane;
   const std::optional<Quick> quick = quick_of(instruction);
   if (quick && instruction.from == From::slot) return Instruction::code_of(*quick, slot);
-  if (quick && plane.cell != Cell::boolean && plane.column_stride == 1) {
+  if (quick && plane.storage != Storage::boolean && plane.column_stride == 1) {
     const bool repeats = goes_down && plane.row_stride == 0 && quick != Quick::store;
     const auto wide = repeats ? same_fp32 : fp32;
     const auto narrow = repeats ? same_bf16 : bf16;
-    return Instruction::code_of(*quick, plane.cell == Cell::fp32 ? wide : narrow);
+    return Instruction::code_of(*quick, plane.storage == Storage::fp32 ? wide : narrow);
   }
   const bool applies = instruction.does == Does::apply;
   if (applies && instruction.operation == Operation::sigmoid)
@@ -176,7 +177,11 @@ std::uint8_t code_of(const Instruction& instruction, bool goes_down) {
 
 Formula::Formula(std::span<const Term> terms, std::span<const Plane> planes) {
   instructions_.reserve(terms.size());
-  Compiler(terms, instructions_).run();
+  const bool is_exact = std::ranges::any_of(terms, [&](const Term& term) {
+    return term.kind == Kind::store ? planes[term.plane].storage != Storage::bf16
+                                    : decides(term.operation);
+  });
+  Compiler(terms, is_exact, instructions_).run();
   for (Instruction& each : instructions_) {
     if (each.from == From::plane || each.does == Does::store) each.plane = planes[each.place];
     each.codes = {code_of(each, false), code_of(each, true)};

@@ -66,7 +66,7 @@ HWY_NOINLINE void gather(const Plane& plane, const void* data, const Place& plac
   for (size_t i = 0; i < kVectors; ++i, to += kLanes) {
     const Tail at = {.index = place.offset(plane) + (std::min(i, place.last) * place.step(plane)),
                      .count = place.lanes};
-    if (plane.cell == Cell::boolean && plane.column_stride == 1) {
+    if (plane.storage == Storage::boolean && plane.column_stride == 1) {
       hn::Store(hn::Min(hn::ConvertTo(kF32, hn::PromoteTo(kI32, at.load(kTruths, data))), splat(1)),
                 kF32, to);
       continue;
@@ -76,9 +76,9 @@ HWY_NOINLINE void gather(const Plane& plane, const void* data, const Place& plac
         to[j] = widened(from[at.index + (j * plane.column_stride)]);
     };
     hn::Store(splat(0), kF32, to);
-    if (plane.cell == Cell::fp32) {
+    if (plane.storage == Storage::fp32) {
       each(static_cast<const float*>(data), std::identity());
-    } else if (plane.cell == Cell::bf16) {
+    } else if (plane.storage == Storage::bf16) {
       each(static_cast<const hwy::bfloat16_t*>(data), hwy::F32FromBF16);
     } else {
       each(static_cast<const std::uint8_t*>(data),
@@ -286,13 +286,13 @@ class StripRun {
       return strip;
     }
     const Plane& plane = instruction.plane;
-    if (plane.column_stride > 1 || plane.cell == Cell::boolean) {
+    if (plane.column_stride > 1 || plane.storage == Storage::boolean) {
       keep(a, kMostTerms);
       gather(plane, machine_.data[instruction.place], Place(place_), slot(kMostTerms + 1));
       a = kept(kMostTerms);
       return kept(kMostTerms + 1);
     }
-    if (plane.cell == Cell::fp32)
+    if (plane.storage == Storage::fp32)
       return plane.column_stride == 0 ? spread<float>(instruction) : load<Fp32>(instruction);
     return plane.column_stride == 0 ? spread<hwy::bfloat16_t>(instruction)
                                     : load<Bf16>(instruction);

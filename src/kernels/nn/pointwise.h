@@ -45,11 +45,18 @@ enum class Operation : std::uint8_t {
   select,  // a ? b : c
 };
 
-enum class Cell : std::uint8_t { fp32, bf16, boolean };
+// Whether the last bit of an operand can change its result by a whole step.
+constexpr bool decides(Operation operation) {
+  using enum Operation;
+  return operation == floor || operation == ceiling || operation == equal || operation == less ||
+         operation == less_or_equal;
+}
+
+enum class Storage : std::uint8_t { fp32, bf16, boolean };
 
 // A matrix that a formula loads or stores. Strides count elements; a zero stride repeats.
 struct Plane {
-  Cell cell = Cell::fp32;
+  Storage storage = Storage::fp32;
   std::size_t row_stride = 0;
   std::size_t column_stride = 0;  // One that is stored has its columns together.
 };

@@ -177,16 +177,19 @@ void sweep_forward(const Sweep& sweep, const float* inputs, State state, float* 
   const size_t width = sweep.width;
   const size_t gates = count_gates(sweep.cell) * width;
   Scratch scratch;
+  Scratch packed;
+  Gemm product = {.columns = gates,
+                  .depth = width,
+                  .left = dense_matrix(state.hidden, width),
+                  .right = sweep.weight.transposed(),
+                  .addend = sweep.bias,
+                  .rounds = sweep.weight.dtype == Dtype::bf16};
+  product.packed_right = packed_for_reuse(product, packed, threads);
   for (const Step step : steps_of(sweep)) {
     float* recurrent = scratch.floats(step.rows * gates);
-    multiply({.rows = step.rows,
-              .columns = gates,
-              .depth = width,
-              .left = dense_matrix(state.hidden, width),
-              .right = sweep.weight.transposed(),
-              .addend = sweep.bias,
-              .result = {.data = recurrent}},
-             threads);
+    product.rows = step.rows;
+    product.result = {.data = recurrent};
+    multiply(product, threads);
     for_each_row(threads, step.rows, kCellCost * width, [&](size_t i) {
       const size_t row = step.first_row + i;
       const State own = row_of(sweep, state, i);
@@ -226,6 +229,14 @@ void sweep_backward(const Sweep& sweep, const std::uint16_t* saved, State before
                                                       : HWY_DYNAMIC_POINTER(differentiate_gru);
   std::vector<Step> steps = steps_of(sweep);
   std::ranges::reverse(steps);
+  Scratch packed;
+  Gemm product = {.columns = width,
+                  .depth = gates,
+                  .right = sweep.weight,
+                  .addend = dense_matrix(slopes.hidden, width),
+                  .result = {.data = slopes.hidden},
+                  .rounds = sweep.weight.dtype == Dtype::bf16};
+  product.packed_right = packed_for_reuse(product, packed, threads);
   for (const Step step : steps) {
     for_each_row(threads, step.rows, kCellCost * width, [&](size_t i) {
       const size_t row = step.first_row + i;
@@ -235,14 +246,9 @@ void sweep_backward(const Sweep& sweep, const std::uint16_t* saved, State before
           width, saved + (row * kSavedSums * width), row_of(sweep, before, row), own,
           {.input = results.input + (row * gates), .recurrent = results.recurrent + (row * gates)});
     });
-    multiply({.rows = step.rows,
-              .columns = width,
-              .depth = gates,
-              .left = dense_matrix(results.recurrent + (step.first_row * gates), gates),
-              .right = sweep.weight,
-              .addend = dense_matrix(slopes.hidden, width),
-              .result = {.data = slopes.hidden}},
-             threads);
+    product.rows = step.rows;
+    product.left = dense_matrix(results.recurrent + (step.first_row * gates), gates);
+    multiply(product, threads);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace mezzo::onnx {
 namespace {
@@ -44,6 +45,25 @@ double size_at(const Value* value, std::ptrdiff_t axis) {
   return std::max(0.0, static_cast<double>((*value->shape)[axis]));
 }
 
+// One multiplication for each combination of the indices. Nothing unless the ranks are known.
+std::optional<double> einsum_work(const Graph& graph, const Node& node) {
+  const ArgumentValue equation = attribute_of(node, "equation").value_or(std::string());
+  std::map<char, double> sizes;
+  std::size_t input = 0;
+  std::size_t axis = 0;
+  for (const char index : std::get<std::string>(equation)) {
+    if (index == '-') break;
+    if (index == ',') ++input, axis = 0;
+    if (index == ',' || index == ' ') continue;
+    const Value* operand = input_of(graph, node, input);
+    if (index == '.' || operand == nullptr || !operand->shape) return std::nullopt;
+    sizes[index] = std::max(sizes[index], size_at(operand, static_cast<std::ptrdiff_t>(axis++)));
+  }
+  double work = 1;
+  for (const auto& [index, size] : sizes) work *= size > 0 ? size : kOpenSize;
+  return work;
+}
+
 }  // namespace
 
 std::vector<double> estimate_elements(const Graph& graph) {
@@ -66,6 +86,8 @@ double estimate_work(const Graph& graph, const Node& node, const std::vector<dou
   if (!is_product(node) || node.inputs.size() < 2) {
     return trips * std::max(result, largest(node.inputs, elements));
   }
+  if (const auto work = is_any_of(node, "Einsum") ? einsum_work(graph, node) : std::nullopt)
+    return trips * *work;
   const Value* left = input_of(graph, node, 0);
   const Value* right = input_of(graph, node, 1);
   const double data = elements_of(node.inputs[0], elements);

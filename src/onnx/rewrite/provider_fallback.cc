@@ -171,31 +171,58 @@ bool lies_in(const Graph& graph, GraphId inner, GraphId outer) {
   return inner != kNone && (inner == outer || lies_in(graph, graph.graphs[inner].parent, outer));
 }
 
+// The subgraphs that read a value, if they are all that does and none lies in another.
+std::set<GraphId> inner_homes(const Graph& graph, const Value& value) {
+  std::set<GraphId> homes;
+  for (const NodeId reader : value.consumers) homes.insert(graph.nodes[reader].graph);
+  const auto is_nested = [&](GraphId inner) {
+    return std::ranges::any_of(
+        homes, [&](GraphId outer) { return lies_in(graph, graph.graphs[inner].parent, outer); });
+  };
+  return homes.contains(value.graph) || std::ranges::any_of(homes, is_nested) ? std::set<GraphId>()
+                                                                              : homes;
+}
+
 // The provider packs a weight once only if it sees the numbers, and ONNX Runtime 1.24 does not show
 // a subgraph those that an outer graph has in a file. So a product's weight that only subgraphs
 // read moves into them. It keeps its name, by which a session's options may replace it.
 void move_weights_inward(const Graph& graph, const std::vector<Runner>& runners) {
+  const auto packs = [&](NodeId reader) {
+    return runners[reader] == Runner::provider && is_product(graph.nodes[reader]);
+  };
   for (const Node& weight : graph.nodes) {
     if (weight.role != Role::weight || weight.tensor == nullptr || weight.outputs[0].value == kNone)
       continue;
     const Value& value = graph.values[weight.outputs[0].value];
-    std::set<GraphId> homes;
-    bool is_packed = false;
-    for (const NodeId reader : value.consumers) {
-      homes.insert(graph.nodes[reader].graph);
-      is_packed |= runners[reader] == Runner::provider && is_product(graph.nodes[reader]);
-    }
-    const auto is_nested = [&](GraphId inner) {
-      return std::ranges::any_of(
-          homes, [&](GraphId outer) { return lies_in(graph, graph.graphs[inner].parent, outer); });
-    };
-    if (!is_packed || homes.contains(value.graph) || std::ranges::any_of(homes, is_nested))
-      continue;
+    const std::set<GraphId> homes = inner_homes(graph, value);
+    if (homes.empty() || std::ranges::none_of(value.consumers, packs)) continue;
     for (const GraphId home : homes)
       (*graph.graphs[home].proto->add_initializer() = *weight.tensor).set_name(value.name);
     proto::GraphProto& outer = *graph.graphs[value.graph].proto;
     weight.proto != nullptr ? erase_item(*outer.mutable_node(), weight.proto)
                             : erase_item(*outer.mutable_initializer(), weight.tensor);
+  }
+}
+
+// A cast that only branches read moves into them. It then runs only if it is needed, and in the
+// provider, which reads a decoder's cache where it lies.
+void move_casts_inward(const Graph& graph, const std::vector<Runner>& runners) {
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& cast = graph.nodes[id];
+    if (!is_any_of(cast, "Cast") || runners[id] != Runner::as_written ||
+        cast.outputs[0].value == kNone)
+      continue;
+    const Value& value = graph.values[cast.outputs[0].value];
+    const std::set<GraphId> homes =
+        value.type == TensorProto::BFLOAT16 ? inner_homes(graph, value) : std::set<GraphId>();
+    const auto repeats = [&](GraphId home) {
+      return graph.graphs[home].loops > graph.graphs[value.graph].loops;
+    };
+    if (homes.empty() || std::ranges::any_of(homes, repeats) ||
+        graph.nodes[input_of(graph, cast, 0)->producer].role != Role::input)
+      continue;
+    for (const GraphId home : homes) *graph.graphs[home].proto->add_node() = *cast.proto;
+    erase_item(*graph.graphs[value.graph].proto->mutable_node(), cast.proto);
   }
 }
 
@@ -228,11 +255,14 @@ class Restorer {
     return operand.value != kNone && has_16_bits(graph_.values[operand.value].type);
   }
 
-  // A weight is cast where it is read, since it may have moved there.
+  // A value is cast where it is read, since it may have moved there, unless a loop would repeat
+  // that.
   const std::string& widened(ValueId id, GraphId reader) {
     if (!written_[id].empty()) return written_[id];
     const Value& value = graph_.values[id];
-    const GraphId home = graph_.nodes[value.producer].role == Role::weight ? reader : value.graph;
+    const bool repeats = graph_.graphs[reader].loops > graph_.graphs[value.graph].loops &&
+                         graph_.nodes[value.producer].role != Role::weight;
+    const GraphId home = repeats ? value.graph : reader;
     std::string& name = casts_[{id, home}];
     if (name.empty()) {
       name = names_.fresh(value.name + "_widened");
@@ -341,7 +371,8 @@ std::set<NodeName> fit_to_provider(Model& model, const ProviderAbilities& provid
     if (runners[id] == Runner::fp32)
       restored.emplace(graph.graphs[node.graph].path, name_of(graph, node));
   }
-  move_weights_inward(graph, runners);
+  if (provider.has_weights_in_a_file) move_weights_inward(graph, runners);
+  move_casts_inward(graph, runners);
   Restorer(model, graph, runners).run();
   if (lowered) set_opset(model.proto(), "", 21);
   return restored;

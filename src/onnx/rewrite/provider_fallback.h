@@ -17,6 +17,7 @@ bool has_bf16(const Model& model);
 struct ProviderAbilities {
   bool (*computes)(const Signature& signature);
   bool several_graphs;
+  bool has_weights_in_a_file = false;  // As external data, which `session` makes of them all.
 };
 
 Signature signature_of(const Graph& graph, const Node& node);

@@ -104,9 +104,8 @@ void give_with_present(Call& call, Tensor result, const Heads& heads) {
 
 // A mask that is too short hides the keys after it.
 Tensor standard_mask(Call& call, std::size_t total) {
-  constexpr float kLowest = std::numeric_limits<float>::lowest();
   Tensor mask = call.take(3);
-  if (mask.type == Element::boolean) mask = bias_of(call, std::move(mask), kLowest);
+  if (mask.type == Element::boolean) mask = bias_of(call, std::move(mask), kMinusInfinity);
   if (mask.rank() == 0 || mask.shape.back() >= total) return mask;
   Shape rest = mask.shape;
   rest.back() = total - rest.back();
@@ -115,6 +114,15 @@ Tensor standard_mask(Call& call, std::size_t total) {
       expanded(known_tensor(Element::fp32, {}, std::span(&kMinusInfinity, 1)), rest);
   return concatenated(call.planner, {retyped(call.planner, std::move(mask), Element::fp32), hidden},
                       axis);
+}
+
+// A query that sees none gives zeros.
+Tensor sees_any_key(Call& call, const Tensors& biases) {
+  Tensor sum = biases.size() == 1 ? biases[0] : call.apply(Do::add, biases[0], biases[1]);
+  if (sum.rank() == 0) sum = with_axis(std::move(sum), 0);
+  const Axes keys = trailing_axes(sum.rank(), sum.rank() - 1);
+  Tensor most = reduced(call.planner, std::move(sum), keys, kernels::Reduction::max);
+  return call.apply(Do::subtract, 1.0F, call.apply(Do::equal, std::move(most), kMinusInfinity));
 }
 
 void attention(Call& call) {
@@ -126,10 +134,13 @@ void attention(Call& call) {
   const std::size_t fresh = heads.total();
   join_past(call, heads, 4);
   Tensors biases;
-  if (call.has(3)) biases.push_back(standard_mask(call, heads.total()));
+  const bool is_masked = call.has(3);
+  if (is_masked) biases.push_back(standard_mask(call, heads.total()));
   if (call.attributes.integer("is_causal") != 0)
     add_causal_bias(call, heads, std::int64_t(heads.total() - fresh), biases);
   Tensor result = attend(call, heads, biases);
+  if (is_masked)
+    result = call.apply(Do::select, sees_any_key(call, biases), std::move(result), 0.0F);
   give_with_present(
       call, has_heads ? std::move(result) : join_heads(call.planner, std::move(result)), heads);
 }
@@ -139,6 +150,7 @@ void attention(Call& call) {
 Tensor padding_bias(Call& call, std::size_t index, const Heads& heads) {
   Tensor mask = converted(call.planner, call.take(index), Element::fp32);
   const std::size_t batch = heads.queries.shape[0];
+  if (mask.shape == Shape{(3 * batch) + 2}) mask = sliced(std::move(mask), 0, 0, batch);
   if (mask.shape == Shape{batch} || mask.shape == Shape{2 * batch}) {
     const Tensor keys = positions(0, heads.total());
     const Tensor limits = with_axis(mask, 1);
@@ -155,15 +167,13 @@ Tensor padding_bias(Call& call, std::size_t index, const Heads& heads) {
   return mask;
 }
 
-Tensor attend_with_masks(Call& call, const Heads& heads, std::size_t padding, std::size_t bias) {
+Tensor attend_with_masks(Call& call, const Heads& heads, std::size_t past, std::size_t padding,
+                         std::size_t bias) {
   Tensors biases;
   if (call.has(padding)) biases.push_back(padding_bias(call, padding, heads));
   if (call.has(bias)) biases.push_back(call.take(bias));
   if (call.attributes.integer("unidirectional") != 0) {
-    add_causal_bias(
-        call, heads,
-        std::max<std::int64_t>(std::int64_t(heads.total()) - std::int64_t(heads.length()), 0),
-        biases);
+    add_causal_bias(call, heads, static_cast<std::int64_t>(past), biases);
   }
   return join_heads(call.planner, attend(call, heads, biases));
 }
@@ -193,7 +203,7 @@ void projected_attention(Call& call) {
                               {.queries = split_heads(queries, count),
                                .keys = split_heads(keys, count),
                                .values = split_heads(values, count)},
-                              3, 5));
+                              0, 3, 5));
 }
 
 // Keys and values that come with their heads apart get no bias.
@@ -214,8 +224,9 @@ void multi_head_attention(Call& call) {
   Heads heads = {.queries = split_heads(parts[0], count),
                  .keys = split_heads(parts[1], count),
                  .values = split_heads(parts[2], count)};
+  const std::size_t fresh = heads.total();
   join_past(call, heads, 6);
-  give_with_present(call, attend_with_masks(call, heads, 4, 5), heads);
+  give_with_present(call, attend_with_masks(call, heads, heads.total() - fresh, 4, 5), heads);
 }
 
 // The queries, keys and values of the new tokens, which may all lie in the first input.
@@ -329,13 +340,16 @@ void group_query_attention(Call& call) {
   give_with_present(call, join_heads(call.planner, std::move(result)), present);
 }
 
-// Later versions of these ops add attributes. Any that is not listed must say that it is off.
+// Later versions of these ops add attributes. Any that is not listed must have the value that
+// changes nothing.
 bool has_only(const Attributes& attributes, std::initializer_list<std::string_view> names) {
   return std::ranges::all_of(attributes.values, [&](const auto& entry) {
     const auto& [name, value] = entry;
     const auto* integer = std::get_if<std::int64_t>(&value);
+    const std::int64_t off =
+        name.ends_with("window_size") ? -1 : static_cast<std::int64_t>(name == "causal");
     const bool is_off = integer != nullptr
-                            ? *integer == (name.find("window") == std::string::npos ? 0 : -1)
+                            ? *integer == off
                             : attributes.text(name) == "NONE" || name.ends_with("epsilon");
     return is_off || std::ranges::count(names, name) > 0;
   });

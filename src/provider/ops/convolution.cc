@@ -1,14 +1,13 @@
-// A convolution is a product whose rows are windows of a padded image with its channels last. A
-// transposed one is several of those, which each give every so many pixels of its result.
+// A transposed convolution is several plain ones, which each give every so many pixels of its
+// result.
 
 #include <algorithm>
 #include <array>
 #include <format>
 
 #include "mezzo/error.h"
+#include "provider/ops/filtering.h"
 #include "provider/ops/op.h"
-#include "provider/ops/product.h"
-#include "provider/ops/windows.h"
 
 namespace mezzo::provider {
 namespace {
@@ -25,103 +24,10 @@ std::size_t groups_of(const Attributes& attributes, const Shape& weights) {
   return groups;
 }
 
-bool is_depthwise(const Shape& weights, std::size_t groups) {
-  return groups > 1 && weights[0] == groups && weights[1] == 1;
-}
-
 Sliding sliding_of(const Attributes& attributes, const Shape& weights) {
   Sliding sliding(attributes);
   sliding.kernel.assign(weights.begin() + 2, weights.end());
   return sliding;
-}
-
-// How the windows of one convolution are read as rows.
-struct Filtering {
-  std::size_t groups;
-  std::size_t channels;  // Of a group.
-  std::int64_t last_taps;
-  bool is_dilated;  // Along the last axis.
-
-  // Whether each line of a window is one run, given pixels that lie densely.
-  [[nodiscard]] bool has_lines() const { return groups == 1 && (!is_dilated || last_taps == 1); }
-
-  // A run must have an even length.
-  [[nodiscard]] std::size_t padding() const {
-    return has_lines() && last_taps % 2 == 0 ? 0 : channels % 2;
-  }
-};
-
-// The axes of [batch, groups, channels, ...] with the groups and their channels last.
-Order groups_last(std::size_t rank) {
-  Order order = row_major(rank);
-  std::rotate(order.begin() + 1, order.begin() + 3, order.end());
-  return order;
-}
-
-// From [sets, filters, channels, ...] to a packed matrix for each set.
-Tensor pack_filters(Planner& planner, Tensor filters, const Filtering& filtering) {
-  Margins margins(filters.rank());
-  margins.after[2] = static_cast<std::int64_t>(filtering.padding());
-  Order order = row_major(filters.rank());
-  std::rotate(order.begin() + 2, order.begin() + 3, order.end());
-  filters = permuted(padded(planner, std::move(filters), margins, Element::bf16, order), order);
-  const Shape shape = {filters.shape[0], filters.shape[1],
-                       count_of(part_of(filters.shape, 2, filters.rank()))};
-  return packed(planner, transposed(reshaped(planner, std::move(filters), shape)));
-}
-
-// As [batch, groups, channels, ...], with its padding in memory.
-Tensor padded_image(Planner& planner, Tensor image, const std::vector<Slide>& slides,
-                    const Filtering& filtering) {
-  image = unflattened(std::move(image), 1, {filtering.groups, filtering.channels});
-  Margins margins(image.rank());
-  margins.after[2] = static_cast<std::int64_t>(filtering.padding());
-  bool is_ready = image.type == Element::bf16 && filtering.padding() == 0 &&
-                  filtering.channels % 2 == 0 && image.strides[2] == 1;
-  for (std::size_t i = 0; i < slides.size(); ++i) {
-    const Slide& slide = slides[i];
-    const std::int64_t missing =
-        ((slide.output - 1) * slide.stride) + slide.reach() - slide.before - slide.input;
-    margins.before[i + 3] = slide.before;
-    margins.after[i + 3] = std::max<std::int64_t>(missing, 0);
-    is_ready = is_ready && slide.before == 0 && missing <= 0;
-  }
-  const Order order = groups_last(image.rank());
-  return is_ready ? std::move(image)
-                  : padded(planner, std::move(image), margins, Element::bf16, order);
-}
-
-// `image` is from `padded_image`, and `filters` has a packed matrix for each group.
-Tensor convolve(Planner& planner, const Tensor& image, const std::vector<Slide>& slides,
-                Tensor filters, std::size_t channels, bool is_weight) {
-  const Shape shape = result_shape(image.shape[0], channels, slides);
-  const Order order = channels_last(shape.size());
-  Product product = {.sizes = permuted(dense_tensor(Element::fp32, shape, order), order).shape,
-                     .rows = without_axis(without_axis(image, 1), 1),
-                     .run_length = image.shape[2],
-                     .row_size = image.shape[2],
-                     .right = std::move(filters),
-                     .is_weight = is_weight,
-                     .groups = image.shape[1],
-                     .group_stride = image.strides[1]};
-  for (std::size_t i = 0; i < slides.size(); ++i) {
-    const Slide& slide = slides[i];
-    const std::size_t step = image.strides[i + 3] * slide.dilation;
-    product.rows.shape[i + 1] = slide.output;
-    product.rows.strides[i + 1] *= slide.stride;
-    product.row_size *= std::min(slide.stride, slide.taps);
-    if (i + 1 == slides.size() && step == product.run_length) {
-      product.run_length *= slide.taps;
-      continue;
-    }
-    std::vector<std::size_t> runs;
-    for (const std::size_t run : product.runs) {
-      for (std::int64_t tap = 0; tap < slide.taps; ++tap) runs.push_back(run + (tap * step));
-    }
-    product.runs = std::move(runs);
-  }
-  product.period = count_of(product.rows.shape);
-  return from_source(source_of(planner, std::move(product)), shape, order);
 }
 
 Filtering filtering_of(const Attributes& attributes, const Shape& weights) {
@@ -134,16 +40,9 @@ Filtering filtering_of(const Attributes& attributes, const Shape& weights) {
 
 Tensor pack_conv(Planner& planner, const Attributes& attributes, const Tensor& weights) {
   const Filtering filtering = filtering_of(attributes, weights.shape);
-  if (!is_depthwise(weights.shape, filtering.groups)) {
-    return pack_filters(
-        planner, unflattened(weights, 0, {filtering.groups, weights.shape[0] / filtering.groups}),
-        filtering);
-  }
-  Order order = row_major(weights.rank());
-  std::rotate(order.begin(), order.begin() + 1, order.end());
-  Tensor widened = planner.allocate(Element::fp32, weights.shape, order);
-  copy(planner, weights, widened);
-  return widened;
+  return pack_filters(
+      planner, unflattened(weights, 0, {1, filtering.groups, weights.shape[0] / filtering.groups}),
+      filtering);
 }
 
 void check_channels(const Shape& image, std::size_t channels, const Shape& weights,
@@ -167,24 +66,27 @@ void conv(Call& call) {
   const std::vector<Slide> slides =
       slides_of(sliding_of(call.attributes, weights), call.inputs[0].shape);
   const bool is_weight = call.pack(1).buffer != nullptr;
-  Tensor filters =
+  const Tensor packed =
       is_weight ? call.pack(1) : pack_conv(call.planner, call.attributes, call.take(1));
   Tensor sums =
-      is_depthwise(weights, filtering.groups)
-          ? folded_windows(call.planner, call.take(0), slides, kernels::Folding::weighted_sum,
-                           filters)
-          : convolve(call.planner, padded_image(call.planner, call.take(0), slides, filtering),
-                     slides, std::move(filters), weights[0], is_weight);
+      filtered(call.planner,
+               prepared_image(call.planner, call.take(0), slides, filtering, weights[0]), slides,
+               {.filtering = filtering,
+                .packed = without_axis(packed, 0),
+                .channels = weights[0],
+                .is_weight = is_weight});
   Shape bias_shape(weights.size() - 1, 1);
   bias_shape[0] = weights[0];
   call.give(with_bias(call, std::move(sums), bias_shape, weights[0]));
 }
 
 // Along an axis with the stride s, pixel q * s + p of the result has the phase p. It is the sum
-// over j of input[q - j] * weights[p + j * s].
+// over j of input[q - j] * weights[p + j * s]. Each phase has a set of filters, except that those
+// of the last axis share one where they can be filters side by side.
 struct Phases {
-  Shape strides;
-  Shape taps;  // How many j.
+  Shape sets;
+  std::size_t shared = 1;
+  std::vector<Slide> windows;  // Over j.
   Filtering filtering;
 };
 
@@ -195,43 +97,54 @@ Phases phases_of(const Attributes& attributes, const Shape& weights) {
   Phases phases = {.filtering = {.groups = groups, .channels = weights[0] / groups}};
   for (std::size_t i = 0; i + 2 < weights.size(); ++i) {
     const Slide slide = slide_of(sliding, weights, i);
-    phases.strides.push_back(slide.stride);
-    phases.taps.push_back(divide_up(slide.reach(), slide.stride));
+    phases.sets.push_back(slide.stride);
+    const auto taps = static_cast<std::int64_t>(divide_up(slide.reach(), slide.stride));
+    phases.windows.push_back(slide.stride == 1
+                                 ? Slide{.taps = slide.taps, .dilation = slide.dilation}
+                                 : Slide{.taps = taps});
   }
-  phases.filtering.last_taps = static_cast<std::int64_t>(phases.taps.back());
+  if (!phases.filtering.is_depthwise()) std::swap(phases.shared, phases.sets.back());
+  phases.filtering.last_taps = phases.windows.back().taps;
+  phases.filtering.is_dilated = phases.windows.back().dilation != 1;
   return phases;
 }
 
-// A set of filters for each phase of the outer axes and each group. The phases of the last axis
-// lie side by side in the result, so they are filters of one set.
+// The weight of each phase and tap.
+AxisMap map_of(const Slide& slide, const Slide& window) {
+  std::vector<std::int64_t> map;
+  for (std::int64_t phase = 0; phase < slide.stride; ++phase) {
+    for (std::int64_t tap = window.taps; tap-- > 0;) {
+      const std::int64_t at = phase + (tap * window.dilation * slide.stride);
+      map.push_back(at % slide.dilation == 0 && at < slide.reach() ? at / slide.dilation : kZeros);
+    }
+  }
+  return map;
+}
+
 Tensor pack_conv_transpose(Planner& planner, const Attributes& attributes, const Tensor& weights) {
   const Phases phases = phases_of(attributes, weights.shape);
   const Sliding sliding = sliding_of(attributes, weights.shape);
-  const std::size_t axes = phases.strides.size();
-  std::vector<AxisMap> maps(weights.rank());
-  for (std::size_t i = 0; i < axes; ++i) {
-    const Slide slide = slide_of(sliding, weights.shape, i);
-    auto& map = maps[i + 2].emplace();
-    for (std::int64_t phase = 0; phase < slide.stride; ++phase) {
-      for (auto j = static_cast<std::int64_t>(phases.taps[i]); j-- > 0;) {
-        const std::int64_t at = phase + (j * slide.stride);
-        map.push_back(at % slide.dilation == 0 && at < slide.reach() ? at / slide.dilation
-                                                                     : kZeros);
-      }
-    }
-  }
-  Tensor filters = remapped(planner, weights, maps);
-  for (std::size_t i = axes; i-- > 0;)
-    filters = unflattened(std::move(filters), i + 2, {phases.strides[i], phases.taps[i]});
-  filters =
-      unflattened(std::move(filters), 0, {phases.filtering.groups, phases.filtering.channels});
+  const std::size_t axes = phases.sets.size();
+  std::vector<AxisMap> maps(2);
+  for (std::size_t i = 0; i < axes; ++i)
+    maps.push_back(map_of(slide_of(sliding, weights.shape, i), phases.windows[i]));
+  // As [groups, channels, filters], and then sets, shared phases and taps for each axis.
+  Tensor filters = unflattened(remapped(planner, weights, maps), 0,
+                               {phases.filtering.groups, phases.filtering.channels});
   Order order;
-  for (std::size_t i = 0; i + 1 < axes; ++i) order.push_back(3 + (2 * i));
-  order.insert(order.end(), {0, 1 + (2 * axes), 2, 1});
-  for (std::size_t i = 0; i < axes; ++i) order.push_back(4 + (2 * i));
-  Shape shape = {count_of(part_of(phases.strides, 0, axes - 1)) * phases.filtering.groups,
-                 phases.strides.back() * weights.shape[1], phases.filtering.channels};
-  shape.insert(shape.end(), phases.taps.begin(), phases.taps.end());
+  Order taps;
+  Shape shape = {count_of(phases.sets), phases.filtering.groups, phases.shared * weights.shape[1],
+                 phases.filtering.channels};
+  for (std::size_t i = 0; i < axes; ++i) {
+    shape.push_back(phases.windows[i].taps);
+    filters = unflattened(std::move(filters), 3 + (3 * i),
+                          {phases.sets[i], i + 1 == axes ? phases.shared : 1, shape.back()});
+    order.push_back(3 + (3 * i));
+    if (i + 1 < axes) order.push_back(4 + (3 * i));
+    taps.push_back(5 + (3 * i));
+  }
+  order.insert(order.end(), {0, 1 + (3 * axes), 2, 1});
+  order.insert(order.end(), taps.begin(), taps.end());
   return pack_filters(planner, reshaped(planner, permuted(std::move(filters), order), shape),
                       phases.filtering);
 }
@@ -260,54 +173,59 @@ Slide transposed_slide(const Call& call, const Sliding& sliding, std::size_t axi
   return slide;
 }
 
+// The pixels of one set, as [batch, groups, shared phases, channels, ...].
+Tensor pixels_of(Tensor result, const Phases& phases, std::size_t set) {
+  const std::size_t axes = phases.sets.size();
+  const Shape last = {result.shape.back() / phases.shared, phases.shared};
+  result = unflattened(std::move(result), axes + 1, last);
+  for (std::size_t i = axes; i-- > 0; set /= phases.sets[i]) {
+    const Shape split = {result.shape[i + 2] / phases.sets[i], phases.sets[i]};
+    result =
+        without_axis(unflattened(std::move(result), i + 2, split), i + 3, set % phases.sets[i]);
+  }
+  const Shape channels = {phases.filtering.groups, result.shape[1] / phases.filtering.groups};
+  Order order = row_major(axes + 4);
+  std::rotate(order.begin() + 2, order.end() - 1, order.end());
+  return permuted(unflattened(std::move(result), 1, channels), order);
+}
+
 void conv_transpose(Call& call) {
   const Shape weights = call.inputs[1].shape;
   const Phases phases = phases_of(call.attributes, weights);
-  const std::size_t groups = phases.filtering.groups;
-  const std::size_t axes = phases.strides.size();
-  check_channels(call.inputs[0].shape, weights[0], weights, groups);
+  const Shape channels = {phases.filtering.groups, phases.shared, weights[1]};
+  check_channels(call.inputs[0].shape, weights[0], weights, channels[0]);
   std::vector<Slide> wanted;
-  std::vector<Slide> slides;
-  Shape shape = {call.inputs[0].shape[0], groups * weights[1]};
-  for (std::size_t i = 0; i < axes; ++i) {
-    const Slide slide =
-        wanted.emplace_back(transposed_slide(call, sliding_of(call.attributes, weights), i));
-    const auto taps = static_cast<std::int64_t>(phases.taps[i]);
+  std::vector<Slide> slides = phases.windows;
+  Shape shape = {call.inputs[0].shape[0], channels[0] * weights[1]};
+  for (Slide& window : slides) {
+    const Slide slide = wanted.emplace_back(
+        transposed_slide(call, sliding_of(call.attributes, weights), wanted.size()));
     const std::int64_t first = slide.before / slide.stride;
-    const auto end =
-        static_cast<std::int64_t>(divide_up(slide.before + slide.output, slide.stride));
-    slides.push_back(
-        {.input = slide.input, .output = end - first, .taps = taps, .before = taps - 1 - first});
-    shape.push_back((end - first) * slide.stride);
+    window.input = slide.input;
+    window.output =
+        static_cast<std::int64_t>(divide_up(slide.before + slide.output, slide.stride)) - first;
+    window.before = window.reach() - 1 - first;
+    shape.push_back(window.output * slide.stride);
   }
   const bool is_weight = call.pack(1).buffer != nullptr;
-  const Tensor filters =
+  const Tensor packed =
       is_weight ? call.pack(1) : pack_conv_transpose(call.planner, call.attributes, call.take(1));
-  const Tensor image = padded_image(call.planner, call.take(0), slides, phases.filtering);
+  const Tensor image =
+      prepared_image(call.planner, call.take(0), slides, phases.filtering, count_of(channels));
   call.planner.address(image);
   Tensor result = call.planner.allocate(call.types[0], shape, channels_last(shape.size()));
-  Shape bias_shape(axes + 3, 1);
-  bias_shape[0] = groups;
-  bias_shape[2] = weights[1];
-  for (std::size_t set = 0; set < filters.shape[0] / groups; ++set) {
-    // As [batch, groups, last phase, channels, ...].
-    Tensor to =
-        unflattened(result, axes + 1, {std::size_t(slides.back().output), phases.strides.back()});
-    for (std::size_t i = axes - 1, rest = set; i-- > 0; rest /= phases.strides[i]) {
-      to = without_axis(
-          unflattened(std::move(to), i + 2, {std::size_t(slides[i].output), phases.strides[i]}),
-          i + 3, rest % phases.strides[i]);
-    }
-    to = unflattened(std::move(to), 1, {groups, weights[1]});
-    Order order = row_major(to.rank());
-    std::rotate(order.begin() + 2, order.end() - 1, order.end());
-    const Shape channels = {groups, phases.strides.back(), weights[1]};
-    Tensor sums = convolve(call.planner, image, slides, sliced(filters, 0, set * groups, groups),
-                           count_of(channels), is_weight);
+  Shape bias_shape = {channels[0], 1, weights[1]};
+  bias_shape.resize(slides.size() + 3, 1);
+  for (std::size_t set = 0; set < packed.shape[0]; ++set) {
+    Tensor sums = filtered(call.planner, image, slides,
+                           {.filtering = phases.filtering,
+                            .packed = without_axis(packed, 0, set),
+                            .channels = count_of(channels),
+                            .is_weight = is_weight});
     sums = with_bias(call, unflattened(std::move(sums), 1, channels), bias_shape, shape[1]);
-    copy(call.planner, std::move(sums), permuted(std::move(to), order));
+    copy(call.planner, std::move(sums), pixels_of(result, phases, set));
   }
-  for (std::size_t i = 0; i < axes; ++i)
+  for (std::size_t i = 0; i < wanted.size(); ++i)
     result =
         sliced(std::move(result), i + 2, wanted[i].before % wanted[i].stride, wanted[i].output);
   call.give(std::move(result));

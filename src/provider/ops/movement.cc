@@ -82,17 +82,11 @@ void pad(Call& call) {
     call.give(remapped(call.planner, std::move(x), maps));
     return;
   }
-  const Element type = x.type;
-  const Order order = order_of(x);
-  const float one = 1;
-  const Tensor ones = expanded(known_tensor(Element::fp32, {}, std::span(&one, 1)), x.shape);
-  x = padded(call.planner, std::move(x), margins, type, order);
-  if (call.has(2) && count_of(call.inputs[2].shape) == 1 && !is_zero(call.inputs[2])) {
-    Tensor is_inside = padded(call.planner, ones, margins, Element::bf16, order);
-    x = call.apply(kernels::Operation::select, std::move(is_inside), std::move(x),
-                   reshaped(call.planner, call.take(2), {}));
-  }
-  call.give(std::move(x));
+  const bool has_value =
+      call.has(2) && count_of(call.inputs[2].shape) == 1 && !is_zero(call.inputs[2]);
+  call.give(
+      padded_with(call.planner, std::move(x), margins,
+                  has_value ? Argument(reshaped(call.planner, call.take(2), {})) : Argument(0.0F)));
 }
 
 void tile(Call& call) {
@@ -146,6 +140,15 @@ void space_to_depth(Call& call) {
 }
 
 }  // namespace
+
+Tensor padded_with(Planner& planner, Tensor x, const Margins& margins, Argument value) {
+  const Element type = x.type;
+  const Order order = order_of(x);
+  if (value.number == 0) return padded(planner, std::move(x), margins, type, order);
+  const Tensor fill =
+      value.number ? known_tensor<float>(Element::fp32, {}, {&*value.number, 1}) : value.tensor;
+  return padded(planner, std::move(x), margins, type, order, fill);
+}
 
 Tensor gathered(Planner& planner, Tensor data, std::size_t axis, const Tensor& indices) {
   const std::size_t size = data.shape[axis];

@@ -62,6 +62,9 @@ std::vector<Stretch> stretches_of(Call& call) {
                            .output = static_cast<std::size_t>(output),
                            .scale = scale});
   }
+  // The CPU provider copies a tensor that keeps its shape, whatever the scales.
+  if (std::ranges::all_of(stretches, [](const Stretch& each) { return each.input == each.output; }))
+    stretches.clear();
   return stretches;
 }
 

@@ -30,8 +30,9 @@ bool lay_out(const Sliding& sliding, Slide& slide) {
   const std::int64_t reach = slide.reach();
   if (sliding.auto_pad.starts_with("SAME")) {
     slide.output = steps_to_pass(slide.input, slide.stride);
-    const std::int64_t total =
-        std::max<std::int64_t>(0, ((slide.output - 1) * slide.stride) + reach - slide.input);
+    // With a stride beyond the window it is negative, and the CPU provider's Conv then adds one.
+    std::int64_t total = ((slide.output - 1) * slide.stride) + reach - slide.input;
+    if (total < 0 && !sliding.is_pool) ++total;
     slide.before = (total + (sliding.auto_pad == "SAME_LOWER" ? 1 : 0)) / 2;
     slide.after = total - slide.before;
     return true;
@@ -43,7 +44,8 @@ bool lay_out(const Sliding& sliding, Slide& slide) {
   if (sliding.ceil_mode && (slide.output - 1) * slide.stride >= slide.before + slide.input) {
     --slide.output;
   }
-  return room >= 0;
+  // A pool may overhang its input, as in the CPU provider.
+  return room >= 0 || (sliding.is_pool && slide.output >= 0);
 }
 
 // The windows of a result's pixels. A line goes along the last spatial axis.

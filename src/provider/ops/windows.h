@@ -26,6 +26,7 @@ struct Sliding {
   std::vector<std::int64_t> pads;
   std::string auto_pad;
   bool ceil_mode = false;
+  bool is_pool = false;
 };
 
 struct Slide {

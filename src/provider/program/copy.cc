@@ -5,8 +5,6 @@
 #include <cstring>
 #include <format>
 
-#include "kernels/gemm/packed.h"
-#include "kernels/transpose.h"
 #include "mezzo/error.h"
 
 namespace mezzo::provider {
@@ -73,9 +71,16 @@ void move_bytes(Planner& planner, const Tensor& from, const Tensor& to) {
       std::array<std::size_t, 64> sources;
       source.offsets.list(block.row + done, targets.size(), sources.data());
       // A user may bind one buffer to a cache's input and its output.
-      for (std::size_t i = 0; i < targets.size(); ++i) {
-        std::memmove(target.at(targets[i], block), source.at(sources[i], block),
-                     block.columns * size);
+      const auto move_each = [&](auto bytes) {
+        for (std::size_t i = 0; i < targets.size(); ++i)
+          std::memmove(target.at(targets[i], block), source.at(sources[i], block), bytes);
+      };
+      const std::size_t bytes = block.columns * size;
+      if (bytes == 2 || bytes == 4) {
+        bytes == 2 ? move_each(std::integral_constant<std::size_t, 2>())
+                   : move_each(std::integral_constant<std::size_t, 4>());
+      } else {
+        move_each(bytes);
       }
     });
   });
@@ -116,63 +121,6 @@ void clear(Planner& planner, const Tensors& tensors) {
   });
 }
 
-// A source whose rows go along the contiguous axis of `from`, and its columns along that of `to`.
-void transpose(Planner& planner, const Tensor& from, const Tensor& to) {
-  const Order order = order_of(to);
-  std::array tensors = {permuted(from, order), permuted(to, order)};
-  const Grid grid(tensors[0].shape, tensors, false);
-  Order axes = row_major(grid.sizes.size());
-  std::iter_swap(axes.begin() + 1, std::ranges::find_if(axes, [&](std::size_t axis) {
-                   return grid.stride(axis, 0) == 1;
-                 }));
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    tensors.at(i).shape.clear();
-    tensors.at(i).strides.clear();
-    for (std::size_t j = axes.size(); j-- > 0;) {
-      tensors.at(i).shape.push_back(grid.sizes[axes[j]]);
-      tensors.at(i).strides.push_back(grid.stride(axes[j], i));
-    }
-  }
-  const Shape& shape = tensors[0].shape;
-  const std::size_t rank = shape.size();
-  const std::size_t rows = shape[rank - 2];
-  const std::size_t pitch = kernels::round_up(std::min<std::size_t>(shape.back(), 64), 4);
-  const std::size_t height = kernels::round_up(4096 / pitch, 16);
-  const std::size_t down = divide_up(rows, height);
-  const std::size_t across = divide_up(shape.back(), pitch);
-  const std::size_t blocks = count_of(part_of(shape, 0, rank - 2)) * down * across;
-  const std::size_t run = divide_up(8192, std::min(rows, height) * pitch);
-  const kernels::Matrices matrix = {
-      .dtype = from.dtype(), .row_stride = 1, .column_stride = tensors[0].strides.back()};
-  Source source = {
-      .sizes = shape, .pitch = pitch, .tasks = divide_up(blocks, run), .reads = {from}};
-  source.produce = [=, columns = shape.back(), address = planner.address(from),
-                    outer = Offsets(part_of(shape, 0, rank - 2), tensors[0].strides)](
-                       std::size_t task, const Sink& sink) {
-    kernels::Scratch scratch;
-    float* turned = scratch.floats(height * pitch);
-    for (std::size_t i = task * run; i < std::min((task + 1) * run, blocks); ++i) {
-      const std::size_t index = i / across / down;
-      const std::size_t row = i / across % down * height;
-      const std::size_t column = i % across * pitch;
-      const Block block = {.row = (index * rows) + row,
-                           .column = column,
-                           .rows = std::min(height, rows - row),
-                           .columns = std::min(pitch, columns - column),
-                           .data = turned};
-      kernels::Matrices part = matrix;
-      part.data = address.get();
-      kernels::transpose({.from = part.advanced(outer.at(index) + part.offset(0, row, column)),
-                          .rows = block.rows,
-                          .columns = block.columns,
-                          .to = turned,
-                          .pitch = pitch});
-      sink(block);
-    }
-  };
-  store(planner, from_source(std::move(source), shape, row_major(rank)), tensors[1]);
-}
-
 Tensor cropped(Tensor tensor, const Margins& margins) {
   for (std::size_t axis = 0; axis < tensor.rank(); ++axis) {
     const auto size = static_cast<std::int64_t>(tensor.shape[axis]);
@@ -207,7 +155,7 @@ void copy(Planner& planner, Tensor from, const Tensor& to) {
   if (planner.at_once && from.type == to.type && count == 1) {
     std::memcpy(planner.address(to).get(), planner.read(from), size_of(to.type));
   } else if (crosses(from, to)) {
-    transpose(planner, from, to);
+    copy_crossing(planner, from, to);
   } else if (from.type == to.type &&
              (!is_floating(to.type) || !along || from.strides[*along] == 1)) {
     move_bytes(planner, from, to);
@@ -233,7 +181,7 @@ Tensor reshaped(Planner& planner, Tensor tensor, const Shape& shape) {
 }
 
 Tensor padded(Planner& planner, Tensor tensor, const Margins& margins, Element type,
-              const Order& order) {
+              const Order& order, const Tensor& fill) {
   Shape shape = tensor.shape;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     const std::int64_t size =
@@ -246,9 +194,13 @@ Tensor padded(Planner& planner, Tensor tensor, const Margins& margins, Element t
   tensor = cropped(std::move(tensor), margins);
   if (tensor.shape == shape) return arranged(planner, std::move(tensor), type, order);
   Tensor result = planner.allocate(type, shape, order);
+  // Such as the three channels of a picture, which get their fourth on the way.
+  const std::size_t last = order.back();
+  const bool widens = !fill.buffer && shape[last] == 4 && margins.before[last] == 0 &&
+                      crosses(uncast(tensor), result);
   Tensor inside = result;
   Tensors borders;
-  for (const std::size_t axis : order) {
+  for (const std::size_t axis : part_of(order, 0, order.size() - (widens ? 1 : 0))) {
     const std::size_t first = std::min<std::size_t>(std::max<std::int64_t>(margins.before[axis], 0),
                                                     shape[axis] - tensor.shape[axis]);
     const std::size_t end = first + tensor.shape[axis];
@@ -256,16 +208,24 @@ Tensor padded(Planner& planner, Tensor tensor, const Margins& margins, Element t
     if (end < shape[axis]) borders.push_back(sliced(inside, axis, end, shape[axis] - end));
     inside = sliced(std::move(inside), axis, first, tensor.shape[axis]);
   }
-  // Clearing a few numbers in each short row would take longer than clearing them all.
-  const bool is_fine =
-      inside.shape[order.back()] != shape[order.back()] && shape[order.back()] < 64;
-  clear(planner, is_fine ? Tensors{result} : borders);
-  copy(planner, std::move(tensor), inside);
+  // Filling a few numbers in each short row would take longer than filling them all.
+  if (inside.shape[last] != shape[last] && shape[last] < 64) borders = {result};
+  for (const Tensor& border : fill.buffer ? borders : Tensors())
+    copy(planner, expanded(fill, border.shape), border);
+  if (!fill.buffer) clear(planner, borders);
+  widens
+      ? copy_crossing(planner, type == Element::bf16 ? uncast(std::move(tensor)) : tensor, inside)
+      : copy(planner, std::move(tensor), inside);
   return result;
 }
 
 Tensor concatenated(Planner& planner, Tensors parts, std::size_t axis) {
+  // As in the CPU provider, a part with no elements may have any shape.
+  const auto is_empty = [](const Tensor& part) { return count_of(part.shape) == 0; };
+  if (!std::ranges::all_of(parts, is_empty))
+    parts.erase(std::ranges::remove_if(parts, is_empty).begin(), parts.end());
   Shape shape = parts.front().shape;
+  if (axis >= shape.size()) throw InputError("its inputs have different numbers of axes");
   shape[axis] = 0;
   for (const Tensor& part : parts) {
     if (part.rank() != shape.size() ||

@@ -15,11 +15,15 @@ void copy(Planner& planner, Tensor from, const Tensor& to);
 // Whether copying would transpose enough numbers to repay a kernel for that.
 bool crosses(const Tensor& from, const Tensor& to);
 
+// `copy` for such tensors. If `to` is longer along its innermost axis, which must then have four
+// elements, the rest gets zeros.
+void copy_crossing(Planner& planner, const Tensor& from, const Tensor& to);
+
 // These copy only if they have to.
 Tensor arranged(Planner& planner, Tensor tensor, Element type, const Order& order);
 Tensor reshaped(Planner& planner, Tensor tensor, const Shape& shape);
 
-// With zeros before and after each axis. A negative number cuts off.
+// With zeros, or the one number in `fill`, before and after each axis. A negative number cuts off.
 struct Margins {
   explicit Margins(std::size_t rank) : before(rank), after(rank) {}
 
@@ -27,7 +31,7 @@ struct Margins {
   Integers after;
 };
 Tensor padded(Planner& planner, Tensor tensor, const Margins& margins, Element type,
-              const Order& order);
+              const Order& order, const Tensor& fill = {});
 
 // For each index of an axis of the result, that of the tensor, or kZeros. An empty optional leaves
 // the axis as it is.

@@ -86,11 +86,6 @@ std::optional<float> number_of(const Argument& argument) {
   return static_cast<float>(number_at(tensor.buffer->data, tensor.type, 0));
 }
 
-bool decides(Operation operation) {
-  using enum Operation;
-  return std::ranges::count(std::array{floor, ceiling, equal, less, less_or_equal}, operation) > 0;
-}
-
 // Brings the operands of one op into one sweep.
 class Joining {
  public:
@@ -281,8 +276,9 @@ void store(Planner& planner, Tensor from, const Tensor& to) {
   finish(planner, std::move(joining.fusion));
 }
 
-void finish(Planner& planner, std::shared_ptr<Fusion> fusion) {  // NOLINT(performance-unnecessary-value-param):
-                                                                 // it outlives its buffers' hold.
+void finish(Planner& planner,
+            std::shared_ptr<Fusion> fusion) {  // NOLINT(performance-unnecessary-value-param):
+                                               // it outlives its buffers' hold.
   Source& source = fusion->source;
   for (const auto& [result, type] : fusion->results) {
     Tensor stored = dense_tensor(type, source.sizes, row_major(source.sizes.size()));
@@ -322,7 +318,7 @@ std::optional<RowStream> as_stream(Planner& planner, Tensor& rows, Element type,
   if (type == Element::bf16 && rows.type == type) term = fusion->terms[term].operands[0];
   fusion->stores.push_back({.term = term, .plane = kWindowPlane});
   Sweep sweep = sweep_of(planner, *fusion, Grid(source.sizes, fusion->tensors, true),
-                         {.cell = cell_of(type), .row_stride = pitch, .column_stride = 1});
+                         {.storage = storage_of(type), .row_stride = pitch, .column_stride = 1});
   RowStream stream = {.period = source.period, .reads = std::move(source.reads)};
   std::ranges::move(fusion->tensors, std::back_inserter(stream.reads));
   stream.fill = [sweep = std::move(sweep), produce = std::move(source.produce_rows)](

@@ -13,7 +13,7 @@ Few<Plane, 8> planes_of(std::span<const Tensor> tensors, const Grid& grid, std::
                         const Plane& window) {
   Few<Plane, 8> planes = {{.row_stride = block_pitch, .column_stride = 1}, window};
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    planes.push_back({.cell = cell_of(tensors[i].type),
+    planes.push_back({.storage = storage_of(tensors[i].type),
                       .row_stride = grid.stride(1, i),
                       .column_stride = grid.sizes[0] == 1 ? 1 : grid.stride(0, i)});
   }
@@ -26,9 +26,9 @@ kernels::Formula formula_of(std::span<const kernels::Term> terms, const Few<Plan
 
 }  // namespace
 
-kernels::Cell cell_of(Element type) {
-  if (type == Element::boolean) return kernels::Cell::boolean;
-  return type == Element::bf16 ? kernels::Cell::bf16 : kernels::Cell::fp32;
+kernels::Storage storage_of(Element type) {
+  if (type == Element::boolean) return kernels::Storage::boolean;
+  return type == Element::bf16 ? kernels::Storage::bf16 : kernels::Storage::fp32;
 }
 
 Grid::Grid(const Shape& shape, std::span<const Tensor> tensors, bool keeps_columns)
@@ -56,7 +56,7 @@ Sweep::Sweep(Planner& planner, std::span<const kernels::Term> terms,
     : grid_(std::move(grid)),
       block_pitch_(block_pitch),
       window_pitch_(window.row_stride),
-      window_element_size_(window.cell == kernels::Cell::bf16 ? 2 : 4),
+      window_element_size_(window.storage == kernels::Storage::bf16 ? 2 : 4),
       formula_(formula_of(terms, planes_of(tensors, grid_, block_pitch, window))) {
   for (const Tensor& tensor : tensors) {
     arrays_.push_back({.address = planner.address(tensor), .element_size = size_of(tensor.type)});

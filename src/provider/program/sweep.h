@@ -105,6 +105,6 @@ struct Blocks {
   std::size_t across;
 };
 
-kernels::Cell cell_of(Element type);
+kernels::Storage storage_of(Element type);
 
 }  // namespace mezzo::provider

@@ -37,10 +37,7 @@ class Translator {
     step.at_once = is_of_integers(*step.op, signature);
     for (const Operand& output : node.outputs) step.types.push_back(region_.type_of(output));
     const auto is_constant = [&](const Operand& input) { return !input || constant(input).buffer; };
-    if (std::ranges::all_of(node.inputs, is_constant)) {
-      fold(step);
-      return;
-    }
+    if (std::ranges::all_of(node.inputs, is_constant) && fold(step)) return;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       if (step.op->input(i) == 'w' && constant(node.inputs[i]).buffer) pack(step, i);
     }
@@ -78,13 +75,19 @@ class Translator {
  private:
   [[nodiscard]] Tensor constant(Operand id) const { return id ? constants_[*id] : Tensor(); }
 
-  void fold(const Step& step) {
+  // An error waits for a run, since the node may lie in a branch that none takes.
+  bool fold(const Step& step) {
     Call call = call_of(planner_, step);
     for (const Operand& input : step.inputs) call.inputs.push_back(constant(input));
-    plan_step(step, call);
+    try {
+      plan_step(step, call);
+    } catch (const InputError&) {
+      return false;
+    }
     for (std::size_t i = 0; i < step.outputs.size(); ++i) {
       if (const Operand id = step.outputs[i]) constants_[*id] = call.outputs[i];
     }
+    return true;
   }
 
   void pack(Step& step, std::size_t index) {

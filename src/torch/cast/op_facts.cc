@@ -59,6 +59,7 @@ constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
     {"aten::layer_norm", {.run = fuse_layer_norm, .op_class = OpClass::mixed}},
     {"aten::rms_norm", {.run = fuse_rms_norm, .op_class = OpClass::mixed}},
     {"aten::dropout", {.run = fuse_dropout, .op_class = OpClass::follow}},
+    {"aten::max_pool2d", {.run = fuse_max_pool, .op_class = OpClass::follow}},
     {"aten::linear", {.run = fuse_linear, .op_class = OpClass::low}},
     {"aten::scaled_dot_product_attention", {.run = fuse_attention, .op_class = OpClass::low}},
     {"aten::lstm", {.run = fuse_recurrence, .op_class = OpClass::low}},

@@ -189,7 +189,8 @@ bool fuse_attention(Call& call) {
   // With dropout PyTorch computes in fp32 on every CPU, and saves all the scores.
   const double probability = a[4].toDouble();
   const int64_t scores = c10::multiply_integers(score_shape(tensors[0], tensors[1]));
-  if (probability == 0 ? !widens(tensors[0].scalar_type()) : !draws_own_mask(probability, scores)) {
+  if (probability == 0 ? !has_own_products(tensors[0].scalar_type())
+                       : !draws_own_mask(probability, scores)) {
     return false;
   }
   run_with_functions(call, [&](auto /*arguments*/) {

@@ -124,22 +124,34 @@ struct Convolution : Function<Convolution> {
 }  // namespace
 
 void run_convolution(Call& call) {
-  if (convolves_natively(call)) {
+  const bool is_sound = convolves_natively(call);
+  if (is_sound && leaves_product_to_torch(call)) {
     call.run();
     return;
   }
-  run_with_functions(call, [](std::span<c10::IValue> a) {
-    const std::optional<at::Tensor> bias = optional_tensor(a[2]);
-    Plan plan = {.geometry = {.stride = a[3].toIntVector(),
-                              .padding = a[4].toIntVector(),
-                              .dilation = a[5].toIntVector(),
-                              .transposed = a[6].toBool(),
-                              .output_padding = a[7].toIntVector(),
-                              .groups = a[8].toInt()},
-                 .bias_shape = bias ? bias->sizes().vec() : std::vector<int64_t>()};
-    return autograd_records()
-               ? Convolution::apply(a[0].toTensor(), a[1].toTensor(), bias, &plan)
-               : convolve(a[0].toTensor(), a[1].toTensor(), bias.value_or(at::Tensor()), plan);
+  const std::span<c10::IValue> a = call.arguments();
+  const std::optional<at::Tensor> bias = optional_tensor(a[2]);
+  if (!allows_functions(call)) {
+    run_between_casts(call);
+    return;
+  }
+  Plan plan = {.geometry = {.stride = a[3].toIntVector(),
+                            .padding = a[4].toIntVector(),
+                            .dilation = a[5].toIntVector(),
+                            .transposed = a[6].toBool(),
+                            .output_padding = a[7].toIntVector(),
+                            .groups = a[8].toInt()},
+               .bias_shape = bias ? bias->sizes().vec() : std::vector<int64_t>()};
+  const at::Tensor& input = a[0].toTensor();
+  const at::Tensor& weight = a[1].toTensor();
+  if (is_sound && !(output_shape(input, weight, plan) &&
+                    find_method(input, weight, plan.geometry) != nullptr)) {
+    call.run();
+    return;
+  }
+  run_with_functions(call, [&](auto /*arguments*/) {
+    return autograd_records() ? Convolution::apply(input, weight, bias, &plan)
+                              : convolve(input, weight, bias.value_or(at::Tensor()), plan);
   });
 }
 

@@ -6,7 +6,8 @@
 #include "kernels/conv/depthwise.h"
 #include "kernels/conv/winograd.h"
 #include "kernels/gemm/gemm.h"
-#include "torch/tensors.h"
+#include "torch/fused/images.h"
+#include "torch/routes/widening.h"
 
 namespace mezzo {
 namespace {
@@ -17,23 +18,12 @@ size_t size_of(const at::Tensor& tensor, int64_t axis) {
   return static_cast<size_t>(tensor.size(axis));
 }
 
-template <class Pointer>
-kernels::DenseImages<Pointer> images_at(Pointer data, const at::Tensor& tensor, const Tensors& t) {
-  return {.data = data,
-          .dtype = dtype_of(tensor),
-          .count = size_of(tensor, 0),
-          .channels = size_of(tensor, 1),
-          .height = size_of(tensor, 2),
-          .width = size_of(tensor, 3),
-          .channels_last = t.channels_last};
-}
-
 kernels::Images read(const at::Tensor& tensor, const Tensors& t) {
-  return images_at(tensor.const_data_ptr(), tensor, t);
+  return images_at(tensor.const_data_ptr(), tensor, t.channels_last);
 }
 
 kernels::WrittenImages written(const at::Tensor& tensor, const Tensors& t) {
-  return images_at(tensor.mutable_data_ptr(), tensor, t);
+  return images_at(tensor.mutable_data_ptr(), tensor, t.channels_last);
 }
 
 const float* floats_or_null(const at::Tensor& bias) {
@@ -50,9 +40,10 @@ bool is_plain(const at::Tensor& weight, const Geometry& g, int64_t taps) {
 }
 
 struct Winograd {
-  // With few channels the transforms cost more than they save.
-  static bool suits(const at::Tensor& /*input*/, const at::Tensor& weight, const Geometry& g) {
-    return is_plain(weight, g, 3) && std::min(weight.size(0), weight.size(1)) >= 12;
+  // With few channels the transforms cost more than they save, and bf16 instructions gain more.
+  static bool suits(const at::Tensor& input, const at::Tensor& weight, const Geometry& g) {
+    return widens(input.scalar_type()) && is_plain(weight, g, 3) &&
+           std::min(weight.size(0), weight.size(1)) >= 12;
   }
   static kernels::Padding padding(const Geometry& g) {
     return {.rows = static_cast<size_t>(g.padding[0]),

@@ -60,6 +60,10 @@ bool has_small_map(const Slide& s) {
 
 bool multiplies_natively(const Call& call) { return !widens(data_type(call)); }
 
+bool leaves_product_to_torch(const Call& call) {
+  return multiplies_natively(call) && !(has_own_products(data_type(call)) && fits_kernels(call));
+}
+
 // (query, key, value). The flash kernel's backward adds up in 16 bits what each block of 256
 // queries gives to a key, over all the heads that share it, and what each block of 512 keys gives
 // to a query.
@@ -94,7 +98,8 @@ bool convolves_natively(const Call& call) {
 // PyTorch gives oneDNN only LSTMs that are not packed and have no projection.
 bool recurs_natively(const Call& call) {
   const at::Tensor& input = call.arguments()[0].toTensor();
-  if (call.facts().name != "aten::lstm" || call.op().schema().overload_name() == "data" ||
+  if ((has_own_products(input.scalar_type()) && fits_kernels(call)) ||
+      call.facts().name != "aten::lstm" || call.op().schema().overload_name() == "data" ||
       !reaches_onednn(input)) {
     return false;
   }

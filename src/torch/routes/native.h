@@ -10,6 +10,9 @@ class Call;
 // For an op whose kernel always sums in fp32.
 bool multiplies_natively(const Call& call);
 
+// For an op that mezzo's GEMM can run in place of PyTorch's, or that is made of such ops.
+bool leaves_product_to_torch(const Call& call);
+
 // For `scaled_dot_product_attention` and the flash kernel under it.
 bool attends_natively(const Call& call);
 

@@ -213,7 +213,7 @@ bool fuse_linear(Call& call) {
   const at::Tensor& weight = call.arguments()[1].toTensor();
   const std::optional<at::Tensor> bias = optional_tensor(call.arguments()[2]);
   const at::ScalarType type = input.scalar_type();
-  if (!is_16_bit(type) || !widens(type) || !fits_kernels(call) || input.dim() == 0 ||
+  if (!is_16_bit(type) || !has_own_products(type) || !fits_kernels(call) || input.dim() == 0 ||
       weight.dim() != 2 || weight.numel() == 0 || weight.scalar_type() != type ||
       input.size(-1) != weight.size(1) ||
       (bias && (bias->sizes() != weight.sizes().slice(0, 1) || bias->scalar_type() != type))) {

@@ -28,6 +28,9 @@ void run_unless(Call& call) {
 template <Route route>
 constexpr Routes kOnPlainCpu = on_cpu(run_unless<multiplies_natively, route>);
 
+template <Route route>
+constexpr Routes kOnOwnGemm = on_cpu(run_unless<leaves_product_to_torch, route>);
+
 constexpr Routes kRecurrent = {.cpu = run_recurrence, .cuda = run_recurrence_on_gpu};
 constexpr Routes kAdaptivePool = {.cpu = run_adaptive_pool, .cuda = run_adaptive_pool_on_gpu};
 constexpr Routes kMaxPool3d = {.cpu = run_sliding_pool, .cuda = run_max_pool3d_on_gpu};
@@ -35,10 +38,10 @@ constexpr Routes kMaxPool3d = {.cpu = run_sliding_pool, .cuda = run_max_pool3d_o
 constexpr Routes kFractionalPool = {.cpu = run_between_casts, .cuda = run_widened_for_backward};
 
 constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
-    {"aten::mm", kOnPlainCpu<run_product_widened>},
-    {"aten::bmm", kOnPlainCpu<run_product_widened>},
-    {"aten::addmm", kOnPlainCpu<run_product_widened>},
-    {"aten::baddbmm", kOnPlainCpu<run_product_widened>},
+    {"aten::mm", kOnOwnGemm<run_product_widened>},
+    {"aten::bmm", kOnOwnGemm<run_product_widened>},
+    {"aten::addmm", kOnOwnGemm<run_product_widened>},
+    {"aten::baddbmm", kOnOwnGemm<run_product_widened>},
     {"aten::convolution", on_cpu(run_convolution)},
     {"aten::_convolution", on_cpu(run_convolution)},
     {"aten::mkldnn_convolution", kOnPlainCpu<run_recomputed>},
@@ -128,7 +131,7 @@ Routes routes_of_other_product(const c10::OperatorHandle& op, const OpFacts& fac
   if (find_op(facts.name)->family == "conv") {
     return on_cpu(is_composite ? run_in_parts : run_recomputed);
   }
-  return is_composite ? kOnPlainCpu<run_in_parts> : kOnPlainCpu<run_recomputed>;
+  return is_composite ? kOnOwnGemm<run_in_parts> : kOnPlainCpu<run_recomputed>;
 }
 
 }  // namespace

@@ -2,12 +2,12 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/cpu/Utils.h>
 
 #include <atomic>
 #include <format>
 
 #include "core/formats.h"
+#include "kernels/instructions.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
 
@@ -20,12 +20,7 @@ std::atomic<std::optional<bool>>& forced() {
 }
 
 bool has_bf16_arithmetic() {
-  const auto capabilities = at::cpu::get_cpu_capabilities();
-  const auto has = [&](const char* name) {
-    const auto found = capabilities.find(name);
-    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
-  };
-  if (!has("avx512_bf16") && !has("amx_bf16") && !has("bf16")) return false;
+  if (kernels::bf16_instructions() == kernels::Bf16Instructions::none) return false;
   // PyTorch reaches those instructions through oneDNN, which may be absent or held back.
   const auto op =
       c10::Dispatcher::singleton().findSchema({"mkldnn::_is_mkldnn_bf16_supported", ""});
@@ -39,6 +34,11 @@ bool has_bf16_arithmetic() {
 
 bool widens(c10::ScalarType type) { return forced().load().value_or(!onednn_has(type)); }
 
+bool has_own_products(c10::ScalarType type) {
+  return widens(type) || (type == at::kBFloat16 &&
+                          kernels::bf16_instructions() == kernels::Bf16Instructions::avx512);
+}
+
 bool onednn_has(c10::ScalarType type) {
   // Even where a CPU has fp16 arithmetic, PyTorch lacks fast backward kernels for it.
   if (type != at::kBFloat16) return false;
@@ -46,7 +46,12 @@ bool onednn_has(c10::ScalarType type) {
   return native && at::globalContext().userEnabledMkldnn();
 }
 
-void force_widening(std::optional<bool> widen) { forced() = widen; }
+void force_widening(std::optional<bool> widen) {
+  using enum kernels::Bf16Instructions;
+  onednn_has(at::kBFloat16);  // Which remembers its answer.
+  forced() = widen;
+  kernels::limit_bf16_instructions(widen.value_or(false) ? none : amx);
+}
 
 void warn_once_of_widening(c10::ScalarType type) {
   static std::atomic<bool> told = false;

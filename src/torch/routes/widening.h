@@ -14,6 +14,10 @@ namespace mezzo {
 // Whether products in `type` take the widened route on this CPU.
 bool widens(c10::ScalarType type);
 
+// Whether products in `type` run on mezzo's own kernels: widened, or with AVX512-BF16. On AMX they
+// are oneDNN's.
+bool has_own_products(c10::ScalarType type);
+
 // Whether oneDNN has fast kernels for `type` on this CPU, whatever a test has forced.
 bool onednn_has(c10::ScalarType type);
 

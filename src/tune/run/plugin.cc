@@ -87,7 +87,8 @@ std::optional<Model> load_if_bf16(ModelSource source, const std::string& runtime
 
 fs::path stage(Model& model, const fs::path& folder, const std::string& runtime_version) {
   fit_to_provider(model, {.computes = provider_computes,
-                          .several_graphs = provider_support(runtime_version).several_graphs});
+                          .several_graphs = provider_support(runtime_version).several_graphs,
+                          .has_weights_in_a_file = true});
   for (Blob& blob : model.blobs) blob.external = true;
   fs::path path = folder / "model.onnx";
   ModelDraft(model, path, folder / kStagedWeights).commit();

@@ -142,9 +142,9 @@ TEST_P(Pointwise, AFormulaReadsAnyStridesAndWritesOnlyItsColumns) {
     }
     const std::array<Plane, 4> planes = {
         {{.row_stride = 1, .column_stride = rows},
-         {.cell = Cell::bf16, .column_stride = 1},
-         {.cell = Cell::boolean, .row_stride = 1},
-         {.cell = Cell::bf16, .row_stride = pitch, .column_stride = 1}}};
+         {.storage = Storage::bf16, .column_stride = 1},
+         {.storage = Storage::boolean, .row_stride = 1},
+         {.storage = Storage::bf16, .row_stride = pitch, .column_stride = 1}}};
     Formula(terms, planes)
         .evaluate(std::array<void*, 4>{xs.data(), scales.data(), mask.data(), actual.data()}, rows,
                   columns);

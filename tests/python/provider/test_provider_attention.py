@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from sketch import ROUNDING, SEEDS, Sketch, check
+from graphs import convert, error
+from sketch import ROUNDING, SEEDS, Sketch, check, provider_alone
 
 # Within a fused op, the emulation rounds nothing and the provider rounds each product's operands.
 FUSED = 2 * ROUNDING
@@ -199,3 +200,26 @@ def test_spelled_out_attention_with_repeated_heads_and_shapes_that_it_computes(s
     weights = s.node("Softmax", s.node("MatMul", small(s, batch, heads, length, width), keys))
     weights = s.node("Where", s.node("IsNaN", weights), s.tensor(np.float32(0)), weights)
     check(s, s.node("MatMul", weights, repeated(past)), 4, FUSED)
+
+
+def attention_by_formula(feed, seen):
+    queries, keys, values = list(feed.values())[:3]
+    powers = np.exp(queries @ keys.swapaxes(-1, -2) / queries.shape[-1] ** 0.5) * seen
+    return powers / np.maximum(powers.sum(-1, keepdims=True), 1e-30) @ values
+
+
+def test_a_causal_mask_starts_after_the_past_also_with_more_keys_than_queries():
+    s = Sketch(0)
+    inputs = [small(s, 2, length, 32) for length in (3, 9, 9)]
+    y = s.node("com.microsoft::MultiHeadAttention", *inputs, num_heads=1, unidirectional=1)
+    (actual,) = provider_alone(convert(s.model(y, 3, 23), "bf16")).run(None, s.feed)
+    assert error(attention_by_formula(s.feed, np.tri(3, 9)), actual) < FUSED
+
+
+def test_a_query_that_sees_no_key_gives_zeros():
+    s = Sketch(0)
+    seen = np.arange(6) >= np.full((6, 1), 2)
+    inputs = [*(small(s, 1, 2, 6, 8) for _ in range(3)), s.tensor(seen, constant=False)]
+    model = s.model(s.node("Attention", *inputs, is_causal=1), 4, 23)
+    (actual,) = provider_alone(convert(model, "bf16")).run(None, s.feed)
+    assert error(attention_by_formula(s.feed, seen * np.tri(6)), actual) < FUSED

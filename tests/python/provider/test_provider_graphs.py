@@ -196,3 +196,33 @@ def test_the_plugin_target_is_for_bf16(tmp_path):
     )
     casts = nodes(onnx.load(tmp_path / "out.onnx"), "Cast")
     assert casts[0].attribute[0].i == onnx.TensorProto.BFLOAT16
+
+
+def test_arithmetic_in_fp32_before_a_floor_rounds_as_it_is_written():
+    constants = "float[1,1] w = {1}, float a = {0.7}, float b = {10}"
+    io = "(float[n,1] x, float[n,1] whole) => (float[n,1] y)"
+    body = "n = Cast<to=16>(x) u = Cast<to=16>(w) p = MatMul(n, u) h = Cast<to=1>(p) s = Add(h, whole) t = Mul(s, a) m = Mul(t, b) y = Floor(m)"
+    whole = np.arange(4096, dtype="f")[:, None]
+    (y,) = mezzo.onnx.session(parse(body, constants, io)).run(
+        None, {"x": 0 * whole, "whole": whole}
+    )
+    assert (y == np.floor(whole * np.float32(0.7) * np.float32(10))).all()
+
+
+def test_a_cast_that_only_a_branch_reads_runs_in_its_region():
+    body = "y = If (yes) <then_branch = t () => (float[2,2] a) { a = MatMul(x, w) }, else_branch = e () => (float[2,2] b) { b = MatMul(w, x) }>"
+    converted = convert(parse(body, io="(float[2,2] x, bool yes) => (float[2,2] y)"), "bf16")
+    fitted = convert(
+        parse(body, io="(float[2,2] x, bool yes) => (float[2,2] y)"), "bf16", target="plugin"
+    )
+    assert [node.op_type for node in converted.graph.node] == ["Cast", "If", "Cast"]
+    assert [node.op_type for node in fitted.graph.node] == ["If", "Cast"]
+    assert [weight.name for weight in fitted.graph.initializer] == ["w"]
+
+
+def test_the_share_of_the_arithmetic_counts_an_einsum_by_its_indices():
+    body = 'q = MatMul(x, w) y = Einsum<equation="bid,bjd->bij">(q, q)'
+    model = with_weights(parse(body, "", "(float[6,8,64] x) => (float[6,8,8] y)"), w=normal(64, 64))
+    assert mezzo.onnx.plan(model, "bf16").conversion.plugin.arithmetic == pytest.approx(
+        64 / (64 + 8)
+    )

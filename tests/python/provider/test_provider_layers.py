@@ -189,3 +189,59 @@ def test_recurrent_layers(op, gates, seed):
     )
     # The emulation does not round the hidden state for each step's product.
     check(s, outputs, [4, 3, 3][: 1 + states], 2 * ROUNDING)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_filters_that_each_read_one_channel(op, seed):
+    s = Sketch(seed)
+    rank, (channels,), (filters,) = s.choice(1, 2), s.sizes(1, 40, least=2), s.sizes(1, 3)
+    shape = [channels * filters, 1] if op == "Conv" else [channels, filters]
+    kernel = s.sizes(rank, 5)
+    attributes = {
+        "strides": s.sizes(rank, 3),
+        "dilations": s.sizes(rank, 2),
+        "pads": [s.sizes(1, k, least=0)[0] for k in 2 * kernel],
+    }
+    x = images(s, [2, channels, *s.sizes(rank, 20, least=11)])
+    y = s.node(
+        op,
+        x,
+        s.either([*shape, *kernel]),
+        s.either([channels * filters]),
+        group=channels,
+        **attributes,
+    )
+    check(s, y, rank + 2)
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_pools_with_few_channels_or_large_windows(op, seed):
+    s = Sketch(seed)
+    kernel = s.choice([2, 2], [5, 5], [9, 3])
+    x = images(s, [2, s.choice(1, 3, 20), s.choice(1, 30) if kernel == [2, 2] else 30, 50])
+    pads = [0 if kernel == [2, 2] else 1] * 4
+    check(s, s.node(op, x, kernel_shape=kernel, pads=pads, strides=[2, s.choice(1, 2)]), 4)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize(
+    "attributes", [{"pads": [1] * 4}, {"strides": [5, 5], "auto_pad": "SAME_UPPER"}]
+)
+def test_a_convolution_of_a_picture(channels, attributes):
+    s = Sketch(0)
+    weights = s.numbers([16, channels, 3, 3], True)
+    check(s, s.node("Conv", s.numbers([2, channels, 30, 1100]), weights, **attributes), 4)
+
+
+def test_a_resize_that_keeps_the_shape_and_a_concat_with_an_empty_part_change_nothing():
+    s = Sketch(0)
+    x = s.node(
+        "Resize",
+        s.node("Neg", s.numbers([1, 2, 8, 8])),
+        "",
+        s.tensor(np.float32([1, 1, 1.1, 1.1])),
+        mode="linear",
+    )
+    check(s, s.node("Concat", s.numbers([0, 0, 0, 0]), x, axis=1), 4, 0)
