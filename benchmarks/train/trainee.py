@@ -4,6 +4,8 @@ import dataclasses
 import time
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import mezzo
 from benchmarks.train.models import ALL_MODELS
@@ -19,6 +21,7 @@ class Recipe:
     opt_level: str | None = None  # Without one, a 16-bit type means torch.autocast.
     tuned: bool = False
     compiled: bool = False
+    channels_last: bool = False
 
 
 RECIPES = {
@@ -27,6 +30,7 @@ RECIPES = {
     "compiled fp32": Recipe(tuned=True, compiled=True),
     "autocast": Recipe("bf16"),
     "tuned autocast": Recipe("bf16", tuned=True),
+    "NHWC autocast": Recipe("bf16", tuned=True, channels_last=True),
     "compiled autocast": Recipe("bf16", tuned=True, compiled=True),
     "O1 bf16": Recipe("bf16", "O1"),
     "O2 bf16": Recipe("bf16", "O2"),
@@ -73,6 +77,21 @@ def _mezzo_step(model, recipe):
     return step
 
 
+def count_operations(model_name, scale):
+    """In a step's products, of which backward has twice as many as forward."""
+    model, make_batch = ALL_MODELS[model_name]()
+    counter = FlopCounterMode(display=False)
+    # The counter knows neither the CPU's flash attention nor oneDNN's LSTM.
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False), counter:
+        model(**make_batch(scale))
+    return 3 * counter.get_total_flops()
+
+
+def has_images(model_name):
+    with torch.device("meta"):
+        return "pixel_values" in ALL_MODELS[model_name]()[1](1)
+
+
 class Trainee:
     def __init__(self, model_name, recipe):
         # The imports that a model, an optimizer and the profiler set off are not the recipe's.
@@ -82,6 +101,8 @@ class Trainee:
         self._baseline = reset_peak_memory()
         torch.manual_seed(0)
         model, self._make_batch = ALL_MODELS[model_name]()
+        if recipe.channels_last:
+            model.to(memory_format=torch.channels_last)
         self._step = make_step(model, recipe)
 
     def seconds(self, scale):

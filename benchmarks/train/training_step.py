@@ -1,7 +1,8 @@
 """A whole training step: time and peak memory against the peer, in one table.
 
 The peer is torch.autocast on a CPU with bf16 arithmetic, and fp32 on one without. A tuned peer has
-glibc keep its memory, and a compiled one is tuned too. Each recipe lives in its own process, and
+glibc keep its memory. A compiled one is tuned too, and so is the one for images that has its
+channels last (NHWC). Each recipe lives in its own process, and
 they take turns step by step.
 """
 
@@ -9,18 +10,18 @@ import argparse
 import dataclasses
 import statistics
 
-from benchmarks.common import machine
+from benchmarks.common import cpu, machine
 from benchmarks.common.turns import Remote, speedup, started, take_turns
 from benchmarks.train import chart
 from benchmarks.train.models import ALL_MODELS, MODELS
-from benchmarks.train.trainee import RECIPES, Trainee
+from benchmarks.train.trainee import RECIPES, Trainee, count_operations, has_images
 
 MEZZO = ["O1 bf16", "O2 bf16", "O3 bf16", "O2 fp16"]
-NATIVE_PEERS = ["fp32", "autocast", "tuned autocast", "compiled autocast"]
+NATIVE_PEERS = ["fp32", "autocast", "tuned autocast", "NHWC autocast", "compiled autocast"]
 PLAIN_PEERS = ["fp32", "tuned fp32"]
 HEADER = (
     f"{'':<10}{'batch':<7}{'':<18}{'ms':>7}{'x fp32':>8}{'x stock':>8}{'x tuned':>8}{'GEMM':>6}"
-    f"{'MiB':>7}{'/ stock':>8}"
+    f"{'peak':>6}{'MiB':>7}{'/ stock':>8}"
 )
 
 
@@ -35,7 +36,7 @@ class Ratios:
 
     def cells(self, middle=""):
         speeds = f"{self.to_fp32:8.2f}{self.to_stock:8.2f}{self.to_tuned:8.2f}"
-        return f"{speeds}{middle:>13}{self.memory:8.2f}"
+        return f"{speeds}{middle:>19}{self.memory:8.2f}"
 
 
 def start(model, recipes):
@@ -44,7 +45,7 @@ def start(model, recipes):
     )
 
 
-def measure(model, scale, trainees, rounds, peer):
+def measure(model, scale, trainees, rounds, peer, peak):
     """Prints one row for each recipe, and returns their ratios."""
     take_turns(trainees, 1, "seconds", scale)
     shares = take_turns(trainees, 1, "product_share", scale)
@@ -53,19 +54,21 @@ def measure(model, scale, trainees, rounds, peer):
     tuned = [name for name in trainees if RECIPES[name].tuned]
     best = min(tuned, key=lambda name: statistics.median(times[name]))
     ratios = {}
+    least_seconds = count_operations(model, scale) / peak
     for name in trainees:
         speeds = (speedup(times[name], times[other]) for other in ("fp32", peer, best))
         ratios[name] = Ratios(*speeds, peaks[name] / peaks[peer])
+        seconds = statistics.median(times[name])
+        middle = f"{shares[name][0]:6.0%}{least_seconds / seconds:6.0%}{peaks[name] / 2**20:7.0f}"
         print(
-            f"{model:<10}{f'{scale}x':<7}{name:<18}{statistics.median(times[name]) * 1e3:7.0f}"
-            f"{ratios[name].cells(f'{shares[name][0]:6.0%}{peaks[name] / 2**20:7.0f}')}",
+            f"{model:<10}{f'{scale}x':<7}{name:<18}{seconds * 1e3:7.0f}{ratios[name].cells(middle)}",
             flush=True,
         )
     return ratios
 
 
 def print_means(results):
-    for name in results[0]:
+    for name in (name for name in results[0] if all(name in ratios for ratios in results)):
         columns = zip(*(dataclasses.astuple(ratios[name]) for ratios in results), strict=True)
         means = Ratios(*map(statistics.geometric_mean, columns))
         print(f"{'geometric mean':<17}{name:<25}{means.cells()}")
@@ -86,21 +89,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=ALL_MODELS, default=list(MODELS))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, help="beside the peers")
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled peer")
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 4], help="of the batch")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="PNG", help="also draw the table")
     arguments = parser.parse_args()
     recipes = [*(NATIVE_PEERS if native else PLAIN_PEERS), *(arguments.recipes or MEZZO)]
+    recipes = [name for name in recipes if not (arguments.no_compile and RECIPES[name].compiled)]
+    peak = cpu.peak()
     peer = "autocast" if native else "fp32"
     print(machine.describe())
     print(f"Medians of {arguments.rounds} interleaved steps. The stock peer is {peer}.")
     print("Memory is the peak that is resident, beyond imports.")
+    print(f"GEMM is the time in products, and peak the share of {peak / 1e9:.0f} GFLOP/s.")
     print(HEADER)
     results = {}
     for model in arguments.models:
-        trainees = start(model, dict.fromkeys(recipes))
+        trainees = start(
+            model,
+            dict.fromkeys(
+                name for name in recipes if has_images(model) or not RECIPES[name].channels_last
+            ),
+        )
         for scale in sorted(arguments.scales):  # A process's peak only rises.
-            results[model, scale] = measure(model, scale, trainees, arguments.rounds, peer)
+            results[model, scale] = measure(model, scale, trainees, arguments.rounds, peer, peak)
         for trainee in trainees.values():
             trainee.close()
     print_means(list(results.values()))
