@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.common import machine
 from mezzo.demo._gpt import read_text
-from mezzo.demo._training import Recipe, train
+from mezzo.demo._training import Recipe, Run
 
 aten = torch.ops.aten
 
@@ -40,7 +40,9 @@ RECIPES = [
 def final_loss(recipe, text, steps, seed):
     needs_help = recipe is PLAIN_BF16 and not machine.is_native()
     with FastProducts() if needs_help else contextlib.nullcontext():
-        return train(recipe, text, steps, seed).held_out_loss
+        run = Run(recipe, text, steps, seed)
+        run.advance(steps)
+        return run.result().held_out_loss
 
 
 def main():

@@ -2,11 +2,8 @@
 
 import argparse
 import functools
-import math
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 try:
@@ -14,8 +11,9 @@ try:
     from matplotlib.backend_bases import FigureCanvasBase
 
     from mezzo.demo._gpt import read_text
-    from mezzo.demo._report import save_plot, show_warnings_as_notes, table
-    from mezzo.demo._training import Recipe, Result, train
+    from mezzo.demo._report import save_plot, table
+    from mezzo.demo._training import Recipe
+    from mezzo.demo._turns import train_in_turns
 except ModuleNotFoundError as error:
     sys.exit(f"error: the demo needs {error.name}: pip install torch matplotlib tqdm")
 
@@ -43,13 +41,6 @@ def _parse_arguments() -> tuple[argparse.Namespace, bytes]:
         parser.error(str(error))
 
 
-def _train_apart(recipe: Recipe, text: bytes, steps: int, seconds: float = math.inf) -> Result:
-    """In a process of its own, so that each run's memory is its own."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, show_warnings_as_notes) as pool:
-        return pool.submit(train, recipe, text, steps, seconds=seconds).result()
-
-
 def main() -> None:
     arguments, text = _parse_arguments()
     steps = arguments.steps
@@ -58,13 +49,12 @@ def main() -> None:
         flush=True,
     )
     autocast = functools.partial(torch.autocast, "cpu", torch.bfloat16)
-    fp32 = _train_apart(Recipe("fp32"), text, steps)
-    patience = 2 * fp32.seconds_per_step * steps
-    results = [
-        fp32,
-        _train_apart(Recipe("torch.autocast bf16", region=autocast), text, steps, patience),
-        _train_apart(Recipe("mezzo O2 bf16", opt_level="O2"), text, steps),
+    recipes = [
+        Recipe("fp32"),
+        Recipe("torch.autocast bf16", region=autocast),
+        Recipe("mezzo O2 bf16", opt_level="O2"),
     ]
+    results = train_in_turns(recipes, text, steps)
     print(f"\n{table(results, steps)}")
     save_plot(results, arguments.plot)
     print(f"The loss curves are in {arguments.plot}.")

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 import mezzo
 from mezzo.demo._gpt import Corpus, Gpt
@@ -76,34 +75,42 @@ class Trainer:
         return loss.item()
 
 
-def train(
-    recipe: Recipe, text: bytes, steps: int, seed: int = 0, seconds: float = math.inf
-) -> Result:
-    """Stops early if it becomes clear that `steps` will take more than `seconds`."""
-    corpus, generator = Corpus(text), torch.Generator().manual_seed(seed)
-    # Loads the libraries' code, which should not count as this run's memory.
-    Trainer(recipe, Gpt(width=24, layers=1)).step(corpus.held_out(1)[0])
-    baseline = reset_peak_memory()
-    torch.manual_seed(seed)
-    trainer = Trainer(recipe, Gpt())
-    schedule = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda s: _share(s, steps))
-    losses: list[float] = []
-    times: list[float] = []
-    with tqdm(total=steps, desc=f"{recipe.name:<20}", unit="step", mininterval=0.5) as progress:
-        while len(losses) < steps and not _hopeless(times, steps, seconds):
+class Run:
+    """Trains some steps at a time, so that several runs can take turns."""
+
+    def __init__(self, recipe: Recipe, text: bytes, steps: int, seed: int = 0) -> None:
+        self._name, self._steps = recipe.name, steps
+        self._corpus, self._generator = Corpus(text), torch.Generator().manual_seed(seed)
+        # Loads the libraries' code, which should not count as this run's memory.
+        Trainer(recipe, Gpt(width=24, layers=1)).step(self._corpus.held_out(1)[0])
+        self._baseline, self._peak = reset_peak_memory(), 0
+        torch.manual_seed(seed)
+        self._trainer = Trainer(recipe, Gpt())
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._trainer.optimizer, lambda step: _share(step, steps)
+        )
+        self._losses: list[float] = []
+        self._times: list[float] = []
+
+    def advance(self, until: int, seconds_per_step: float = math.inf) -> float:
+        """Stops for good once it is clear that a step takes longer. Returns the mean of its own."""
+        while len(self._losses) < until and not _hopeless(self._times, seconds_per_step):
             start = time.perf_counter()
-            losses.append(trainer.step(corpus.batch(generator)))
-            times.append(time.perf_counter() - start)
-            schedule.step()
-            if len(losses) <= STEPS_FOR_MEMORY:
-                peak = peak_memory() - baseline
-            progress.set_postfix_str(f"loss {losses[-1]:.3f}", refresh=False)
-            progress.update()
-    held_out = None
-    if len(losses) == steps:
-        with torch.no_grad():
-            held_out = statistics.fmean(trainer.loss(batch).item() for batch in corpus.held_out())
-    return Result(recipe.name, losses, statistics.median(times), held_out, peak)
+            self._losses.append(self._trainer.step(self._corpus.batch(self._generator)))
+            self._times.append(time.perf_counter() - start)
+            self._schedule.step()
+            if len(self._losses) <= STEPS_FOR_MEMORY:
+                self._peak = peak_memory() - self._baseline
+        return statistics.fmean(self._times)
+
+    @torch.no_grad()
+    def result(self) -> Result:
+        held_out = None
+        if len(self._losses) == self._steps:
+            batches = self._corpus.held_out()
+            held_out = statistics.fmean(self._trainer.loss(batch).item() for batch in batches)
+        seconds = statistics.median(self._times)
+        return Result(self._name, self._losses, seconds, held_out, self._peak)
 
 
 def _share(step: int, steps: int) -> float:
@@ -111,8 +118,8 @@ def _share(step: int, steps: int) -> float:
     return min(1.0, 15 * (step + 1) / steps) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def _hopeless(times: list[float], steps: int, seconds: float) -> bool:
-    return sum(times) > SECONDS_FOR_A_SLOW_RUN and statistics.fmean(times) * steps > seconds
+def _hopeless(times: list[float], seconds_per_step: float) -> bool:
+    return sum(times) > SECONDS_FOR_A_SLOW_RUN and statistics.fmean(times) > seconds_per_step
 
 
 def peak_memory() -> int:

@@ -36,5 +36,7 @@ def test_bad_arguments_stop_it_before_it_trains(tmp_path, arguments, message):
 
 def test_a_run_that_cannot_finish_in_time_is_cut_short_and_says_so(monkeypatch):
     monkeypatch.setattr(_training, "SECONDS_FOR_A_SLOW_RUN", 0)
-    result = _training.train(_training.Recipe("slow"), _gpt.read_text(None), 300, seconds=0)
+    run = _training.Run(_training.Recipe("slow"), _gpt.read_text(None), 300)
+    run.advance(300, seconds_per_step=0)
+    result = run.result()
     assert "slow was cut short after 1 of 300 steps" in _report.table([result], 300)
