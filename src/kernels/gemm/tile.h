@@ -25,7 +25,7 @@ struct Tile {
   std::size_t columns = 0;
   float* sums = nullptr;  // At a cache line. The padding of its rows may be written.
   std::size_t pitch = 0;  // `pitch_of_sums` of as many columns or more.
-  // These two need bf16 instructions.
+  // Only with bf16 instructions may the pairs lie apart.
   std::size_t pair_stride = 2;  // From one pair of a run to the next.
   bool accumulates = false;     // It adds to the sums.
   bool fetches_ahead = false;  // The panel that follows each, for a `right` that is not in a cache.

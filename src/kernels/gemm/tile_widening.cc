@@ -206,7 +206,7 @@ void multiply_tile(const Tile& tile) {
            .pairs = depth / 2,
            .sums = tile.sums + column,
            .pitch = tile.pitch,
-           .first = i == 0},
+           .first = i == 0 && !tile.accumulates},
           tile.rows.size(), std::min(kPanelColumns, tile.columns - column));
     }
   }

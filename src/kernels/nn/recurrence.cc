@@ -183,7 +183,7 @@ void sweep_forward(const Sweep& sweep, const float* inputs, State state, float* 
                   .left = dense_matrix(state.hidden, width),
                   .right = sweep.weight.transposed(),
                   .addend = sweep.bias,
-                  .rounds = sweep.weight.dtype == Dtype::bf16};
+                  .rounds = rounds_operands(sweep.cell, sweep.weight.dtype)};
   product.packed_right = packed_for_reuse(product, packed, threads);
   for (const Step step : steps_of(sweep)) {
     float* recurrent = scratch.floats(step.rows * gates);
@@ -235,7 +235,7 @@ void sweep_backward(const Sweep& sweep, const std::uint16_t* saved, State before
                   .right = sweep.weight,
                   .addend = dense_matrix(slopes.hidden, width),
                   .result = {.data = slopes.hidden},
-                  .rounds = sweep.weight.dtype == Dtype::bf16};
+                  .rounds = rounds_operands(sweep.cell, sweep.weight.dtype)};
   product.packed_right = packed_for_reuse(product, packed, threads);
   for (const Step step : steps) {
     for_each_row(threads, step.rows, kCellCost * width, [&](size_t i) {

@@ -22,6 +22,12 @@ inline constexpr std::size_t kSavedSums = 4;
 
 constexpr std::size_t count_gates(Cell cell) { return cell == Cell::lstm ? 4 : 3; }
 
+// Whether states and gates may be rounded to multiply with bf16 instructions. A GRU's would then
+// leave its gradients more than one rounding from fp32's.
+constexpr bool rounds_operands(Cell cell, Dtype weights) {
+  return cell == Cell::lstm && weights == Dtype::bf16;
+}
+
 // Sequences lie step after step, the longest first within each. All arrays are dense rows of fp32,
 // one for each step of each sequence unless they say otherwise.
 struct Sweep {

@@ -13,13 +13,16 @@
 #include "torch/routes/product.h"
 #include "torch/routes/recomputation.h"
 #include "torch/routes/widening.h"
+#include "torch/tensors.h"
 
 namespace mezzo {
 namespace {
 
 // States and gates are in fp32, and are rounded for a product only where that makes it faster.
-at::Tensor operand_for(const at::Tensor& weight, const at::Tensor& operand) {
-  return widens(weight.scalar_type()) ? operand : operand.to(weight.scalar_type());
+at::Tensor operand_for(kernels::Cell cell, const at::Tensor& weight, const at::Tensor& operand) {
+  const at::ScalarType type = weight.scalar_type();
+  return !widens(type) && kernels::rounds_operands(cell, dtype_of(weight)) ? operand.to(type)
+                                                                           : operand;
 }
 
 // What a call asks for, and where each tensor lies among its inputs: the data, the batch sizes if
@@ -107,9 +110,9 @@ variable_list run_layers(const Network& net, const variable_list& inputs, SavedS
     variable_list outputs;
     for (int64_t s = layer * net.directions; s < (layer + 1) * net.directions; ++s) {
       const size_t first = net.first_weight(s);
-      const at::Tensor gates =
-          widened_product(operand_for(inputs[first], rows), inputs[first].mT(), at::kFloat, 1,
-                          net.has_biases ? std::optional(inputs[first + 2]) : std::nullopt);
+      const at::Tensor gates = widened_product(
+          operand_for(net.cell, inputs[first], rows), inputs[first].mT(), at::kFloat, 1,
+          net.has_biases ? std::optional(inputs[first + 2]) : std::nullopt);
       outputs.push_back(at::empty({rows.size(0), width}, at::kFloat));
       void* sums = nullptr;
       if (saved_state != nullptr) {
@@ -209,8 +212,9 @@ class Backward {
     const auto differentiate_product = [&](size_t index, const at::Tensor& gates,
                                            const at::Tensor& factor) {
       if (context_->needs_input_grad(index)) {
-        results_[index] = widened_product(operand_for(weight, gates).mT(),
-                                          operand_for(weight, factor), weight.scalar_type());
+        results_[index] =
+            widened_product(operand_for(net.cell, weight, gates).mT(),
+                            operand_for(net.cell, weight, factor), weight.scalar_type());
       }
       if (net.has_biases && context_->needs_input_grad(index + 2)) {
         results_[index + 2] = gates.sum(0);
@@ -219,7 +223,7 @@ class Backward {
     differentiate_product(first, input_gates, layer_inputs_[sweep / net.directions]);
     differentiate_product(first + 1, recurrent_gates, before_[0][sweep]);
     if (sweep < net.directions && !context_->needs_input_grad(0)) return;
-    below = widened_product(operand_for(weight, input_gates), weight, at::kFloat, 1,
+    below = widened_product(operand_for(net.cell, weight, input_gates), weight, at::kFloat, 1,
                             below.defined() ? std::optional(below) : std::nullopt);
   }
 

@@ -51,7 +51,10 @@ class Operand {
 
 // Takes the sizes from `gemm`, and everything else from `random`.
 void check(Gemm gemm, Layout left_layout, Layout right_layout, std::mt19937& random) {
-  const auto any_type = [&] { return static_cast<Dtype>(random() % 3); };
+  const auto any_type = [&] {
+    return gemm.rounds ? std::array{Dtype::fp32, Dtype::bf16}.at(random() % 2)
+                       : static_cast<Dtype>(random() % 3);
+  };
   const Operand left(gemm.batch, gemm.rows, gemm.depth, left_layout, any_type(), random);
   const Operand right(gemm.batch, gemm.depth, gemm.columns, right_layout, any_type(), random);
   const Operand addend(gemm.batch, gemm.rows, gemm.columns, static_cast<Layout>(random() % 4),
@@ -87,7 +90,8 @@ TEST_P(Multiply, IsTheExactProductRoundedOnceForAnySmallShapeTypeAndLayout) {
     check({.batch = 1 + (random() % 2),
            .rows = random() % 28,
            .columns = random() % 70,
-           .depth = random() % 40},
+           .depth = random() % 40,
+           .rounds = trial % 32 < 16},
           static_cast<Layout>(trial % 4), static_cast<Layout>(trial / 4 % 4), random);
   }
 }
@@ -98,6 +102,8 @@ TEST_P(Multiply, IsRightAcrossTheEdgesOfBlocks) {
     check({.rows = 531, .columns = 35, .depth = 300}, layout, layout, random);
     check({.rows = 13, .columns = 1601, .depth = 515}, layout, layout, random);
     check({.rows = 264, .columns = 768, .depth = 257}, layout, layout, random);
+    check({.rows = 600, .columns = 70, .depth = 801, .rounds = true}, layout, layout, random);
+    check({.rows = 30, .columns = 801, .depth = 99, .rounds = true}, layout, layout, random);
     for (const size_t rows : {1, 3, 23}) {
       check({.rows = rows, .columns = 1601, .depth = 301}, layout, layout, random);
     }

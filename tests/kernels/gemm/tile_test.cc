@@ -64,7 +64,9 @@ void check(Multiply multiply, Sizes sizes, std::mt19937& random) {
   const size_t pitch = pitch_of_sums(columns);
   Scratch scratch;
   float* sums = scratch.floats((height * pitch) + 1);
-  std::fill_n(sums, (height * pitch) + 1, kNan);
+  const bool accumulates = random() % 2 == 0;
+  std::fill_n(sums, height * pitch, accumulates ? 7 : kNan);
+  sums[height * pitch] = kNan;
   multiply({.left = left_halves.data(),
             .rows = rows,
             .runs = runs,
@@ -73,10 +75,11 @@ void check(Multiply multiply, Sizes sizes, std::mt19937& random) {
             .columns = columns,
             .sums = sums,
             .pitch = pitch,
+            .accumulates = accumulates,
             .fetches_ahead = random() % 2 == 0});
   EXPECT_TRUE(std::isnan(sums[height * pitch]));
   for (size_t i = 0; i < height * columns; ++i) {
-    float sum = 0;
+    float sum = accumulates ? 7 : 0;
     for (size_t k = 0; k < depth; ++k) {
       sum += left[rows[i / columns] + runs[k / length] + (k % length)] *
              right[(k * down) + (i % columns * across)];

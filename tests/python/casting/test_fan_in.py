@@ -126,7 +126,8 @@ def test_attention_that_is_nearly_certain_keeps_its_gradient(dtype, widened):
 def test_the_usual_pools_save_no_fp32_copy(pool, dtype):
     with mezzo.autocast(dtype), saved_tensors() as saved:
         pool(torch.rand(1, 2, 14, 14, dtype=dtype, requires_grad=True))
-    assert {tensor.dtype for tensor in saved if tensor.is_floating_point()} == {dtype}
+    assert saved
+    assert {tensor.dtype for tensor in saved if tensor.is_floating_point()} <= {dtype}
 
 
 def test_a_view_of_windows_still_shares_its_memory(dtype):

@@ -1,6 +1,7 @@
 """mezzo's own kernels, against PyTorch in fp32 on the same rounded inputs."""
 
 import contextlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,16 +11,31 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.profiler import profile
 
 import mezzo
+from mezzo._extension import native
 from toys import assert_identical, relative_error, saved_tensors
 
 sdpa = F.scaled_dot_product_attention
-pytestmark = pytest.mark.usefixtures("widened")
+FLAGS = Path("/proc/cpuinfo").read_text().split()
+HAS_OWN_BF16_PRODUCTS = "avx512_bf16" in FLAGS and "amx_bf16" not in FLAGS
 
 CLASSES = 67
 TARGETS = torch.tensor([0, 66, -100, 5, 5, 31, -100, 64, 9, 1, 2, 3])
 WEIGHTS = torch.linspace(0.5, 2, CLASSES)
 PADDING = torch.arange(150) < torch.tensor([150, 31]).view(2, 1, 1, 1)
 BIAS = torch.linspace(-3, 0, 150 * 141).view(150, 141).T
+
+
+@pytest.fixture(
+    autouse=True,
+    params=[True, False][: 1 + HAS_OWN_BF16_PRODUCTS],
+    ids=["widened", "native"][: 1 + HAS_OWN_BF16_PRODUCTS],
+)
+def own_kernels(request):
+    """Winograd's convolutions exist only on the widened route."""
+    name = request.node.callspec.params.get("name", "")
+    native.force_widening(request.param or "conv 3x3" in name or None)
+    yield
+    native.force_widening(None)
 
 
 def entropy(**options):
@@ -378,3 +394,23 @@ def test_an_einsum_that_only_reorders_does_not_hand_out_a_saved_cast():
         result = F.linear(x, weight)
         torch.einsum("ji", x).zero_()
     assert_identical(torch.autograd.grad(result.sum(), weight)[0], torch.full((4, 3), 2.0))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "window", [(2,), (3, 2, 1), (3, 1, 1), ((2, 3), (3, 4), (1, 0)), (9, 5, 4)], ids=str
+)
+def test_max_pool_picks_and_credits_the_elements_that_pytorch_does(window, create_graph, dtype):
+    x = torch.randint(-3, 4, (2, 3, 17, 40)).float()
+    x[0, 0, :9], x[1, 2, 5, 6] = -torch.inf, torch.nan
+    results = []
+    for region, inputs in [
+        (contextlib.nullcontext(), x.clone()),
+        (mezzo.autocast(dtype), x.to(dtype)),
+    ]:
+        with region, profile(acc_events=True) as events:
+            y = F.max_pool2d(inputs.requires_grad_(), *window)
+        (slopes,) = torch.autograd.grad(y, inputs, torch.ones_like(y), create_graph=create_graph)
+        results.append((y.float(), slopes.float()))
+    assert "mezzo::max_pool" in {event.name for event in events.events()}
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
