@@ -2,8 +2,7 @@
 
 The peer is torch.autocast on a CPU with bf16 arithmetic, and fp32 on one without. A tuned peer has
 glibc keep its memory. A compiled one is tuned too, and so is the one for images that has its
-channels last (NHWC). Each recipe lives in its own process, and
-they take turns step by step.
+channels last (NHWC). Each recipe lives in its own process, and they take turns step by step.
 """
 
 import argparse
@@ -60,10 +59,8 @@ def measure(model, scale, trainees, rounds, peer, peak):
         ratios[name] = Ratios(*speeds, peaks[name] / peaks[peer])
         seconds = statistics.median(times[name])
         middle = f"{shares[name][0]:6.0%}{least_seconds / seconds:6.0%}{peaks[name] / 2**20:7.0f}"
-        print(
-            f"{model:<10}{f'{scale}x':<7}{name:<18}{seconds * 1e3:7.0f}{ratios[name].cells(middle)}",
-            flush=True,
-        )
+        label = f"{model:<10}{f'{scale}x':<7}{name:<18}"
+        print(f"{label}{seconds * 1e3:7.0f}{ratios[name].cells(middle)}", flush=True)
     return ratios
 
 
