@@ -48,13 +48,13 @@ def flags_by_file(build: Path) -> dict[Path, list[str]]:
 
 
 def precompile_headers(flags: dict[Path, list[str]], folder: Path) -> None:
-    """Clang cannot read the header that the build has precompiled, so it makes its own."""
+    """Clang cannot read the headers that the build has precompiled, so it makes its own."""
     users = [file for file in flags if "-include" in flags[file]]
-    compiled = folder / "header.pch"
     for file in users:
         index = flags[file].index("-include")
         _, header = flags[file][index : index + 2]
         del flags[file][index : index + 2]
+        compiled = folder / f"{Path(header).parent.name}.pch"  # The folder names the target.
         if not compiled.exists():
             command = ["clang-22", "-xc++-header", "-fpch-instantiate-templates", "-o", compiled]
             common = [flag for flag in flags[file] if not flag.startswith("-DMEZZO")]

@@ -48,8 +48,11 @@ HWY_INLINE Floats exp(Floats x) {
   const Floats shifter = splat(0x1.8p23F);
   const Floats shifted = hn::MulAdd(bounded, splat(std::numbers::log2e_v<float>), shifter);
   const Floats whole = hn::Sub(shifted, shifter);
-  const Floats rest = hn::NegMulAdd(whole, splat(-2.12194440e-4F),
-                                    hn::NegMulAdd(whole, splat(0.693359375F), bounded));
+  // ln 2 in two parts, of which the first is short enough to multiply exactly.
+  constexpr float kHigh = 355.0F / 512;
+  constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+  const Floats rest =
+      hn::NegMulAdd(whole, splat(kLow), hn::NegMulAdd(whole, splat(kHigh), bounded));
   const Floats near_one = polynomial(rest, 0.00829031307F, 0.0418979388F, 0.166676363F,
                                      0.499991495F, 0.999999707F, 1.0F);
 #if HWY_TARGET <= HWY_AVX3

@@ -51,7 +51,7 @@ TEST(Json, LoadsVersion1Whole) {
   const auto absent = testing::Eq(std::nullopt);
   EXPECT_EQ(report.model, "tiny.onnx");
   EXPECT_THAT(report.conversion, Optional(FieldsAre(Dtype::bf16, "cpu", 3000, 2000, 0.75, 3,
-                                                    5000000000, 3100, 7, absent)));
+                                                    5000000000, 3100, 7, absent, absent)));
   EXPECT_THAT(report.verification,
               Optional(FieldsAre(2, true, kInfinity, 0.01,
                                  ElementsAre(FieldsAre("y", 0.002, absent, absent),

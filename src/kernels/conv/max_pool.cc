@@ -67,7 +67,8 @@ void scatter_planes(const MaxPool& given, const Images& gradient, const std::uin
   const auto [down, across] = given;
   std::array<std::array<std::uint8_t, 2>, 256> places = {};
   for (size_t tap = 0; tap < down.taps * across.taps; ++tap)
-    places[tap] = {std::uint8_t(tap / across.taps), std::uint8_t(tap % across.taps)};
+    places[tap] = {static_cast<std::uint8_t>(tap / across.taps),
+                   static_cast<std::uint8_t>(tap % across.taps)};
   Scratch scratch;
   float* sums = scratch.floats(result.pixels() + gradient.pixels());
   float* slopes = sums + result.pixels();

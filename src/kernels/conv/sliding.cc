@@ -18,8 +18,7 @@ constexpr std::int64_t kPixels = 8;
 
 using Totals = std::array<Floats, kPixels>;
 
-template <Folding kFolding>
-constexpr float kNeutral = kFolding == Folding::max ? kMinusInfinity : 0;
+constexpr float neutral(Folding folding) { return folding == Folding::max ? kMinusInfinity : 0; }
 
 template <Folding kFolding>
 HWY_INLINE Floats folded(Floats total, Floats pixel, Floats weight) {
@@ -34,7 +33,7 @@ HWY_INLINE void fold_line(const Slider& slider, const WindowLine& line, std::int
                           Totals& totals) {
   const auto pixel = [&](std::int64_t x) HWY_ATTR {
     if (kAtEdge && static_cast<size_t>(x) >= static_cast<size_t>(slider.width))
-      return splat(kNeutral<kFolding>);
+      return splat(neutral(kFolding));
     return Format::load(advanced<Format>(slider.input, line.input + (x * slider.pixel_stride)), at);
   };
   const auto weight = [&](std::int64_t tap) HWY_ATTR {
@@ -71,7 +70,7 @@ template <Folding kFolding, class Format, int kTaps, int kStride, bool kAtEdge>
 HWY_INLINE void fold_pixels(const Slider& slider, std::int64_t start, auto at, float* to) {
   Totals totals;
   HWY_UNROLL(8)
-  for (Floats& total : totals) total = splat(kNeutral<kFolding>);
+  for (Floats& total : totals) total = splat(neutral(kFolding));
   for (const WindowLine& line : slider.lines) {
     fold_line<kFolding, Format, kTaps, kStride, kAtEdge>(slider, line, start, at, totals);
   }

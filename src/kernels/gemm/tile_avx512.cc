@@ -30,6 +30,7 @@ struct Pass {
 
 // NOLINTBEGIN(modernize-avoid-c-arrays): std::array drops the attributes of a vector type.
 template <size_t kRows, size_t kVectors>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): so the sums stay in registers.
 [[gnu::target("avx512f,avx512bf16")]] void multiply_pass(const Pass& pass) {
   constexpr bool kWaitsForMemory = kRows <= 2;
   const Tile& tile = *pass.tile;

@@ -137,7 +137,7 @@ void attention(Call& call) {
   const bool is_masked = call.has(3);
   if (is_masked) biases.push_back(standard_mask(call, heads.total()));
   if (call.attributes.integer("is_causal") != 0)
-    add_causal_bias(call, heads, std::int64_t(heads.total() - fresh), biases);
+    add_causal_bias(call, heads, static_cast<std::int64_t>(heads.total() - fresh), biases);
   Tensor result = attend(call, heads, biases);
   if (is_masked)
     result = call.apply(Do::select, sees_any_key(call, biases), std::move(result), 0.0F);
@@ -238,9 +238,10 @@ Heads grouped_heads(Call& call) {
             .keys = split_heads(call.take(1), shared),
             .values = split_heads(call.take(2), shared)};
   const Tensor all = split_heads(call.take(0), count > 0 && shared > 0 ? count + (2 * shared) : 0);
+  const std::size_t first_key = count;
   return {.queries = sliced(all, 1, 0, count),
-          .keys = sliced(all, 1, count, shared),
-          .values = sliced(all, 1, count + shared, shared)};
+          .keys = sliced(all, 1, first_key, shared),
+          .values = sliced(all, 1, first_key + shared, shared)};
 }
 
 // For `count` sequences from `first` on, which all have `past` tokens in the cache.

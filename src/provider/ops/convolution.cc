@@ -153,7 +153,7 @@ Tensor pack_conv_transpose(Planner& planner, const Attributes& attributes, const
 Slide transposed_slide(const Call& call, const Sliding& sliding, std::size_t axis) {
   Slide slide = slide_of(sliding, call.inputs[0].shape, axis);
   const auto from_end = [&](const Attributes::List& list) {
-    return list.end()[std::int64_t(axis) - std::ssize(sliding.kernel)];
+    return list.end()[static_cast<std::int64_t>(axis) - std::ssize(sliding.kernel)];
   };
   const Attributes::List extra = call.attributes.list("output_padding");
   const Attributes::List asked = call.attributes.list("output_shape");

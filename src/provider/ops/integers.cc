@@ -18,7 +18,8 @@ void check_division(std::int64_t divisor) {
 // Sums and products wrap around, as in the CPU provider.
 std::int64_t result_of(Operation operation, std::int64_t a, std::int64_t b, std::int64_t c) {
   const auto wrapping = [&](auto function) {
-    return static_cast<std::int64_t>(function(std::uint64_t(a), std::uint64_t(b)));
+    return static_cast<std::int64_t>(
+        function(static_cast<std::uint64_t>(a), static_cast<std::uint64_t>(b)));
   };
   switch (operation) {
     case Operation::add:

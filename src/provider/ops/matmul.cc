@@ -130,8 +130,8 @@ Tensor multiply_stacks(Planner& planner, Tensor left, Tensor right, Tensor weigh
   Tensor stack = product.is_weight
                      ? expanded(weight, joined(batch, {weight.shape.back()}))
                      : expanded(uncast(std::move(right)), joined(batch, {depth, shape.back()}));
-  for (std::size_t axis = batch.size();
-       axis-- > 0 && (batch[axis] == 1 || stack.strides[axis] == 0);) {
+  for (std::size_t axis = batch.size(); axis-- > 0;) {
+    if (batch[axis] != 1 && stack.strides[axis] != 0) break;
     product.period *= batch[axis];
     stack = without_axis(std::move(stack), axis);
   }

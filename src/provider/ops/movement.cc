@@ -77,8 +77,10 @@ void pad(Call& call) {
   Tensor x = call.take(0);
   if (mode != "constant") {
     std::vector<AxisMap> maps;
+    maps.reserve(x.rank());
     for (std::size_t i = 0; i < x.rank(); ++i)
-      maps.push_back(map_of(mode, std::int64_t(x.shape[i]), margins.before[i], margins.after[i]));
+      maps.push_back(
+          map_of(mode, static_cast<std::int64_t>(x.shape[i]), margins.before[i], margins.after[i]));
     call.give(remapped(call.planner, std::move(x), maps));
     return;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "kernels/gemm/packed.h"
 #include "mezzo/error.h"
@@ -217,9 +218,9 @@ Tensor normalized(Planner& planner, Tensor x, const Axes& axes, Normalization no
   if (count_of(x.shape) == 0) return x;
   const std::size_t width = count_along(x.shape, axes);
   Order order = order_of(x);
-  const auto innermost = std::find_if(order.rbegin(), order.rend(),
-                                      [&](std::size_t axis) { return x.shape[axis] > 1; });
-  const bool has_rows = innermost == order.rend() || (axes[*innermost] && width <= kWidest);
+  const auto innermost = std::ranges::find_if(order | std::views::reverse,
+                                              [&](std::size_t axis) { return x.shape[axis] > 1; });
+  const bool has_rows = innermost.base() == order.begin() || (axes[*innermost] && width <= kWidest);
   const auto moved =
       std::ranges::stable_partition(order, [&](std::size_t axis) { return !axes[axis]; });
   if (!has_rows) return normalize_in_passes(planner, x, axes, normalization, epsilon);

@@ -57,11 +57,22 @@ struct Op {
   //   *  any type at all, of which only the shape is read
   //   -  left out
   std::string_view inputs;
-  void (*plan)(Call&) = nullptr;
-  Role role = Role::computes;
-  std::string_view outputs = "a-";
-  bool (*accepts)(const Attributes&) = nullptr;
-  Tensor (*pack)(Planner&, const Attributes&, const Tensor&) = nullptr;
+  void (*plan)(Call&);
+  Role role;
+  std::string_view outputs;
+  bool (*accepts)(const Attributes&);
+  Tensor (*pack)(Planner&, const Attributes&, const Tensor&);
+
+  constexpr Op(std::string_view its_name, std::string_view its_inputs, decltype(plan) its_plan,
+               Role its_role = Role::computes, std::string_view its_outputs = "a-",
+               decltype(accepts) its_test = nullptr, decltype(pack) its_packer = nullptr)
+      : name(its_name),
+        inputs(its_inputs),
+        plan(its_plan),
+        role(its_role),
+        outputs(its_outputs),
+        accepts(its_test),
+        pack(its_packer) {}
 
   [[nodiscard]] char input(std::size_t index) const {
     return inputs[std::min(index, inputs.size() - 1)];

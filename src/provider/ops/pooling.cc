@@ -66,7 +66,8 @@ Tensor pooled(Call& call, Tensor x, const std::vector<Slide>& slides, Folding fo
   for (std::size_t i = 0; i < slides.size(); ++i) {
     std::vector<Slide> one;
     for (const std::size_t size : part_of(x.shape, 2, x.rank()))
-      one.push_back({.input = std::int64_t(size), .output = std::int64_t(size)});
+      one.push_back(
+          {.input = static_cast<std::int64_t>(size), .output = static_cast<std::int64_t>(size)});
     one[i] = slides[i];
     x = is_narrow ? pooled_by_shifting(call, std::move(x), i + 2, slides[i], folding)
                   : folded_windows(call.planner, std::move(x), one, folding);

@@ -116,6 +116,16 @@ Tensor running_steps(Call& call, std::size_t steps, std::size_t batch) {
   return with_axis(call.apply(Do::less, with_axis(positions(0, steps), 1), lengths), 2);
 }
 
+// A sequence with no steps ends in zeros.
+void give_results(Call& call, const Tensor& y, const Tensors& states, const Tensor& running) {
+  call.give(call.attributes.integer("layout") != 0 ? permuted(y, {2, 0, 1, 3}) : y);
+  for (const Tensor& state : states) {
+    call.give(in_layout(call, running.buffer && y.shape[0] > 0
+                                  ? call.apply(Do::select, without_axis(running, 0), state, 0.0F)
+                                  : state));
+  }
+}
+
 template <std::size_t kGates, void (*kStep)(const Cell&)>
 void recur(Call& call) {
   Planner& planner = call.planner;
@@ -166,13 +176,7 @@ void recur(Call& call) {
            now[1]);
     });
   }
-  call.give(call.attributes.integer("layout") != 0 ? permuted(y, {2, 0, 1, 3}) : y);
-  // A sequence with no steps ends in zeros.
-  for (const Tensor& state : {hidden, cells}) {
-    call.give(in_layout(call, running.buffer && x.shape[0] > 0
-                                  ? call.apply(Do::select, without_axis(running, 0), state, 0.0F)
-                                  : state));
-  }
+  give_results(call, y, {hidden, cells}, running);
 }
 
 bool is_plain(const Attributes& attributes, const std::string& activations) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 
 #include "provider/ops/op.h"
 
@@ -108,9 +109,11 @@ Tensor reduced(Planner& planner, Tensor x, const Axes& axes, Reduction reduction
     std::ranges::stable_partition(order, [&](std::size_t axis) { return !axes[axis]; });
     x = arranged(planner, std::move(x), type, order);
     parts = viewed(permuted(x, order), {count_of(shape), count_along(x.shape, axes), 1});
+    if (!parts)
+      throw std::logic_error("a tensor that was arranged for a reduction has no such view");
   }
   Tensor result =
-      reduce_chunks(planner, parts.value(), reduction,
+      reduce_chunks(planner, *parts, reduction,
                     centers.buffer ? arranged(planner, centers, Element::fp32, order) : Tensor());
   while (result.shape[1] > 1) {
     if (result.shape[2] == 1) result = permuted(std::move(result), {2, 1, 0});

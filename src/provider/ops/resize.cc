@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 #include <format>
+#include <ranges>
 
 #include "kernels/gemm/packed.h"
 #include "kernels/nn/reductions.h"
@@ -52,7 +53,7 @@ std::vector<Stretch> stretches_of(Call& call) {
                                                            i * scales.strides[0]))
                             : static_cast<float>(sizes[i]) / input;
     const double output = has_scales ? std::floor(scale * input) : static_cast<double>(sizes[i]);
-    if (!(output >= 0 && output < 0x1p31) || (input == 0 && output > 0)) {
+    if (std::isnan(output) || output < 0 || output >= 0x1p31 || (input == 0 && output > 0)) {
       throw InputError(std::format("axis {} of the shape {} cannot be resized to {}", axis,
                                    text_of(shape), output));
     }
@@ -162,10 +163,10 @@ void resize(Call& call) {
   };
   if (!order.empty() && is_stretched(order.back()))
     std::ranges::stable_partition(order, is_stretched);
-  for (auto stretch = stretches.rbegin(); stretch != stretches.rend(); ++stretch) {
+  for (const auto& stretch : std::views::reverse(stretches)) {
     const Element type = x.type;
     x = interpolated(call.planner, arranged(call.planner, std::move(x), type, order), order,
-                     *stretch, blend_of(*stretch, call.attributes));
+                     stretch, blend_of(stretch, call.attributes));
   }
   call.give(std::move(x));
 }

@@ -213,9 +213,12 @@ Tensor padded(Planner& planner, Tensor tensor, const Margins& margins, Element t
   for (const Tensor& border : fill.buffer ? borders : Tensors())
     copy(planner, expanded(fill, border.shape), border);
   if (!fill.buffer) clear(planner, borders);
-  widens
-      ? copy_crossing(planner, type == Element::bf16 ? uncast(std::move(tensor)) : tensor, inside)
-      : copy(planner, std::move(tensor), inside);
+  if (widens) {
+    if (type == Element::bf16) tensor = uncast(std::move(tensor));
+    copy_crossing(planner, tensor, inside);
+  } else {
+    copy(planner, std::move(tensor), inside);
+  }
   return result;
 }
 

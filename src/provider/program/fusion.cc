@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
+#include <stdexcept>
 
 #include "provider/program/copy.h"
 
@@ -270,8 +271,9 @@ void store(Planner& planner, Tensor from, const Tensor& to) {
   Joining joining = is_fused ? Joining(planner, {&argument, 1}) : Joining(planner, argument, to);
   Fusion& fusion = *joining.fusion;
   const std::size_t term = joining.term_of(0);
-  fusion.stores.push_back(
-      {.term = term, .plane = fusion.add_plane(aligned(to, joining.layout, fusion).value())});
+  const auto plane = aligned(to, joining.layout, fusion);
+  if (!plane) throw std::logic_error("a sweep cannot reach the tensor that it is to store");
+  fusion.stores.push_back({.term = term, .plane = fusion.add_plane(*plane)});
   argument = {};
   finish(planner, std::move(joining.fusion));
 }

@@ -59,23 +59,27 @@ Tensor remapped(Planner& planner, Tensor tensor, const std::vector<AxisMap>& map
   const Order order = order_of(tensor);
   const Element type = tensor.type;
   Shape shape = tensor.shape;
-  std::optional<std::size_t> last;
+  const std::vector<std::int64_t>* last_map = nullptr;
+  std::size_t last = 0;
   for (std::size_t i = 0; i < order.size(); ++i) {
-    if (const AxisMap& map = maps[order[i]]) shape[order[i]] = map->size(), last = i;
+    if (const AxisMap& map = maps[order[i]]) {
+      shape[order[i]] = map->size();
+      last_map = &*map;
+      last = i;
+    }
   }
-  if (!last) return tensor;
-  const Order inner = part_of(order, *last + 1, order.size());
+  if (last_map == nullptr) return tensor;
+  const Order inner = part_of(order, last + 1, order.size());
   if (!is_dense(tensor, inner)) tensor = arranged(planner, std::move(tensor), type, order);
   const Address from = planner.address(tensor);
   Tensor result = planner.allocate(type, shape, order);
   if (count_of(shape) == 0) return result;
-  const std::size_t along = order[*last];
+  const std::size_t along = order[last];
   const std::size_t chunk = result.strides[along] * size_of(type);
   const std::size_t line_size = chunk * shape[along];
-  std::vector<Run> runs =
-      runs_of(maps[along].value(), tensor.strides[along] * size_of(type), chunk);
+  std::vector<Run> runs = runs_of(*last_map, tensor.strides[along] * size_of(type), chunk);
   std::vector<OuterAxis> axes;
-  for (std::size_t i = *last; i-- > 0;) {
+  for (std::size_t i = last; i-- > 0;) {
     axes.push_back({.size = shape[order[i]],
                     .stride = tensor.strides[order[i]] * size_of(type),
                     .map = maps[order[i]]});

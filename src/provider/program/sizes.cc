@@ -20,7 +20,7 @@ void list_sizes(Call& call) {
       call.attributes.values.contains("scalar") ? Shape() : Shape{sizes.size()}, sizes));
 }
 
-constexpr Op kListSizes = {.name = "list of sizes", .inputs = "*", .plan = list_sizes};
+constexpr Op kListSizes = {"list of sizes", "*", list_sizes};
 
 }  // namespace
 

@@ -144,8 +144,8 @@ void run_convolution(Call& call) {
                .bias_shape = bias ? bias->sizes().vec() : std::vector<int64_t>()};
   const at::Tensor& input = a[0].toTensor();
   const at::Tensor& weight = a[1].toTensor();
-  if (is_sound && !(output_shape(input, weight, plan) &&
-                    find_method(input, weight, plan.geometry) != nullptr)) {
+  if (is_sound && (!output_shape(input, weight, plan) ||
+                   find_method(input, weight, plan.geometry) == nullptr)) {
     call.run();
     return;
   }

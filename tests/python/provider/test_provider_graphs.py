@@ -81,7 +81,8 @@ def test_arithmetic_on_shapes_and_moving_data_split_no_region(tmp_path):
         size = Unsqueeze(double, first) sizes = Concat<axis=0>(front, size, size)
         large = Resize<mode="linear">(h, , , sizes) framed = Pad<mode="reflect">(large, pads)
         both = Concat<axis=1>(framed, framed) y = Conv<group=2>(both, k)"""
-    constants = "int64 two = {2}, int64[1] first = {0}, int64[2] front = {1, 4}, int64[8] pads = {0,0,1,1,0,0,1,1}"
+    constants = """int64 two = {2}, int64[1] first = {0}, int64[2] front = {1, 4},
+        int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}"""
     io = "(float[1,4,h,w] x) => (float[1,4,a,b] y)"
     model = with_weights(parse(body, constants, io), k=normal(4, 4, 3, 3))
     converted = convert(model, "bf16")
@@ -137,7 +138,8 @@ def test_memory_does_not_grow_with_the_number_of_shapes(tmp_path):
     assert int(subprocess.check_output([sys.executable, "-c", GROWTH, path])) < 10e6
 
 
-BRANCH = "y = If (yes) <then_branch = t () => (float[2,64] a) { a = MatMul(x, w) }, else_branch = e () => (float[2,64] b) { b = Identity(x) }>"
+BRANCH = """y = If (yes) <then_branch = t () => (float[2,64] a) { a = MatMul(x, w) },
+    else_branch = e () => (float[2,64] b) { b = Relu(x) }>"""
 
 
 @pytest.mark.parametrize("body", ["y = MatMul(x, w)", BRANCH], ids=["main", "branch"])
@@ -160,14 +162,14 @@ def test_an_initializer_in_the_options_replaces_the_models_own(body):
         "h = MatMul(x, w) e = Expand(h, shape) p = Pad(e, pads) y = MatMul(p, w)",
         'h = MatMul(x, w) a = Softsign(h) y = Einsum<equation="ij,jk->ik">(a, w)',
         "h = Cast<to=16>(x) t = Transpose(h) f = Cast<to=1>(t) s = Atan(x) y = MatMul(f, s)",
-        "h = MatMul(x, w) e = Unsqueeze(h, zero) c = Conv(e, k) n = LpNormalization(c) y = Squeeze(n, zero)",
+        "e = Unsqueeze(x, zero) c = Conv(e, k) n = LpNormalization(c) y = Squeeze(n, zero)",
     ],
     ids=["moving data", "other ops", "a transpose that crashes a fusion", "an older opset"],
 )
 @pytest.mark.parametrize("policy", [None, ALL_LOW], ids=["default", "all-low"])
 def test_a_file_for_the_plugin_target_loads_with_the_bare_library(body, policy):
-    constants = """float[2,2] w = {0.5, 0.25, -0.25, 1}, float[2,2,1] k = {1, 2, 3, 4}, int64[1] zero = {0},
-        int64[2] shape = {2, 2}, int64[4] pads = {1, 0, 1, 0}"""
+    constants = """float[2,2] w = {0.5, 0.25, -0.25, 1}, float[2,2,1] k = {1, 2, 3, 4},
+        int64[1] zero = {0}, int64[2] shape = {2, 2}, int64[4] pads = {1, 0, 1, 0}"""
     model = parse(body, constants, "(float[2,2] x) => (float[n,2] y)")
     converted = convert(model, "bf16", policy=policy, target="plugin")
     assert error(run_exactly(model, {"x": X}), bare(converted).run(None, {"x": X})) < 0.01
@@ -201,7 +203,8 @@ def test_the_plugin_target_is_for_bf16(tmp_path):
 def test_arithmetic_in_fp32_before_a_floor_rounds_as_it_is_written():
     constants = "float[1,1] w = {1}, float a = {0.7}, float b = {10}"
     io = "(float[n,1] x, float[n,1] whole) => (float[n,1] y)"
-    body = "n = Cast<to=16>(x) u = Cast<to=16>(w) p = MatMul(n, u) h = Cast<to=1>(p) s = Add(h, whole) t = Mul(s, a) m = Mul(t, b) y = Floor(m)"
+    body = """n = Cast<to=16>(x) u = Cast<to=16>(w) p = MatMul(n, u) h = Cast<to=1>(p)
+        s = Add(h, whole) t = Mul(s, a) m = Mul(t, b) y = Floor(m)"""
     whole = np.arange(4096, dtype="f")[:, None]
     (y,) = mezzo.onnx.session(parse(body, constants, io)).run(
         None, {"x": 0 * whole, "whole": whole}
@@ -210,11 +213,10 @@ def test_arithmetic_in_fp32_before_a_floor_rounds_as_it_is_written():
 
 
 def test_a_cast_that_only_a_branch_reads_runs_in_its_region():
-    body = "y = If (yes) <then_branch = t () => (float[2,2] a) { a = MatMul(x, w) }, else_branch = e () => (float[2,2] b) { b = MatMul(w, x) }>"
-    converted = convert(parse(body, io="(float[2,2] x, bool yes) => (float[2,2] y)"), "bf16")
-    fitted = convert(
-        parse(body, io="(float[2,2] x, bool yes) => (float[2,2] y)"), "bf16", target="plugin"
-    )
+    model = parse(BRANCH, "", "(float[2,64] x, bool yes) => (float[2,64] y)")
+    model = with_weights(model, w=normal(64, 64))
+    converted = convert(model, "bf16", policy=ALL_LOW)
+    fitted = convert(model, "bf16", policy=ALL_LOW, target="plugin")
     assert [node.op_type for node in converted.graph.node] == ["Cast", "If", "Cast"]
     assert [node.op_type for node in fitted.graph.node] == ["If", "Cast"]
     assert [weight.name for weight in fitted.graph.initializer] == ["w"]
