@@ -93,7 +93,7 @@ class Run:
         self._times: list[float] = []
 
     def advance(self, until: int, seconds_per_step: float = math.inf) -> float:
-        """Stops for good once it is clear that a step takes longer. Returns the mean of its own."""
+        """Stops early if its steps are clearly slower than that. Returns their mean time."""
         while len(self._losses) < until and not _hopeless(self._times, seconds_per_step):
             start = time.perf_counter()
             self._losses.append(self._trainer.step(self._corpus.batch(self._generator)))
