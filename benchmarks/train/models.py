@@ -1,12 +1,17 @@
 """The benchmarks' models, with random weights. Each comes with a maker of batches of any scale."""
 
 import itertools
-import types
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+
+
+class Output(NamedTuple):
+    loss: torch.Tensor | None
+    logits: torch.Tensor
 
 
 def _tokens(vocabulary, rows=4, length=128):
@@ -69,7 +74,7 @@ class WordModel(nn.Module):
         states, _ = self.recurrent(self.dropout(self.embedding(input_ids)))
         logits = self.head(self.dropout(states))
         loss = None if labels is None else F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-        return types.SimpleNamespace(loss=loss, logits=logits)
+        return Output(loss=loss, logits=logits)
 
 
 def lstm():
@@ -151,7 +156,7 @@ class UNet(nn.Module):
         for up, merge in zip(self.ups, self.merges, strict=True):
             x = merge(torch.cat([skips.pop(), up(x)], 1))
         logits = self.head(x)
-        return types.SimpleNamespace(
+        return Output(
             loss=None if labels is None else F.cross_entropy(logits, labels), logits=logits
         )
 

@@ -18,6 +18,7 @@ from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
 from mezzo._config.policy import Policy, PolicyLike, as_policy
 from mezzo._core import Dtype
 from mezzo._extension import native
+from mezzo._fused import causal_loss, linear_loss
 from mezzo._pickles import public_in
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +41,8 @@ def _install_patches() -> bool:
     activation_checkpoint.install()
     higher_order_ops.install()
     distributions.install()
+    linear_loss.install()
+    causal_loss.install()
     _compile.install()
     return True
 

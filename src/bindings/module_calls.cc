@@ -21,6 +21,7 @@ struct Lookups {
   PyObject* model = interned("model");
   PyObject* id = interned("id");
   PyObject* own_forward = interned("_forward");
+  PyObject* stand_in = interned("stand_in");
   PyObject* call_with_hooks = interned("call_with_hooks");
   PyObject* forward = interned("forward");
   PyObject* call_impl = interned("_call_impl");
@@ -51,7 +52,8 @@ bool are_empty(PyObject* attributes, std::span<PyObject* const> names) {
   });
 }
 
-// The module of a `ModuleState`, if its call has nothing to do but run its class's `forward`.
+// The module of a `ModuleState`, if its call has nothing to do but run its class's `forward`, or
+// the stand-in for that.
 py::object plain_module(py::handle state) {
   const Lookups& names = lookups();
   const auto model = py::getattr(py::getattr(state, names.model), names.id).cast<std::uint64_t>();
@@ -81,7 +83,8 @@ PyObject* call_module(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t
     const Py_ssize_t size = count + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0);
     c10::SmallVector<PyObject*, 16> with_module(arguments, arguments + size);
     with_module[0] = module.ptr();
-    const py::object forward = py::getattr(py::type::handle_of(module), lookups().forward);
+    py::object forward = py::getattr(arguments[0], lookups().stand_in);
+    if (forward.is_none()) forward = py::getattr(py::type::handle_of(module), lookups().forward);
     return PyObject_Vectorcall(forward.ptr(), with_module.data(), count, keywords);
   } catch (py::error_already_set& error) {
     error.restore();

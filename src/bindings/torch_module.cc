@@ -1,4 +1,4 @@
-// mezzo._torch: regions and their observation, and the allocator.
+// mezzo._torch: regions and their observation, some kernels, and the allocator.
 
 #include "bindings/module_calls.h"
 #include "bindings/torch_parts.h"
@@ -9,7 +9,11 @@
 #include "torch/cast/observer.h"
 #include "torch/cast/region.h"
 #include "torch/cast/summary.h"
+#include "torch/fused/cross_entropy.h"
 #include "torch/masters/storage.h"
+#include "torch/routes/graph_ops.h"
+#include "torch/routes/product.h"
+#include "torch/routes/tied_gradients.h"
 #include "torch/routes/widening.h"
 #include "torch/tensors.h"
 #include "torch/warnings.h"
@@ -113,6 +117,21 @@ void bind_observation(py::module_& module) {
   });
 }
 
+void bind_kernels(py::module_& module) {
+  module.def("exchange_traced_test", [](std::function<bool(const at::Tensor&)> next) {
+    return std::exchange(is_traced_subclass(), std::move(next));
+  });
+  module.def("is_plain", [](const at::Tensor& t) { return allows_functions(t) && is_plain(t); });
+  // `diagnose` pairs each op with that of a run in fp32, so it has to see the same ones.
+  module.def("runs_in_16_bits", [] {
+    return current_region() != nullptr && current_region()->dtype != Dtype::fp32 && !observer();
+  });
+  module.def("note_dense_gradient", &note_dense_gradient);
+  module.def("write_product", &write_product, ReleaseGil());
+  module.def("count_use", &count_use, ReleaseGil());
+  module.def("replace_by_slopes", &replace_by_slopes, ReleaseGil());
+}
+
 void bind_allocator(py::module_& module) {
   module.def(
       "release_memory",
@@ -136,6 +155,7 @@ PYBIND11_MODULE(_torch, module) {
   mezzo::bind_module_calls(module);
   mezzo::bind_region_facts(module);
   mezzo::bind_observation(module);
+  mezzo::bind_kernels(module);
   mezzo::bind_allocator(module);
   mezzo::bind_training(module);
 }

@@ -6,7 +6,9 @@ mezzo_add_library(kernels
   instructions.cc
   spans.cc
   transpose.cc
+  conv/bands.cc
   conv/depthwise.cc
+  conv/direct.cc
   conv/max_pool.cc
   conv/sliding.cc
   conv/winograd.cc
@@ -20,7 +22,9 @@ mezzo_add_library(kernels
   gemm/tile_amx.cc
   gemm/tile_avx512.cc
   gemm/tile_widening.cc
+  nn/activation.cc
   nn/attention.cc
+  nn/batch_norm.cc
   nn/cross_entropy.cc
   nn/dropout.cc
   nn/formula.cc

@@ -13,9 +13,9 @@ HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
 
-void transpose_in_fours(const Transposition& given) {
+void transpose_in_fours(const WidenedRows& given) {
   constexpr size_t kPiece = 256;
-  const Transposition job = given;
+  const WidenedRows job = given;
   alignas(64) std::array<float, 4 * kPiece> lines;
   for (size_t row = 0; row < job.rows; row += kPiece) {
     const size_t count = std::min(kPiece, job.rows - row);
@@ -43,9 +43,7 @@ namespace mezzo::kernels {
 
 HWY_EXPORT(transpose_in_fours);
 
-void transpose(const Transposition& transposition) {
-  HWY_DYNAMIC_DISPATCH(transpose_in_fours)(transposition);
-}
+void transpose(const WidenedRows& rows) { HWY_DYNAMIC_DISPATCH(transpose_in_fours)(rows); }
 
 }  // namespace mezzo::kernels
 #endif

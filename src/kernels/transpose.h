@@ -6,9 +6,8 @@
 
 namespace mezzo::kernels {
 
-// Widens the first matrix of `from`, which has each column together, to rows that lie `pitch`
-// apart. It writes rows and columns in fours, with zeros past their ends.
-struct Transposition {
+// The first matrix of `from`, and where it is written in fp32, in rows that lie `pitch` apart.
+struct WidenedRows {
   Matrices from;
   std::size_t rows = 0;
   std::size_t columns = 0;
@@ -16,6 +15,7 @@ struct Transposition {
   std::size_t pitch = 0;
 };
 
-void transpose(const Transposition& transposition);
+// `from` has each column together. It writes rows and columns in fours, with zeros past their ends.
+void transpose(const WidenedRows& rows);
 
 }  // namespace mezzo::kernels

@@ -17,7 +17,9 @@ mezzo_add_library(torch
   cast/softmax.cc
   cast/summary.cc
   cast/value_facts.cc
+  fused/activation.cc
   fused/attention.cc
+  fused/batch_norm.cc
   fused/cross_entropy.cc
   fused/dropout.cc
   fused/max_pool.cc
@@ -34,8 +36,10 @@ mezzo_add_library(torch
   routes/attention.cc
   routes/convolution.cc
   routes/convolution_methods.cc
+  routes/embedding.cc
   routes/exact_sums.cc
   routes/general.cc
+  routes/graph_ops.cc
   routes/native.cc
   routes/norm.cc
   routes/overlapping_views.cc
@@ -44,6 +48,7 @@ mezzo_add_library(torch
   routes/repeated_uses.cc
   routes/sparse.cc
   routes/table.cc
+  routes/tied_gradients.cc
   routes/widening.cc
   step/buffer_backup.cc
   step/deferred_check.cc

@@ -78,6 +78,13 @@ DISTRIBUTIONS = Feature(
         "relaxed_categorical.ExpRelaxedCategorical.rsample",
     ),
 )
+# torch 2.11 lacks it, and so needs no patch.
+LINEAR_LOSS = Feature("linear_cross_entropy", patches=("torch.nn.functional:linear_cross_entropy",))
+CAUSAL_LOSS = Feature(
+    "the loss of language models",
+    module="transformers.loss.loss_utils",
+    patches=("transformers.loss.loss_utils:LOSS_MAPPING.ForCausalLM",),
+)
 # _compile/dynamo.py and _compile/tracer.py import more of Dynamo. If that fails, it counts too.
 COMPILE = Feature(
     "torch.compile",
@@ -105,6 +112,7 @@ COMPILE = Feature(
         *_in("torch._dynamo.output_graph:OutputGraph", "add_cleanup_hook create_node new_var"),
         "torch._dynamo.eval_frame:DisableContext",
         "torch._dynamo.external_utils:wrap_inline",
+        "torch._subclasses.functional_tensor:FunctionalTensor",
     ),
 )
 DDP = Feature(
@@ -172,7 +180,9 @@ ACCELERATE = Feature(
 )
 TRAINER = Feature(
     "transformers' Trainer",
-    object_patches=_in("transformers:Trainer", "save_model compute_loss_context_manager log"),
+    object_patches=_in(
+        "transformers:Trainer", "save_model compute_loss compute_loss_context_manager log"
+    ),
 )
 PRETRAINED = Feature(
     "save_pretrained", object_patches=("transformers:PreTrainedModel.save_pretrained",)

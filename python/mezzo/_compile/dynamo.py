@@ -19,6 +19,7 @@ from torch._dynamo.variables import (
     UserFunctionVariable,
 )
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
@@ -62,19 +63,27 @@ def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
     if not has_switches and native.current_region() is None:
         return original(output, graph, inputs)
     backend, outer = output.compiler_fn, native.ThreadState.capture()
+    without_ddp = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
     if has_switches:
         # DDP's backend would cut the graph between the two nodes of a region.
-        splitter = getattr(backend, "__self__", None)
-        output.compiler_fn = getattr(splitter, "backend_compile_fn", backend)
+        output.compiler_fn = without_ddp
+    # See Note [Kernels in compiled graphs]. Other backends may know only ATen's ops.
+    is_inductor = getattr(without_ddp, "__name__", None) == "inductor"
+    outer_test = native.exchange_traced_test(_is_traced if is_inductor else None)
     config: Any = torch.compiler.config
     try:
         with config.patch(cache_key_tag=config.cache_key_tag + facts.cache_tag()):
             compiled = original(output, graph, inputs)
     finally:
+        native.exchange_traced_test(outer_test)
         output.compiler_fn = backend
         outer.restore()
     runs_switches = has_switches and getattr(compiled, "__self__", compiled) is graph
     return _leaving_regions(compiled) if runs_switches else compiled
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    return type(tensor) is FunctionalTensor
 
 
 def _leaving_regions(graph: Callable[..., Any]) -> Callable[..., Any]:

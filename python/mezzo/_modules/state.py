@@ -18,6 +18,7 @@ from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_dtype
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._fused.spelled_out import stand_in_for
 from mezzo._masters.parametrizations import follow_parametrizations
 from mezzo._masters.weights import (
     load_weights,
@@ -85,6 +86,8 @@ class ModuleState:
     ) -> None:
         self._module = weakref.ref(module)
         self._forward = forward  # What the instance had in place of its class's, if anything.
+        # Called with the module, in place of its class's `forward`. A graph does without.
+        self.stand_in = stand_in_for(type(module))
         self.model = model
         self.path = path
         self.parameters: dict[str, native.Parameter] = {}
@@ -116,8 +119,13 @@ class ModuleState:
     @marks.passes_through
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module  # The Dynamo of torch 2.11 traces `partial`, but not `__get__`.
-        forward = self._forward or functools.partial(type(module).forward, module)
+        stand_in = None if torch.compiler.is_compiling() else self.stand_in
+        forward = self._forward or functools.partial(stand_in or type(module).forward, module)
         return self._run(forward, args, kwargs)
+
+    def has_own_forward(self) -> bool:
+        """Whether no one has replaced the module's `forward`, before mezzo or since."""
+        return self._forward is None and vars(self.module).get("forward") is self
 
     @marks.passes_through
     def call_with_hooks(self, /, *args: Any, **kwargs: Any) -> Any:

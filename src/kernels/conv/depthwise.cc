@@ -42,8 +42,8 @@ void store_plane(const Plane& plane, size_t image, size_t channel, const Written
               images);
 }
 
-Lines filter_lines(const Depthwise& c, Dtype dtype, size_t channels, size_t channel) {
-  const size_t taps = c.down.taps * c.across.taps;
+Lines filter_lines(const Filters& c, Dtype dtype, size_t channels, size_t channel) {
+  const size_t taps = c.taps();
   return {.dtype = dtype,
           .offset = channel * taps,
           .stride = taps,
@@ -51,38 +51,20 @@ Lines filter_lines(const Depthwise& c, Dtype dtype, size_t channels, size_t chan
           .length = taps};
 }
 
-float* load_filters(const Depthwise& c, size_t channels, size_t channel, Scratch& scratch) {
-  const Lines lines = filter_lines(c, c.filters.dtype, channels, channel);
+float* load_filters(const Filters& c, size_t channels, size_t channel, Scratch& scratch) {
+  const Lines lines = filter_lines(c, c.weights.dtype, channels, channel);
   float* taps = scratch.floats(panel_size(lines.length));
-  gather_lines(c.filters.data, lines, taps);
+  gather_lines(c.weights.data, lines, taps);
   return taps;
 }
 
-// The outputs along one axis for which a tap lies inside the input, and where the first one's does.
-struct Reach {
-  Reach(const Slide& slide, size_t tap, size_t inputs, size_t outputs) {
-    const size_t shift = tap * slide.dilation;
-    const auto first_at = [&](size_t input) {
-      return std::min(outputs,
-                      divide_up(std::max(input + slide.padding, shift) - shift, slide.stride));
-    };
-    begin = first_at(0);
-    count = first_at(inputs) - begin;
-    source = count == 0 ? 0 : (begin * slide.stride) + shift - slide.padding;
-  }
-
-  size_t begin;
-  size_t count;
-  size_t source;
-};
-
 // Calls `visit(tap, input, output, count)` for each run of pixels in a row of the output.
-HWY_INLINE void for_each_run(const Depthwise& c, const Plane& input, const Plane& output,
+HWY_INLINE void for_each_run(const Filters& c, const Plane& input, const Plane& output,
                              const auto& visit) {
   thread_local std::vector<Reach> reaches;
   reaches.clear();
   for (size_t x = 0; x < c.across.taps; ++x) {
-    reaches.emplace_back(c.across, x, input.width, output.width);
+    reaches.emplace_back(c.across.offset(x), c.across.stride, input.width, output.width);
   }
   for (size_t row = 0; row < output.height; ++row) {
     for (size_t y = 0; y < c.down.taps; ++y) {
@@ -110,7 +92,7 @@ HWY_INLINE void add_run(const float* tap, const float* from, size_t from_step, f
   }
 }
 
-void convolve_panel(const Depthwise& c, const Images& input, const float* bias,
+void convolve_panel(const Filters& c, const Images& input, const float* bias,
                     const WrittenImages& output, size_t image, size_t channel) {
   std::array<Scratch, 3> scratch;
   const Plane from = load_plane(input, image, channel, scratch[0]);
@@ -127,7 +109,7 @@ void convolve_panel(const Depthwise& c, const Images& input, const float* bias,
   store_plane(to, image, channel, output);
 }
 
-void differentiate_input_panel(const Depthwise& c, const Images& gradient,
+void differentiate_input_panel(const Filters& c, const Images& gradient,
                                const WrittenImages& result, size_t image, size_t channel) {
   std::array<Scratch, 3> scratch;
   const Plane sums = plane_for(result, scratch[0]);
@@ -141,7 +123,7 @@ void differentiate_input_panel(const Depthwise& c, const Images& gradient,
 }
 
 // Writes this image's part of the gradient.
-void differentiate_filter_panel(const Depthwise& c, const Images& input, const Images& gradient,
+void differentiate_filter_panel(const Filters& c, const Images& input, const Images& gradient,
                                 float* result, size_t image, size_t channel) {
   std::array<Scratch, 3> scratch;
   const Plane from = load_plane(input, image, channel, scratch[0]);
@@ -188,27 +170,27 @@ void for_each_panel(const Images& images, const Threads& threads,
 
 }  // namespace
 
-void depthwise(const Depthwise& convolution, const Images& input, const float* bias,
+void depthwise(const Filters& filters, const Images& input, const float* bias,
                const WrittenImages& output, const Threads& threads) {
   for_each_panel(input, threads, [&](size_t image, size_t channel) {
-    HWY_DYNAMIC_DISPATCH(convolve_panel)(convolution, input, bias, output, image, channel);
+    HWY_DYNAMIC_DISPATCH(convolve_panel)(filters, input, bias, output, image, channel);
   });
 }
 
-void depthwise_input_gradient(const Depthwise& convolution, const Images& gradient,
+void depthwise_input_gradient(const Filters& filters, const Images& gradient,
                               const WrittenImages& result, const Threads& threads) {
   for_each_panel(gradient, threads, [&](size_t image, size_t channel) {
-    HWY_DYNAMIC_DISPATCH(differentiate_input_panel)(convolution, gradient, result, image, channel);
+    HWY_DYNAMIC_DISPATCH(differentiate_input_panel)(filters, gradient, result, image, channel);
   });
 }
 
-void depthwise_filter_gradient(const Depthwise& convolution, const Images& input,
-                               const Images& gradient, float* result, const Threads& threads) {
-  const size_t size = convolution.filters.size;
+void depthwise_filter_gradient(const Filters& filters, const Images& input, const Images& gradient,
+                               float* result, const Threads& threads) {
+  const size_t size = filters.weights.size;
   std::vector<float> parts(input.count * size);
   for_each_panel(input, threads, [&](size_t image, size_t channel) {
-    HWY_DYNAMIC_DISPATCH(differentiate_filter_panel)(convolution, input, gradient,
-                                                     &parts[image * size], image, channel);
+    HWY_DYNAMIC_DISPATCH(differentiate_filter_panel)(filters, input, gradient, &parts[image * size],
+                                                     image, channel);
   });
   std::fill_n(result, size, 0.0F);
   for (size_t image = 0; image < input.count; ++image) {

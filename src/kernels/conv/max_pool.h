@@ -4,7 +4,8 @@
 
 #include <cstdint>
 
-#include "kernels/conv/depthwise.h"
+#include "kernels/conv/filters.h"
+#include "kernels/conv/images.h"
 
 namespace mezzo::kernels {
 

@@ -1,5 +1,5 @@
 // The result is cut into blocks, one task each. For each slice of the depth, a task
-//   1. copies its rows of `left`, which then stay in the L2 cache;
+//   1. takes its rows of `left`, or a copy of them, which then stay in the L2 cache;
 //   2. packs one panel of `right` at a time;
 //   3. multiplies the rows by it, and after the last slice scales, rounds and writes the sums.
 
@@ -89,14 +89,13 @@ class Blocks {
     const size_t run = 0;
     for (size_t k = 0; k < gemm_.depth; k += slice_) {
       const size_t depth = std::min(slice_, gemm_.depth - k);
-      Tile tile = {.left = left,
-                   .rows = std::span(rows).first(block.rows),
+      Tile tile = {.rows = std::span(rows).first(block.rows),
                    .runs = {&run, 1},
                    .run_length = round_up(depth, 2),
                    .right = panel,
                    .pitch = kPanelColumns,
                    .accumulates = k > 0};
-      tile.pair_stride = copy_left(block, k, depth, left, rows.data());
+      take_left(block, k, depth, left, rows.data(), tile);
       for (size_t first = 0; first < block.columns; first += kPanelColumns) {
         tile.columns = std::min(kPanelColumns, block.columns - first);
         tile.sums = sums + (slices_ > 1 ? first * block.rows : 0);
@@ -114,23 +113,41 @@ class Blocks {
   }
 
  private:
-  // Returns how far apart a row's pairs lie. Rows that lie side by side are packed as panels are,
-  // which needs no transposing.
-  size_t copy_left(const Area& block, size_t k, size_t depth, std::uint16_t* to,
-                   size_t* rows) const {
+  // Rows that lie side by side are packed as panels are, which needs no transposing.
+  void take_left(const Area& block, size_t k, size_t depth, std::uint16_t* to, size_t* rows,
+                 Tile& tile) const {
     const Matrices from = gemm_.left.advanced(gemm_.left.offset(block.matrix, block.row, k));
+    // Rows that lie whole pages apart would share too few cache sets.
+    if (from.dtype == Dtype::bf16 && from.column_stride == 1 && depth % 2 == 0 &&
+        from.row_stride % 2048 != 0) {
+      for (size_t i = 0; i < block.rows; ++i) rows[i] = i * from.row_stride;
+      tile.left = static_cast<const std::uint16_t*>(from.data);
+      return;
+    }
+    tile.left = to;
     if (is_turned_) {
       pack(from.transposed(), depth, block.rows, to, kPanelColumns);
       for (size_t i = 0; i < block.rows; ++i)
         rows[i] = panel_offset(depth, i - (i % kPanelColumns)) + (2 * (i % kPanelColumns));
-      return 2 * kPanelColumns;
+      tile.pair_stride = 2 * kPanelColumns;
+      return;
     }
     for (size_t i = 0; i < block.rows; ++i) {
       rows[i] = i * pitch_;
       to[rows[i] + round_up(depth, 2) - 1] = 0;
     }
     copy_.evaluate(std::array<void*, 2>{const_cast<void*>(from.data), to}, block.rows, depth);
-    return 2;
+  }
+
+  // The epilogue would wait for each line. A small result is in a cache already.
+  void fetch_results(size_t matrix, size_t row, size_t rows, size_t column) const {
+    if (gemm_.rows * gemm_.columns <= size_t{1} << 16) return;
+    const size_t size = size_of(gemm_.result.dtype);
+    const auto* line =
+        static_cast<const std::byte*>(element(result_of(gemm_), matrix, row, column));
+    for (size_t i = 0; i < rows; ++i, line += gemm_.columns * size) {
+      for (size_t j = 0; j <= kPanelColumns * size; j += 64) __builtin_prefetch(line + j, 1, 2);
+    }
   }
 
   void multiply_panel(Tile tile, const Area& block, size_t column, bool is_last) const {
@@ -138,6 +155,7 @@ class Blocks {
     const size_t height = 2 * tile_rows();
     for (size_t row = 0; row < rows.size(); row += height) {
       tile.rows = rows.subspan(row, std::min(height, rows.size() - row));
+      if (is_last) fetch_results(block.matrix, block.row + row, tile.rows.size(), column);
       kernels::multiply(tile);
       if (is_last) {
         void* addend = gemm_.addend.data == nullptr

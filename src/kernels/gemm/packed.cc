@@ -41,6 +41,13 @@ struct Panel {
   std::uint16_t* to;
 };
 
+HWY_INLINE void interleave(const void* even, const void* odd, size_t width, std::uint16_t* to) {
+  for (Whole at = {}; at.index < width; at.index += kLanes) {
+    at.store(hn::Or(hn::PromoteTo(kU32, at.load(kU16, even)), bits_of(Bf16::load(odd, at))), kU32,
+             to);
+  }
+}
+
 void pack_by_rows(const Panel panel) {
   const auto [from, depth, columns, width, first] = panel;
   const bool is_ready = from.dtype == Dtype::bf16 && from.column_stride == 1 && columns == width;
@@ -54,13 +61,18 @@ void pack_by_rows(const Panel panel) {
     gather_line(from, k * from.row_stride, from.column_stride, columns, lines[k % 2].data());
     return lines[k % 2].data();
   };
+  for (size_t k = 0; k < depth; k += 2)
+    interleave(line(k), line(k + 1), width, first + (k * width));
+}
+
+void pack_any_lines(const std::uint16_t* from, std::span<const size_t> starts, size_t width,
+                    std::uint16_t* to) {
+  static constexpr std::array<std::uint16_t, kPanelColumns> kZeros = {};
+  const size_t depth = starts.size();
+  std::fill(to + (depth * width), to + panel_offset(depth, width), 0);
   for (size_t k = 0; k < depth; k += 2) {
-    const void* even = line(k);
-    const void* odd = line(k + 1);
-    for (Whole at = {}; at.index < width; at.index += kLanes) {
-      at.store(hn::Or(hn::PromoteTo(kU32, at.load(kU16, even)), bits_of(Bf16::load(odd, at))), kU32,
-               first + (k * width));
-    }
+    interleave(from + starts[k], k + 1 < depth ? from + starts[k + 1] : kZeros.data(), width,
+               to + (k * width));
   }
 }
 
@@ -113,6 +125,29 @@ void pack_by_columns(const Panel panel) {
   }
 }
 
+void round_by_squares(const float* sums, size_t pitch, size_t rows, size_t columns,
+                      std::uint16_t* to, size_t to_pitch) {
+  constexpr hn::ScalableTag<std::uint16_t> kHalves;
+  for (size_t column = 0; column < columns; column += kLanes) {
+    const auto rounded = [=](size_t row) HWY_ATTR {
+      const float* from = sums + (std::min(row, rows - 1) * pitch);
+      return bits_of(Bf16::round(Fp32::load(from, Whole{column})));
+    };
+    for (size_t row = 0; row < rows; row += 2 * kLanes) {
+      Square square;
+      HWY_UNROLL(16)
+      for (size_t i = 0; i < kLanes; ++i) {
+        square[i] = hn::Or(hn::ShiftRight<16>(rounded(row + (2 * i))), rounded(row + (2 * i) + 1));
+      }
+      transpose(square);
+      for (size_t i = 0; i < std::min(kLanes, columns - column); ++i) {
+        hn::StoreN(hn::BitCast(kHalves, square[i]), kHalves, to + ((column + i) * to_pitch) + row,
+                   rows - row);
+      }
+    }
+  }
+}
+
 void pack_panels(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to,
                  size_t least_width) {
   for (size_t column = 0; column < columns; column += kPanelColumns) {
@@ -136,6 +171,18 @@ HWY_AFTER_NAMESPACE();
 namespace mezzo::kernels {
 
 HWY_EXPORT(pack_panels);
+HWY_EXPORT(pack_any_lines);
+HWY_EXPORT(round_by_squares);
+
+void pack_lines(const std::uint16_t* from, std::span<const size_t> starts, size_t columns,
+                std::uint16_t* to) {
+  HWY_DYNAMIC_DISPATCH(pack_any_lines)(from, starts, panel_width(columns), to);
+}
+
+void round_transposed(const float* sums, size_t pitch, size_t rows, size_t columns,
+                      std::uint16_t* to, size_t to_pitch) {
+  HWY_DYNAMIC_DISPATCH(round_by_squares)(sums, pitch, rows, columns, to, to_pitch);
+}
 
 void pack(const Matrices& from, size_t depth, size_t columns, std::uint16_t* to,
           size_t least_width) {

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "kernels/gemm/gemm.h"
 
@@ -40,5 +41,14 @@ constexpr std::size_t packed_size(std::size_t depth, std::size_t columns) {
 // threads may pack a panel each. `least_width` pads the last panel further.
 void pack(const Matrices& from, std::size_t depth, std::size_t columns, std::uint16_t* to,
           std::size_t least_width = 0);
+
+// One panel, from rows that start anywhere in `from`. It reads the whole width of the panel.
+void pack_lines(const std::uint16_t* from, std::span<const std::size_t> starts, std::size_t columns,
+                std::uint16_t* to);
+
+// Rounds sums that lie `pitch` apart to bf16, and writes each of their columns as a row. It reads
+// their columns in sixteens.
+void round_transposed(const float* sums, std::size_t pitch, std::size_t rows, std::size_t columns,
+                      std::uint16_t* to, std::size_t to_pitch);
 
 }  // namespace mezzo::kernels

@@ -15,6 +15,8 @@ namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
 
 float loss_of_row(const CrossEntropy& problem, size_t row, Normalizer& normalizer) {
+  normalizer = {};
+  if (problem.targets[row] == problem.ignored) return 0;
   const size_t classes = problem.classes;
   return with_format(problem.logits.dtype, [&]<class Format>(Format) HWY_ATTR {
     const void* logits = advanced<Format>(problem.logits.data, row * classes);
@@ -42,15 +44,17 @@ void write_gradient(const CrossEntropy& problem, size_t row, const Normalizer no
     std::fill_n(static_cast<To::Element*>(to), problem.classes, 0);
     return;
   }
-  const auto write = [=](auto at, float wanted) HWY_ATTR {
+  const auto slope = [=](auto at, float wanted) HWY_ATTR {
     const Floats shifted = hn::Sub(From::load(logits, at), splat(normalizer.largest));
     const Floats probability = exp(hn::Sub(shifted, splat(normalizer.log_sum)));
-    To::store(hn::Mul(hn::Sub(probability, splat(wanted)), splat(factor)), to, at);
+    return hn::Mul(hn::Sub(probability, splat(wanted)), splat(factor));
   };
   const float share = problem.smoothing / static_cast<float>(problem.classes);
-  for_each_vector(0, problem.classes, [=](auto at) HWY_ATTR { write(at, share); });
-  write(Tail{.index = static_cast<size_t>(problem.targets[row]), .count = 1},
-        1 - problem.smoothing + share);
+  const Tail target = {.index = static_cast<size_t>(problem.targets[row]), .count = 1};
+  const Floats at_target = slope(target, 1 - problem.smoothing + share);
+  for_each_vector(0, problem.classes,
+                  [=](auto at) HWY_ATTR { To::store(slope(at, share), to, at); });
+  To::store(at_target, to, target);
 }
 
 void gradient_of_row(const CrossEntropy& problem, size_t row, const Normalizer normalizer,
@@ -75,10 +79,7 @@ HWY_EXPORT(gradient_of_row);
 void cross_entropy(const CrossEntropy& problem, float* losses, Normalizer* normalizers,
                    const Threads& threads) {
   for_each_row(threads, problem.targets.size(), problem.classes, [&](size_t row) {
-    normalizers[row] = {};
-    losses[row] = problem.targets[row] == problem.ignored
-                      ? 0
-                      : HWY_DYNAMIC_DISPATCH(loss_of_row)(problem, row, normalizers[row]);
+    losses[row] = HWY_DYNAMIC_DISPATCH(loss_of_row)(problem, row, normalizers[row]);
   });
 }
 
@@ -87,6 +88,17 @@ void cross_entropy_backward(const CrossEntropy& problem, const Normalizer* norma
   for_each_row(threads, problem.targets.size(), problem.classes, [&](size_t row) {
     HWY_DYNAMIC_DISPATCH(gradient_of_row)(problem, row, normalizers[row], loss_gradients[row],
                                           gradient);
+  });
+}
+
+void cross_entropy_with_gradient(const CrossEntropy& problem, float* losses,
+                                 const float* loss_gradients, Span gradient,
+                                 const Threads& threads) {
+  for_each_row(threads, problem.targets.size(), problem.classes, [&](size_t row) {
+    Normalizer normalizer = {};
+    losses[row] = HWY_DYNAMIC_DISPATCH(loss_of_row)(problem, row, normalizer);
+    if (loss_gradients == nullptr) return;
+    HWY_DYNAMIC_DISPATCH(gradient_of_row)(problem, row, normalizer, loss_gradients[row], gradient);
   });
 }
 

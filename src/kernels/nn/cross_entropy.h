@@ -31,4 +31,10 @@ void cross_entropy(const CrossEntropy& problem, float* losses, Normalizer* norma
 void cross_entropy_backward(const CrossEntropy& problem, const Normalizer* normalizers,
                             const float* loss_gradients, Span gradient, const Threads& threads);
 
+// Both in one pass over memory, or without `loss_gradients` only the first. `gradient` may be the
+// memory of the logits.
+void cross_entropy_with_gradient(const CrossEntropy& problem, float* losses,
+                                 const float* loss_gradients, Span gradient,
+                                 const Threads& threads);
+
 }  // namespace mezzo::kernels

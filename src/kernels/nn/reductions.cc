@@ -26,15 +26,16 @@ void standardize(float* row, size_t width, bool centers, float epsilon) {
                   [=](auto at) HWY_ATTR { Fp32::store(hn::Mul(centered(at), factor), row, at); });
 }
 
-void normalize_each(Normalization normalization, const Rows& rows, float epsilon) {
+void normalize_each(Normalization normalization, const WidenedRows& rows, float epsilon) {
   const Matrices& from = rows.from;
   for (size_t i = 0; i < rows.rows; ++i) {
     float* to = rows.to + (i * rows.pitch);
-    if (from.data != rows.to) widen(from.dtype, from.data, i * from.row_stride, 1, rows.width, to);
+    if (from.data != rows.to)
+      widen(from.dtype, from.data, i * from.row_stride, 1, rows.columns, to);
     if (normalization == Normalization::softmax) {
-      softmax(to, rows.width, std::numeric_limits<float>::quiet_NaN());
+      softmax(to, rows.columns, std::numeric_limits<float>::quiet_NaN());
     } else {
-      standardize(to, rows.width, normalization == Normalization::standardize, epsilon);
+      standardize(to, rows.columns, normalization == Normalization::standardize, epsilon);
     }
   }
 }
@@ -135,7 +136,7 @@ HWY_EXPORT(normalize_each);
 HWY_EXPORT(reduce_each);
 HWY_EXPORT(blend);
 
-void normalize_rows(Normalization normalization, const Rows& rows, float epsilon) {
+void normalize_rows(Normalization normalization, const WidenedRows& rows, float epsilon) {
   HWY_DYNAMIC_DISPATCH(normalize_each)(normalization, rows, epsilon);
 }
 

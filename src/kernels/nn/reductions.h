@@ -7,6 +7,7 @@
 #include <span>
 
 #include "kernels/gemm/gemm.h"
+#include "kernels/transpose.h"
 
 namespace mezzo::kernels {
 
@@ -16,15 +17,8 @@ enum class Normalization : std::uint8_t {
   rescale,      // To a mean square of 1.
 };
 
-// Of each row. `from` has its columns together, and may be `to`, which has the pitch `pitch`.
-struct Rows {
-  Matrices from;
-  std::size_t rows = 0;
-  std::size_t width = 0;
-  float* to = nullptr;
-  std::size_t pitch = 0;
-};
-void normalize_rows(Normalization normalization, const Rows& rows, float epsilon);
+// Of each row. `from` has its columns together, and may be `to`.
+void normalize_rows(Normalization normalization, const WidenedRows& rows, float epsilon);
 
 // The largest and the smallest are NaN if any number is.
 enum class Reduction : std::uint8_t { sum, sum_of_squares, max, min };

@@ -34,11 +34,11 @@ struct RowNorm {
     float* memory = scratch.floats((fill ? count : step) * pitch);
     if (fill) fill(first, count, memory);
     for (std::size_t done = 0; done < count; done += step) {
-      kernels::Rows rows = {.from = layout,
-                            .rows = std::min(step, count - done),
-                            .width = width,
-                            .to = memory + (fill ? done * pitch : 0),
-                            .pitch = pitch};
+      kernels::WidenedRows rows = {.from = layout,
+                                   .rows = std::min(step, count - done),
+                                   .columns = width,
+                                   .to = memory + (fill ? done * pitch : 0),
+                                   .pitch = pitch};
       rows.from.data =
           fill ? static_cast<void*>(rows.to)
                : from.get() + ((first + done) * layout.row_stride * size_of(layout.dtype));

@@ -16,34 +16,35 @@ namespace {
 
 using Names = std::initializer_list<std::string_view>;
 
-// Libraries inside torch whose ops hold no model arithmetic, or come after its types are settled.
-const Names kTorchLibraries = {"c10d",
-                               "_c10d_functional",
-                               "_c10d_functional_autograd",
-                               "c10d_functional",
-                               "symm_mem",
-                               "fsdp",
-                               "_dtensor",
-                               "profiler",
-                               "prims",
-                               "rngprims",
-                               "debugprims",
-                               "inductor",
-                               "inductor_prims",
-                               "quantized",
-                               "_quantized",
-                               "quantization",
-                               "quantized_decomposed",
-                               "sparse",
-                               "onednn",
-                               "mkl",
-                               "mkldnn",
-                               "mkldnn_prepacked",
-                               "static_runtime",
-                               "export",
-                               "debug_mode_ops",
-                               "streams",
-                               "_test"};
+// Libraries whose ops hold no model arithmetic, or come after its types are settled.
+const Names kUncastLibraries = {"mezzo",
+                                "c10d",
+                                "_c10d_functional",
+                                "_c10d_functional_autograd",
+                                "c10d_functional",
+                                "symm_mem",
+                                "fsdp",
+                                "_dtensor",
+                                "profiler",
+                                "prims",
+                                "rngprims",
+                                "debugprims",
+                                "inductor",
+                                "inductor_prims",
+                                "quantized",
+                                "_quantized",
+                                "quantization",
+                                "quantized_decomposed",
+                                "sparse",
+                                "onednn",
+                                "mkl",
+                                "mkldnn",
+                                "mkldnn_prepacked",
+                                "static_runtime",
+                                "export",
+                                "debug_mode_ops",
+                                "streams",
+                                "_test"};
 
 const Names kProductFamilies = {"matmul", "conv", "attention", "rnn"};
 const Names kFp32InsideFamilies = {"softmax",    "layer_norm", "rms_norm",
@@ -58,8 +59,11 @@ constexpr auto kFused = std::to_array<std::pair<std::string_view, Fused>>({
     {"aten::cross_entropy_loss", {.run = fuse_cross_entropy, .op_class = OpClass::fp32}},
     {"aten::layer_norm", {.run = fuse_layer_norm, .op_class = OpClass::mixed}},
     {"aten::rms_norm", {.run = fuse_rms_norm, .op_class = OpClass::mixed}},
+    {"aten::batch_norm", {.run = fuse_batch_norm, .op_class = OpClass::mixed}},
     {"aten::dropout", {.run = fuse_dropout, .op_class = OpClass::follow}},
     {"aten::max_pool2d", {.run = fuse_max_pool, .op_class = OpClass::follow}},
+    {"aten::gelu", {.run = fuse_gelu, .op_class = OpClass::follow}},
+    {"aten::silu", {.run = fuse_silu, .op_class = OpClass::follow}},
     {"aten::linear", {.run = fuse_linear, .op_class = OpClass::low}},
     {"aten::scaled_dot_product_attention", {.run = fuse_attention, .op_class = OpClass::low}},
     {"aten::lstm", {.run = fuse_recurrence, .op_class = OpClass::low}},
@@ -108,7 +112,7 @@ std::shared_ptr<OpFacts> facts_about(const c10::OperatorHandle& op) {
   const auto takes_tensors = [](const c10::Argument& arg) { return holds_tensors(arg.type()); };
   const bool is_never_cast = (known != nullptr && known->fixed) ||
                              std::ranges::none_of(schema.arguments(), takes_tensors) ||
-                             contains(kTorchLibraries, name.substr(0, name.find("::")));
+                             contains(kUncastLibraries, name.substr(0, name.find("::")));
   const std::string_view family = known != nullptr ? known->family : std::string_view();
   ValueFacts values = value_facts_about(schema, name, family);
   if (is_never_cast && !has_chosen_type(values.kind)) return nullptr;

@@ -15,8 +15,11 @@ class Call;
 bool fuse_cross_entropy(Call& call);
 bool fuse_layer_norm(Call& call);
 bool fuse_rms_norm(Call& call);
+bool fuse_batch_norm(Call& call);
 bool fuse_dropout(Call& call);
 bool fuse_max_pool(Call& call);
+bool fuse_gelu(Call& call);
+bool fuse_silu(Call& call);
 
 // These take their arguments after the cast.
 bool fuse_linear(Call& call);

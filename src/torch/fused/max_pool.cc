@@ -113,7 +113,7 @@ bool fuse_max_pool(Call& call) {
       .pool = {.down = *down, .across = *across},
       .input_shape = at::DimVector(input.sizes()),
       .output_shape = {input.size(0), input.size(1), windows(*down, 2), windows(*across, 3)}};
-  run_with_functions(call, [&](auto /*arguments*/) {
+  finish_with(call, [&](auto /*arguments*/) {
     return records_gradient(input) ? MaxPool::apply(input, &settings) : pool(input, settings).first;
   });
   return true;

@@ -4,9 +4,11 @@
 #include <array>
 
 #include "kernels/conv/depthwise.h"
+#include "kernels/conv/direct.h"
 #include "kernels/conv/winograd.h"
 #include "kernels/gemm/gemm.h"
 #include "torch/fused/images.h"
+#include "torch/routes/functions.h"
 #include "torch/routes/widening.h"
 
 namespace mezzo {
@@ -26,18 +28,51 @@ kernels::WrittenImages written(const at::Tensor& tensor, const Tensors& t) {
   return images_at(tensor.mutable_data_ptr(), tensor, t.channels_last);
 }
 
-const float* floats_or_null(const at::Tensor& bias) {
-  return bias.defined() ? bias.const_data_ptr<float>() : nullptr;
-}
-
 bool all_are(at::IntArrayRef values, int64_t wanted) {
   return std::ranges::all_of(values, [=](int64_t value) { return value == wanted; });
 }
 
 bool is_plain(const at::Tensor& weight, const Geometry& g, int64_t taps) {
-  return all_are(weight.sizes().slice(2), taps) && all_are(g.stride, 1) && all_are(g.dilation, 1) &&
-         g.groups == 1 && std::ranges::max(g.padding) < taps;
+  return !g.transposed && all_are(weight.sizes().slice(2), taps) && all_are(g.stride, 1) &&
+         all_are(g.dilation, 1) && g.groups == 1 && std::ranges::max(g.padding) < taps;
 }
+
+kernels::Filters filters_of(const Tensors& t, const Geometry& g) {
+  const auto slide = [&](int64_t axis) {
+    return kernels::Slide{.taps = size_of(t.weight, 2 + axis),
+                          .stride = static_cast<size_t>(g.stride[axis]),
+                          .padding = static_cast<size_t>(g.padding[axis]),
+                          .dilation = static_cast<size_t>(g.dilation[axis])};
+  };
+  return {.down = slide(0), .across = slide(1), .weights = const_span(t.weight)};
+}
+
+// With the channels first, oneDNN spends about half of its time on changing layouts.
+struct Direct {
+  // A band has whole rows, and all those that a dilated filter spans.
+  static bool suits(const at::Tensor& input, const at::Tensor& weight, const Geometry& g) {
+    const at::ScalarType type = input.scalar_type();
+    return !widens(type) && has_own_products(type) && g.groups == 1 && g.dilation[0] <= 4 &&
+           weight.size(2) * weight.size(3) <= 256 &&
+           layout_of_convolution(input, weight) == at::MemoryFormat::Contiguous &&
+           TORCH_GUARD_OR_FALSE(input.sym_size(3).sym_gt(1)) &&
+           TORCH_GUARD_OR_FALSE(input.sym_size(3).sym_le(2048));
+  }
+  static void write_output(const Tensors& t, const Geometry& g, const at::Tensor& bias) {
+    (g.transposed ? kernels::convolve_transposed : kernels::convolve)(
+        filters_of(t, g), read(t.input, t), floats_or_null(bias), written(t.output, t),
+        torch_threads());
+  }
+  static void write_input(const Tensors& t, const Geometry& g) {
+    (g.transposed ? kernels::convolve : kernels::convolve_transposed)(
+        filters_of(t, g), read(t.output, t), nullptr, written(t.input, t), torch_threads());
+  }
+  static void write_weight(const Tensors& t, const Geometry& g) {
+    kernels::filter_gradient(filters_of(t, g), read(g.transposed ? t.output : t.input, t),
+                             read(g.transposed ? t.input : t.output, t),
+                             t.weight.mutable_data_ptr(), torch_threads());
+  }
+};
 
 struct Winograd {
   // With few channels the transforms cost more than they save, and bf16 instructions gain more.
@@ -66,28 +101,19 @@ struct Winograd {
 struct Depthwise {
   // Each thread keeps a panel of channels of a whole image.
   static bool suits(const at::Tensor& input, const at::Tensor& weight, const Geometry& g) {
-    return g.groups >= 8 && weight.size(0) == g.groups && weight.size(1) == 1 &&
-           input.size(2) * input.size(3) <= 1 << 16;
-  }
-  static kernels::Depthwise of(const Tensors& t, const Geometry& g) {
-    const auto slide = [&](int64_t axis) {
-      return kernels::Slide{.taps = size_of(t.weight, 2 + axis),
-                            .stride = static_cast<size_t>(g.stride[axis]),
-                            .padding = static_cast<size_t>(g.padding[axis]),
-                            .dilation = static_cast<size_t>(g.dilation[axis])};
-    };
-    return {.down = slide(0), .across = slide(1), .filters = const_span(t.weight)};
+    return !g.transposed && g.groups >= 8 && weight.size(0) == g.groups && weight.size(1) == 1 &&
+           TORCH_GUARD_OR_FALSE((input.sym_size(2) * input.sym_size(3)).sym_le(1 << 16));
   }
   static void write_output(const Tensors& t, const Geometry& g, const at::Tensor& bias) {
-    kernels::depthwise(of(t, g), read(t.input, t), floats_or_null(bias), written(t.output, t),
-                       torch_threads());
+    kernels::depthwise(filters_of(t, g), read(t.input, t), floats_or_null(bias),
+                       written(t.output, t), torch_threads());
   }
   static void write_input(const Tensors& t, const Geometry& g) {
-    kernels::depthwise_input_gradient(of(t, g), read(t.output, t), written(t.input, t),
+    kernels::depthwise_input_gradient(filters_of(t, g), read(t.output, t), written(t.input, t),
                                       torch_threads());
   }
   static void write_weight(const Tensors& t, const Geometry& g) {
-    kernels::depthwise_filter_gradient(of(t, g), read(t.input, t), read(t.output, t),
+    kernels::depthwise_filter_gradient(filters_of(t, g), read(t.input, t), read(t.output, t),
                                        t.weight.mutable_data_ptr<float>(), torch_threads());
   }
 };
@@ -168,17 +194,23 @@ struct Pointwise {
 };
 
 template <class Kind>
-constexpr ConvolutionMethod method_of() {
+constexpr ConvolutionMethod method_of(bool rounds_weight = false) {
   return {.suits = Kind::suits,
           .write_output = Kind::write_output,
           .write_input = Kind::write_input,
-          .write_weight = Kind::write_weight};
+          .write_weight = Kind::write_weight,
+          .rounds_weight = rounds_weight};
 }
 
-constexpr std::array kMethods = {method_of<Winograd>(), method_of<Depthwise>(),
-                                 method_of<Pointwise>()};
+constexpr std::array kMethods = {method_of<Direct>(/*rounds_weight=*/true), method_of<Winograd>(),
+                                 method_of<Depthwise>(), method_of<Pointwise>()};
 
 }  // namespace
+
+at::MemoryFormat layout_of_convolution(const at::Tensor& input, const at::Tensor& weight) {
+  const at::MemoryFormat format = weight.suggest_memory_format();
+  return format == at::MemoryFormat::ChannelsLast ? format : input.suggest_memory_format();
+}
 
 const ConvolutionMethod* find_method(const at::Tensor& input, const at::Tensor& weight,
                                      const Geometry& geometry) {

@@ -12,9 +12,9 @@ struct Geometry {
   std::vector<int64_t> stride;
   std::vector<int64_t> padding;
   std::vector<int64_t> dilation;
-  bool transposed;
+  bool transposed = false;
   std::vector<int64_t> output_padding;
-  int64_t groups;
+  int64_t groups = 1;
 };
 
 // All have four dimensions and are dense. The weight is contiguous, and the images share a layout.
@@ -25,16 +25,19 @@ struct ConvolutionTensors {
   bool channels_last;
 };
 
-// Each writes one of the three tensors from the other two. In backward `output` is its gradient,
-// and the weight's is written in fp32.
+// Each writes one of the three tensors from the other two. In backward `output` is its gradient.
 struct ConvolutionMethod {
   bool (*suits)(const at::Tensor& input, const at::Tensor& weight, const Geometry& geometry);
   void (*write_output)(const ConvolutionTensors&, const Geometry&, const at::Tensor& fp32_bias);
   void (*write_input)(const ConvolutionTensors&, const Geometry&);
   void (*write_weight)(const ConvolutionTensors&, const Geometry&);
+  bool rounds_weight;  // Otherwise the weight's gradient is written in fp32.
 };
 
-// For a valid convolution in two dimensions that is not transposed. Null if there is none.
+// Of the result. As in PyTorch, either operand's layout can ask for the channels last.
+at::MemoryFormat layout_of_convolution(const at::Tensor& input, const at::Tensor& weight);
+
+// For a valid convolution in two dimensions. Null if there is none.
 const ConvolutionMethod* find_method(const at::Tensor& input, const at::Tensor& weight,
                                      const Geometry& geometry);
 

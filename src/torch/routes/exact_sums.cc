@@ -4,9 +4,6 @@
 #include <ATen/Context.h>
 #include <ATen/ceil_div.h>
 #include <ATen/detail/CUDAHooksInterface.h>
-#include <ATen/ops/_unique2.h>
-#include <ATen/ops/embedding.h>
-#include <ATen/ops/embedding_dense_backward.h>
 
 #include "torch/routes/functions.h"
 #include "torch/routes/native.h"
@@ -14,34 +11,6 @@
 
 namespace mezzo {
 namespace {
-
-struct Embedding : Function<Embedding> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& weight,
-                            const at::Tensor& indices, int64_t padding, bool by_frequency) {
-    context->save_for_backward({indices});
-    save_notes(context, std::tuple(weight.size(0), padding, by_frequency));
-    return at::embedding(weight, indices);
-  }
-
-  // Sums in an fp32 table of just the rows that were used.
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
-    const NoAutocast no_autocast;
-    const auto [size, padding, by_frequency] =
-        saved_notes<std::tuple<int64_t, int64_t, bool>>(context);
-    const at::Tensor& gradient = gradients[0];
-    const auto [rows, positions, counts] =
-        at::_unique2(context->get_saved_variables()[0].to(at::kLong), /*sorted=*/true,
-                     /*return_inverse=*/true);
-    at::Tensor sums =
-        at::embedding_dense_backward(widen(gradient), positions, rows.size(0), -1, by_frequency);
-    if (padding >= 0) sums = sums.masked_fill(rows.eq(padding).unsqueeze(1), 0);
-    return {gradient.new_zeros({size, gradient.size(-1)})
-                .index_copy_(0, rows, sums.to(gradient.scalar_type())),
-            {},
-            {},
-            {}};
-  }
-};
 
 // Autograd itself gives the gradient the type of the input, in any layout.
 struct Cast : Function<Cast> {
@@ -120,17 +89,6 @@ void run_widened_for_backward(Call& call) {
 }
 
 // (weight, indices, padding_idx, scale_grad_by_freq, sparse)
-void run_embedding(Call& call) {
-  const at::Tensor& weight = call.arguments()[0].toTensor();
-  if (!records_gradient(weight) || call.has_sparse_gradient() || weight.dim() != 2) {
-    call.run();
-    return;
-  }
-  run_with_functions(call, [&](std::span<c10::IValue> a) {
-    return Embedding::apply(weight, a[1].toTensor(), a[2].toInt(), a[3].toBool());
-  });
-}
-
 // The CPU's way would wait for the GPU to count the rows. A sparse gradient holds no sums.
 void run_embedding_on_gpu(Call& call) {
   call.has_sparse_gradient() ? call.run() : run_with_fp32_gradient(call);

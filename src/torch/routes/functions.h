@@ -27,33 +27,35 @@ inline bool records_gradient(const at::Tensor& tensor) {
   return tensor.requires_grad() && autograd_records();
 }
 
-// A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
-inline bool allows_functions(const at::Tensor& tensor) {
+inline bool in_transform() {
   const c10::DispatchKeySet transforms({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                         c10::DispatchKey::Tracer, c10::DispatchKey::PreDispatch});
-  return !c10::impl::tls_local_dispatch_key_set().included_.has_any(transforms) &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() &&
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(transforms);
+}
+
+// A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
+inline bool allows_functions(const at::Tensor& tensor) {
+  return !in_transform() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !tensor.key_set().has(c10::DispatchKey::Python) && !tensor._fw_grad(0).defined();
 }
 
-inline bool allows_functions(const Call& call) {
-  bool allowed = true;
+template <class Test>
+bool all_tensors(const Call& call, const Test& test) {
+  bool holds = true;
   for (const c10::IValue& argument : call.arguments()) {
-    for_each_tensor(argument,
-                    [&](const at::Tensor& tensor) { allowed &= allows_functions(tensor); });
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { holds = holds && test(tensor); });
   }
-  return allowed;
+  return holds;
+}
+
+inline bool allows_functions(const Call& call) {
+  return all_tensors(call, [](const at::Tensor& tensor) { return allows_functions(tensor); });
 }
 
 // Whether mezzo's kernels, under a function, can take every tensor of the call.
 inline bool fits_kernels(const Call& call) {
-  bool fits = true;
-  for (const c10::IValue& argument : call.arguments()) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      fits = fits && allows_functions(tensor) && is_on_host(tensor);
-    });
-  }
-  return fits;
+  return all_tensors(call,
+                     [](const at::Tensor& t) { return allows_functions(t) && is_on_host(t); });
 }
 
 // See Note [Backward by formula].
@@ -66,6 +68,14 @@ inline bool needs_formula(const variable_list& gradients) {
 inline std::optional<at::Tensor> optional_tensor(const c10::IValue& value) {
   if (!value.isTensor() || !value.toTensor().defined()) return std::nullopt;
   return value.toTensor();
+}
+
+// Both pass an undefined tensor on.
+inline at::Tensor dense_fp32(const at::Tensor& tensor) {
+  return tensor.defined() ? widen(tensor).contiguous() : tensor;
+}
+inline const float* floats_or_null(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
 }
 
 // For tensors that a kernel will read: a saved-tensor hook may hand back another type.
@@ -106,16 +116,18 @@ Notes& saved_notes(AutogradContext* context) {
 }
 
 // Ends the call with what `compute` makes of its arguments: unseen by autocast, and recorded only
-// where an op would be. Where no function can run, plain casts do.
+// where an op would be.
 template <class Compute>
-void run_with_functions(Call& call, const Compute& compute) {
-  if (!allows_functions(call)) {
-    run_between_casts(call);
-    return;
-  }
+void finish_with(Call& call, const Compute& compute) {
   const NoAutocast no_autocast;
   const at::AutoGradMode mode(autograd_records());
   call.finish(compute(call.arguments()));
+}
+
+// The same, but where no function can run, plain casts do.
+template <class Compute>
+void run_with_functions(Call& call, const Compute& compute) {
+  allows_functions(call) ? finish_with(call, compute) : run_between_casts(call);
 }
 
 }  // namespace mezzo

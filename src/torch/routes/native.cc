@@ -1,6 +1,6 @@
 #include "torch/routes/native.h"
 
-#include "torch/routes/functions.h"
+#include "torch/routes/graph_ops.h"
 #include "torch/routes/widening.h"
 
 namespace mezzo {
@@ -61,7 +61,7 @@ bool has_small_map(const Slide& s) {
 bool multiplies_natively(const Call& call) { return !widens(data_type(call)); }
 
 bool leaves_product_to_torch(const Call& call) {
-  return multiplies_natively(call) && !(has_own_products(data_type(call)) && fits_kernels(call));
+  return multiplies_natively(call) && !(has_own_products(data_type(call)) && fits_graph_ops(call));
 }
 
 // (query, key, value). The flash kernel's backward adds up in 16 bits what each block of 256

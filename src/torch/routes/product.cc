@@ -1,22 +1,25 @@
 #include "torch/routes/product.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/add.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/matmul.h>
+#include <ATen/ops/mm.h>
 #include <ATen/record_function.h>
 
 #include "torch/fused/fused.h"
-#include "torch/routes/functions.h"
+#include "torch/routes/graph_ops.h"
 #include "torch/routes/routes.h"
+#include "torch/routes/tied_gradients.h"
 #include "torch/routes/widening.h"
 
 namespace mezzo {
 namespace {
 
-at::DimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
-  at::DimVector shape(left.sizes());
-  shape.back() = right.size(-1);
+at::SymDimVector result_shape(const at::Tensor& left, const at::Tensor& right) {
+  at::SymDimVector shape(left.sym_sizes());
+  shape.back() = right.sym_size(-1);
   return shape;
 }
 
@@ -48,29 +51,46 @@ kernels::Matrices addend_for(const at::Tensor& addend, const at::Tensor& result)
           .column_stride = static_cast<size_t>(addend.stride(0))};
 }
 
-at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
-                    double alpha, const std::optional<at::Tensor>& addend, double beta) {
-  // As in BLAS, a NaN in the addend does not get past a beta of zero.
-  const bool adds = addend && beta != 0;
-  if (!is_on_host(left) || !is_on_host(right) || (adds && !is_on_host(*addend))) {
-    at::Tensor sum = at::matmul(widen(left), widen(right));
-    if (alpha != 1) sum = sum.mul(alpha);
-    return (adds ? sum.add(*addend, beta) : sum).to(type);
-  }
+// `result` is dense, and may be the addend.
+void multiply_into(const at::Tensor& result, const at::Tensor& left, const at::Tensor& right,
+                   double alpha, const std::optional<at::Tensor>& addend, double beta) {
   RECORD_FUNCTION("mezzo::gemm", {});
-  at::Tensor result = at::empty(result_shape(left, right), left.options().dtype(type));
   kernels::multiply({.batch = left.dim() == 3 ? static_cast<size_t>(left.size(0)) : 1,
                      .rows = static_cast<size_t>(left.size(-2)),
                      .columns = static_cast<size_t>(right.size(-1)),
                      .depth = static_cast<size_t>(left.size(-1)),
                      .left = matrices_of(left),
                      .right = matrices_of(right),
-                     .addend = adds ? addend_for(*addend, result) : kernels::Matrices{},
+                     .addend = addend ? addend_for(*addend, result) : kernels::Matrices{},
                      .alpha = static_cast<float>(alpha),
                      .beta = static_cast<float>(beta),
                      .result = mutable_span(result)},
                     torch_threads());
+}
+
+at::Tensor gemm(const at::Tensor& left, const at::Tensor& right, at::ScalarType type, double alpha,
+                const std::optional<at::Tensor>& addend, double beta) {
+  at::Tensor result = at::empty_symint(result_shape(left, right), left.options().dtype(type));
+  if (!result.is_meta()) multiply_into(result, left, right, alpha, addend, beta);
   return result;
+}
+
+at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
+                    double alpha, std::optional<at::Tensor> addend, double beta) {
+  // As in BLAS, a NaN in the addend does not get past a beta of zero.
+  if (beta == 0) addend.reset();
+  if (is_traced(left) ||
+      (is_on_host(left) && is_on_host(right) && (!addend || is_on_host(*addend)))) {
+    return call_graph_op<gemm>("mezzo::gemm", left, right, type, alpha, addend, beta);
+  }
+  at::Tensor sum = at::matmul(widen(left), widen(right));
+  if (alpha != 1) sum = sum.mul(alpha);
+  return (addend ? sum.add(*addend, beta) : sum).to(type);
+}
+
+// Of the rows of a matrix, as a product, which is several times faster than `sum` in 16 bits.
+at::Tensor sum_of_rows(const at::Tensor& rows) {
+  return widened_product(rows.new_ones_symint({1, rows.sym_size(0)}), rows, rows.scalar_type())[0];
 }
 
 struct Product : Function<Product> {
@@ -83,11 +103,20 @@ struct Product : Function<Product> {
     Operand right;
     double alpha;
     std::optional<double> beta;  // With an addend.
+    bool adds_bias;
   };
 
   static Operand describe(const at::Tensor& matrix) {
     return {.type = matrix.scalar_type(),
-            .transposed = matrix.stride(-2) == 1 && matrix.stride(-1) != 1};
+            .transposed = TORCH_GUARD_OR_FALSE(
+                matrix.sym_stride(-2).sym_eq(1).sym_and(matrix.sym_stride(-1).sym_ne(1)))};
+  }
+
+  static bool is_bias(const std::optional<at::Tensor>& addend, const at::Tensor& left,
+                      const at::Tensor& right) {
+    return addend && addend->dim() == 1 && left.dim() == 2 &&
+           addend->scalar_type() == left.scalar_type() &&
+           are_equal(addend->sym_size(0), right.sym_size(1));
   }
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& left,
@@ -99,7 +128,8 @@ struct Product : Function<Product> {
     save_notes(context, Notes{.left = describe(left),
                               .right = describe(right),
                               .alpha = alpha,
-                              .beta = addend ? std::optional(beta) : std::nullopt});
+                              .beta = addend ? std::optional(beta) : std::nullopt,
+                              .adds_bias = is_bias(addend, left, right)});
     return multiply(left, right, type, alpha, addend, beta);
   }
 
@@ -118,9 +148,10 @@ struct Product : Function<Product> {
       result[0] = product(gradient, transposed(saved[1]), notes.left);
     if (context->needs_input_grad(1))
       result[1] = product(transposed(saved[0]), gradient, notes.right);
-    // The engine sums it over the dimensions that were broadcast.
+    // The engine sums any other addend's over the dimensions that were broadcast.
     if (notes.beta && context->needs_input_grad(2)) {
-      result[2] = *notes.beta == 1 ? gradient : gradient.mul(*notes.beta);
+      const at::Tensor sums = notes.adds_bias ? sum_of_rows(gradient) : gradient;
+      result[2] = *notes.beta == 1 ? sums : sums.mul(*notes.beta);
     }
     return result;
   }
@@ -168,10 +199,9 @@ struct Linear : Function<Linear> {
     }
     if (context->needs_input_grad(1)) {
       result[1] = widened_product(transposed(rows), as_rows(saved[0]), rows.scalar_type());
+      note_dense_gradient(1);
     }
-    if (saved_notes<bool>(context) && context->needs_input_grad(2)) {
-      result[2] = widened_product(rows.new_ones({1, rows.size(0)}), rows, rows.scalar_type())[0];
-    }
+    if (saved_notes<bool>(context) && context->needs_input_grad(2)) result[2] = sum_of_rows(rows);
     return result;
   }
 };
@@ -182,9 +212,16 @@ bool can_multiply(const at::Tensor& left, const at::Tensor& right, int64_t dimen
     return tensor.scalar_type() == left.scalar_type() && tensor.device() == left.device();
   };
   return left.dim() == dimensions && right.dim() == dimensions && like_left(right) &&
-         left.size(-1) == right.size(-2) && (dimensions == 2 || left.size(0) == right.size(0)) &&
-         (!addend ||
-          (like_left(*addend) && at::is_expandable_to(addend->sizes(), result_shape(left, right))));
+         are_equal(left.sym_size(-1), right.sym_size(-2)) &&
+         (dimensions == 2 || are_equal(left.sym_size(0), right.sym_size(0))) &&
+         (!addend || (like_left(*addend) && is_expandable(*addend, result_shape(left, right))));
+}
+
+TORCH_LIBRARY_FRAGMENT(mezzo, library) {
+  define_graph_op(library,
+                  "gemm(Tensor left, Tensor right, ScalarType dtype, float alpha, Tensor? addend, "
+                  "float beta) -> Tensor",
+                  torch::CppFunction(gemm));
 }
 
 }  // namespace
@@ -202,9 +239,21 @@ at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::
   const bool records =
       records_gradient(left) || records_gradient(right) || (addend && records_gradient(*addend));
   // Where no function can run, the tensors are not plain either, and `multiply` uses ATen's ops.
-  return records && allows_functions(left) && allows_functions(right)
+  return records && (is_traced(left) || (allows_functions(left) && allows_functions(right)))
              ? Product::apply(left, right, addend, type, alpha, beta)
              : multiply(left, right, type, alpha, addend, beta);
+}
+
+void write_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
+                   const std::optional<at::Tensor>& addend) {
+  const at::ScalarType type = left.scalar_type();
+  if (is_on_host(left) && is_16_bit(type) && has_own_products(type)) {
+    multiply_into(result, left, right, 1, addend, 1);
+  } else if (type == result.scalar_type()) {
+    addend ? at::addmm_out(result, *addend, left, right) : at::mm_out(result, left, right);
+  } else {
+    addend ? at::add_out(result, *addend, left.mm(right)) : result.copy_(left.mm(right));
+  }
 }
 
 // (input, weight, bias)
@@ -220,7 +269,7 @@ bool fuse_linear(Call& call) {
     return false;
   }
   gather_repeated_uses(call);
-  run_with_functions(call, [&](std::span<c10::IValue> a) {
+  finish_with(call, [&](std::span<c10::IValue> a) {
     return autograd_records() ? Linear::apply(input.dim() > 2 ? input.contiguous() : input,
                                               a[1].toTensor(), optional_tensor(a[2]))
                               : linear_output(input, weight, bias);
@@ -229,7 +278,7 @@ bool fuse_linear(Call& call) {
 }
 
 void run_product_widened(Call& call) {
-  if (!allows_functions(call)) {
+  if (!allows_functions(call) && !fits_graph_ops(call)) {
     run_between_casts(call);
     return;
   }
@@ -240,10 +289,11 @@ void run_product_widened(Call& call) {
   const at::Tensor& left = arguments[adds ? 1 : 0].toTensor();
   const at::Tensor& right = arguments[adds ? 2 : 1].toTensor();
   if (!can_multiply(left, right, call.facts().name.ends_with("bmm") ? 3 : 2, addend)) {
-    call.run();  // For PyTorch's own error message.
+    // For PyTorch's own error message.
+    is_traced(left) ? run_between_casts(call) : call.run();
     return;
   }
-  run_with_functions(call, [&](std::span<c10::IValue> a) {
+  finish_with(call, [&](std::span<c10::IValue> a) {
     return widened_product(left, right, left.scalar_type(), adds ? a[4].toScalar().toDouble() : 1,
                            addend, adds ? a[3].toScalar().toDouble() : 1);
   });

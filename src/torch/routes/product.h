@@ -18,4 +18,9 @@ at::Tensor widened_product(const at::Tensor& left, const at::Tensor& right, at::
                            double alpha = 1, const std::optional<at::Tensor>& addend = {},
                            double beta = 1);
 
+// result = left x right + addend, for plain matrices on any device, and unseen by autograd.
+// `result` is dense, has the operands' type or fp32, and may be the addend.
+void write_product(at::Tensor result, const at::Tensor& left, const at::Tensor& right,
+                   const std::optional<at::Tensor>& addend);
+
 }  // namespace mezzo

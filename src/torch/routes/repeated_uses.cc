@@ -89,6 +89,10 @@ at::Tensor counted(const at::Tensor& tensor) {
 
 }  // namespace
 
+at::Tensor count_use(const at::Tensor& tensor) {
+  return autograd_records() ? counted(tensor) : tensor;
+}
+
 void gather_repeated_uses(Call& call) {
   // Someone else's op may look for the very tensor that it was given.
   if (!autograd_records() || call.facts().custom) return;

@@ -64,6 +64,8 @@ void watch_overlapping_views();
 
 // Makes autograd add up in fp32 the gradients of each 16-bit weight that a pass uses many times.
 void gather_repeated_uses(Call& call);
+// The same for one operand of an op that is not in the dispatcher, which takes the result instead.
+at::Tensor count_use(const at::Tensor& tensor);
 
 // As `tensor.to(type)`, whose backward would refuse a sparse gradient.
 at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type);

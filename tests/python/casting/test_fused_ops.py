@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.profiler import profile
 
 import mezzo
+from mezzo._core import Dtype
 from mezzo._extension import native
 from toys import assert_identical, relative_error, saved_tensors
 
@@ -53,6 +54,14 @@ def conv(images, filters, last=False, **options):
     return run, [images, filters, filters[:1]]
 
 
+def batch_norm(shape, affine=True, trains=True):
+    def run(x, *parameters):
+        means, variances = torch.linspace(-1, 1, shape[1]), torch.linspace(0.5, 2, shape[1])
+        return F.batch_norm(x, means, variances, *parameters, training=trains, eps=0.5)
+
+    return run, [shape, *[shape[1:2]] * (2 * affine)]
+
+
 def recurrent(kind, lengths=None, **options):
     """The module as a function of its input, first states and weights."""
     module = kind(5, 19, 2, **options)
@@ -93,6 +102,12 @@ OPS = {
     "layer_norm": (lambda x, w, b: F.layer_norm(x.T, [37], w, b), [(37, 101), (37,), (37,)]),
     "layer_norm, far from zero": (lambda x, w: F.layer_norm(x, [3, 7], w), [(5, 3, 7), (3, 7)]),
     "rms_norm": (lambda x, w: F.rms_norm(x[:, ::2], [37], w), [(101, 74), (37,)]),
+    "batch_norm": batch_norm((3, 5, 7, 9)),
+    "batch_norm, far from zero": batch_norm((2, 3, 1100), affine=False),
+    "batch_norm, in evaluation": batch_norm((1, 4, 2, 3, 5), trains=False),
+    "gelu": (lambda x: F.gelu(x.T), [(131, 127)]),
+    "gelu by tanh": (lambda x: F.gelu(x, approximate="tanh"), [(131, 127)]),
+    "silu": (F.silu, [(131, 127)]),
     "linear": (lambda x, w, b: F.linear(x.mT, w.T, b), [(3, 33, 7), (33, 19), (19,)]),
     "linear of one row": (F.linear, [(1, 301), (203, 301)]),
     "conv 3x3": conv((3, 13, 29, 31), (19, 13, 3, 3), padding=1),
@@ -205,6 +220,7 @@ def test_each_runs_on_its_kernel_and_saves_no_fp32_copy(name, dtype):
     with mezzo.autocast(dtype), saved_tensors() as saved, profile(acc_events=True) as events:
         first_order(OPS[name][0](*inputs), inputs)
     stock = ("softmax", "native_layer_norm", "rsqrt", "mm", "mkldnn", "_conv", "sigmoid")
+    stock += ("native_batch_norm", "gelu_backward", "silu_backward")
     ran = {event.name for event in events.events() if event.name.startswith("aten::")}
     assert "aten::empty" in ran
     assert [op for op in ran if any(word in op for word in stock)] == []
@@ -289,6 +305,76 @@ def test_cross_entropy_does_not_round_fp32_logits(dtype):
 def test_a_target_that_is_no_class_gets_pytorchs_own_error():
     with mezzo.autocast("bf16"), pytest.raises(IndexError, match="Target 67 is out of bounds"):
         F.cross_entropy(torch.ones(1, CLASSES), torch.tensor([CLASSES]))
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_keeps_the_statistics_that_pytorch_does(momentum, dtype):
+    actual, expected = (nn.BatchNorm2d(5, momentum=momentum) for _ in range(2))
+    for x in (torch.randn(3, 2, 5, 4, 6) * 3 + 50).to(dtype):
+        with mezzo.autocast(dtype):
+            actual(x)
+        expected(x.float())
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu by tanh", "silu"])
+def test_activations_are_right_at_every_number_of_the_type(name, dtype):
+    x = (
+        torch.arange(-(2**15), 2**15)
+        .short()
+        .view(dtype)
+        .nan_to_num()
+        .clamp(-6e4, 6e4)
+        .view(256, 256)
+    )
+    results = []
+    for region, inputs in [(mezzo.autocast(dtype), x), (contextlib.nullcontext(), x.double())]:
+        with region:
+            y = OPS[name][0](inputs.requires_grad_())
+        results.append([y.double(), torch.autograd.grad(y.sum(), inputs)[0].double()])
+    torch.testing.assert_close(*results, rtol=torch.finfo(dtype).eps / 2, atol=2e-6)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_convolutions_of_any_geometry_round_their_exact_sums_once(transposed):
+    """On whole numbers. With AVX512-BF16 they run on mezzo's own kernel."""
+    convolve = F.conv_transpose2d if transposed else F.conv2d
+    for seed in range(25):
+        torch.manual_seed(seed)
+        taps, stride, dilation = (torch.randint(1, most, (2,)).tolist() for most in (6, 4, 3))
+        options = {"stride": stride, "dilation": dilation, "padding": [seed % 3, seed % 2]}
+        options |= {"output_padding": [seed % each for each in stride]} if transposed else {}
+        shapes = [(3, 5, 9 + seed, 11), (5, 7, *taps) if transposed else (7, 5, *taps), (7,)]
+        wide = [torch.randint(-2, 3, shape).double().requires_grad_() for shape in shapes]
+        narrow = [each.detach().bfloat16().requires_grad_() for each in wide]
+        with mezzo.autocast("bf16"), profile(acc_events=True) as events:
+            actual = convolve(*narrow, **options)
+        expected = convolve(*wide, **options)
+        slopes = torch.randint_like(expected, -2, 3)
+        assert_identical(
+            [actual, *torch.autograd.grad(actual, narrow, slopes.bfloat16())],
+            [t.bfloat16() for t in (expected, *torch.autograd.grad(expected, wide, slopes))],
+        )
+        is_own = "mezzo::convolution" in {event.name for event in events.events()}
+        assert is_own or native.widens(Dtype.bf16)
+
+
+@pytest.mark.parametrize("uses_head", [True, False])
+def test_a_tied_embedding_gets_one_dense_gradient(uses_head, dtype):
+    def gradient(table):
+        tokens, seen = torch.tensor([[3, 0, 3], [9, 1, 3]]), []
+        table.register_hook(lambda grad: seen.append(grad.layout))
+        rows = F.embedding(tokens, table, padding_idx=1)
+        logits = F.linear(rows, table)
+        (logits if uses_head else rows).float().square().sum().backward()
+        assert seen == [torch.strided]
+        return table.grad
+
+    table = torch.randint(-1, 2, (10, 4)).float()
+    with mezzo.autocast(dtype), profile(acc_events=True) as events:
+        actual = gradient(table.to(dtype).requires_grad_())
+    assert_identical(actual.float(), gradient(table.requires_grad_()))
+    assert ("aten::index_copy_" in {event.name for event in events.events()}) != uses_head
 
 
 def test_a_query_that_sees_no_key_gives_zeros(dtype):
