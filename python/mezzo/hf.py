@@ -22,7 +22,7 @@ from mezzo._modules.state import module_state
 from mezzo._optim.state import inner_optimizer
 from mezzo._train.arguments import listed
 from mezzo._train.loop import master_params, stats
-from mezzo._trainers import clipping, companions, pretrained
+from mezzo._trainers import clipping, companions, logits, pretrained
 from mezzo._trainers.recipe import (
     USE_DDP,
     Recipe,
@@ -245,6 +245,15 @@ def _save_model(trainer: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
         return own(*args, **kwargs)
 
 
+def _compute_loss(trainer: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+    """A subclass's own method, a label smoother and a function of the user's read the logits."""
+    is_stock = getattr(own, "__func__", None) is sys.modules["transformers"].Trainer.compute_loss
+    has_reader = trainer.label_smoother or trainer.compute_loss_func or any(args[2:3])
+    if not is_stock or has_reader or kwargs.get("return_outputs"):
+        return own(*args, **kwargs)
+    return logits.without_logits(trainer.model, functools.partial(own, *args, **kwargs))
+
+
 @contextlib.contextmanager
 def _around_loss(trainer: Any, own: Any) -> Iterator[None]:
     """A `compute_loss` of the user's stays in fp32, but may read the 16-bit weights."""
@@ -271,6 +280,7 @@ _ACCELERATOR_METHODS: dict[str, Callable[..., Any]] = {
 }
 _TRAINER_METHODS: dict[str, Callable[..., Any]] = {
     "save_model": _save_model,
+    "compute_loss": _compute_loss,
     "compute_loss_context_manager": _around_loss,
     "log": _log,
 }
