@@ -42,6 +42,9 @@ def train_in_turns(recipes: list[Recipe], text: bytes, steps: int) -> list[Resul
             stack.enter_context(ProcessPoolExecutor(1, context, _start, (recipe, text, steps)))
             for recipe in recipes
         ]
+        # The processes start with their first task, which would count as part of a turn.
+        for started in [pool.submit(int) for pool in pools]:
+            started.result()
         progress = stack.enter_context(tqdm(total=steps, unit="step"))
         for first in range(0, steps, STEPS_IN_A_TURN):
             until = min(first + STEPS_IN_A_TURN, steps)
