@@ -24,13 +24,6 @@ class Target(NamedTuple):
     attribute: str
 
 
-class _Entries:
-    """Has the entries of a dict as its attributes, to read and to write."""
-
-    def __init__(self, entries: dict[str, Any]) -> None:
-        self.__dict__ = entries
-
-
 def find(name: str) -> Target | None:
     for spelling in name.split("|"):
         module, _, path = spelling.partition(":")
@@ -38,10 +31,9 @@ def find(name: str) -> Target | None:
         try:
             owner: Any = importlib.import_module(module)
             for parent in parents:
-                owner = getattr(owner, parent)
-                owner = _Entries(owner) if isinstance(owner, dict) else owner
+                owner = owner[parent] if isinstance(owner, dict) else getattr(owner, parent)
             getattr(owner, attribute)
-        except (AttributeError, ImportError):
+        except (AttributeError, ImportError, KeyError):
             continue
         return Target(owner, attribute)
     return None

@@ -56,6 +56,10 @@ bool has_small_map(const Slide& s) {
   return is_small(s.input) || (s.transposed && is_small(output));
 }
 
+bool has_channels_last(const at::Tensor& tensor) {
+  return tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+}
+
 }  // namespace
 
 bool multiplies_natively(const Call& call) { return !widens(data_type(call)); }
@@ -91,6 +95,12 @@ bool convolves_natively(const Call& call) {
     const Slide slide = slide_along(call.arguments(), axis);
     const bool passes_onednn_by = slide.transposed && !is_less(slide.output_padding, slide.stride);
     if (passes_onednn_by || (records_gradient(weight) && has_small_map(slide))) return false;
+    // With the channels last, oneDNN gets the weight's gradient wrong if the rows are dilated, and
+    // may crash or give wrong results if one stride is longer than the map.
+    const bool dilates_rows = axis + 3 < input.dim() && is_less(1, slide.dilation);
+    const bool is_doubtful = (dilates_rows && records_gradient(weight)) ||
+                             (!slide.transposed && is_less(slide.input, slide.stride));
+    if (is_doubtful && (has_channels_last(input) || has_channels_last(weight))) return false;
   }
   return true;
 }

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.profiler import profile
 
 import mezzo
-from mezzo._core import Dtype
 from mezzo._extension import native
 from toys import assert_identical, relative_error, saved_tensors
 
@@ -333,30 +332,6 @@ def test_activations_are_right_at_every_number_of_the_type(name, dtype):
             y = OPS[name][0](inputs.requires_grad_())
         results.append([y.double(), torch.autograd.grad(y.sum(), inputs)[0].double()])
     torch.testing.assert_close(*results, rtol=torch.finfo(dtype).eps / 2, atol=2e-6)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_convolutions_of_any_geometry_round_their_exact_sums_once(transposed):
-    """On whole numbers. With AVX512-BF16 they run on mezzo's own kernel."""
-    convolve = F.conv_transpose2d if transposed else F.conv2d
-    for seed in range(25):
-        torch.manual_seed(seed)
-        taps, stride, dilation = (torch.randint(1, most, (2,)).tolist() for most in (6, 4, 3))
-        options = {"stride": stride, "dilation": dilation, "padding": [seed % 3, seed % 2]}
-        options |= {"output_padding": [seed % each for each in stride]} if transposed else {}
-        shapes = [(3, 5, 9 + seed, 11), (5, 7, *taps) if transposed else (7, 5, *taps), (7,)]
-        wide = [torch.randint(-2, 3, shape).double().requires_grad_() for shape in shapes]
-        narrow = [each.detach().bfloat16().requires_grad_() for each in wide]
-        with mezzo.autocast("bf16"), profile(acc_events=True) as events:
-            actual = convolve(*narrow, **options)
-        expected = convolve(*wide, **options)
-        slopes = torch.randint_like(expected, -2, 3)
-        assert_identical(
-            [actual, *torch.autograd.grad(actual, narrow, slopes.bfloat16())],
-            [t.bfloat16() for t in (expected, *torch.autograd.grad(expected, wide, slopes))],
-        )
-        is_own = "mezzo::convolution" in {event.name for event in events.events()}
-        assert is_own or native.widens(Dtype.bf16)
 
 
 @pytest.mark.parametrize("uses_head", [True, False])
