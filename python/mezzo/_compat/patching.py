@@ -104,13 +104,16 @@ def _patch_all(
 
     for name in feature.patches:
         if target := find(name):
-            _wrap(target, refusal if lacking else wrappers[attribute_in(name)])
+            _wrap(
+                target, refusal if lacking else wrappers[attribute_in(name)], feature.wraps_getters
+            )
 
 
-def _wrap(target: Target, wrapper: Wrapper) -> None:
-    """Of a property, it wraps the setter."""
+def _wrap(target: Target, wrapper: Wrapper, wraps_getter: bool) -> None:
     stored = inspect.getattr_static(*target)
-    original: Any = stored.fset if isinstance(stored, property) else getattr(*target)
+    original: Any = getattr(*target)
+    if isinstance(stored, property):
+        original = stored.fget if wraps_getter else stored.fset
 
     @functools.wraps(original)
     @marks.passes_through
@@ -118,6 +121,6 @@ def _wrap(target: Target, wrapper: Wrapper) -> None:
         return wrapper(original, *args, **kwargs)
 
     if isinstance(stored, property):
-        setattr(*target, stored.setter(patched))
+        setattr(*target, stored.getter(patched) if wraps_getter else stored.setter(patched))
     else:
         setattr(*target, staticmethod(patched) if isinstance(stored, staticmethod) else patched)

@@ -17,6 +17,8 @@ class Feature:
     object_patches: tuple[str, ...] = ()
     # Only read, called or written to.
     needs: tuple[str, ...] = ()
+    wraps_getters: bool = False  # Of the properties among its patches. Otherwise their setters.
+    optional: bool = False  # Older libraries lack it, and so need no patch.
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -78,12 +80,14 @@ DISTRIBUTIONS = Feature(
         "relaxed_categorical.ExpRelaxedCategorical.rsample",
     ),
 )
-# torch 2.11 lacks it, and so needs no patch.
-LINEAR_LOSS = Feature("linear_cross_entropy", patches=("torch.nn.functional:linear_cross_entropy",))
+LINEAR_LOSS = Feature(
+    "linear_cross_entropy", patches=("torch.nn.functional:linear_cross_entropy",), optional=True
+)
 CAUSAL_LOSS = Feature(
     "the loss of language models",
-    module="transformers.loss.loss_utils",
-    patches=("transformers.loss.loss_utils:LOSS_MAPPING.ForCausalLM",),
+    module="transformers.modeling_utils",
+    patches=("transformers.modeling_utils:PreTrainedModel.loss_function",),
+    wraps_getters=True,
 )
 # _compile/dynamo.py and _compile/tracer.py import more of Dynamo. If that fails, it counts too.
 COMPILE = Feature(

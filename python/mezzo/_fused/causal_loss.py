@@ -4,6 +4,8 @@ It calls `logits.float()` only for the sake of `cross_entropy`, whose fused kern
 computes in fp32 anyway.
 """
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -35,14 +37,27 @@ def _needs_no_copy(logits: Any) -> bool:
     return trial.dtype == torch.float32
 
 
+def is_stock(function: object) -> bool:
+    """Whether a model's `loss_function` is one of transformers' own plain losses."""
+    return getattr(function, "__module__", "") == "transformers.loss.loss_utils"
+
+
 @marks.passes_through
-def _causal_loss(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    logits = args[0] if args else kwargs.get("logits")
-    if torch.compiler.is_compiling() or not _needs_no_copy(logits):
-        return original(*args, **kwargs)
-    with _KeepNarrow(logits):
-        return original(*args, **kwargs)
+def _loss_without_copy(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    logits: Any = args[0] if args else kwargs.get("logits")
+    with _KeepNarrow(logits) if _needs_no_copy(logits) else contextlib.nullcontext():
+        return function(*args, **kwargs)
+
+
+@marks.passes_through
+def _get_loss_function(original: Any, model: Any) -> Any:
+    """transformers compares these functions by identity, but not during a pass."""
+    function = original(model)
+    if torch.compiler.is_compiling() or not is_stock(function) or not native.current_model():
+        return function
+    return functools.update_wrapper(functools.partial(_loss_without_copy, function), function)
 
 
 def install() -> None:
-    patching.install(table.CAUSAL_LOSS, lambda: {"ForCausalLM": _causal_loss}, lambda *_: False)
+    wrappers = {"loss_function": _get_loss_function}
+    patching.install(table.CAUSAL_LOSS, lambda: wrappers, lambda *_: False)

@@ -15,9 +15,11 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_map_only
 
 from mezzo._extension import native
+from mezzo._fused.causal_loss import is_stock
 from mezzo._fused.linear_loss import Loss, is_ordinary, linear_loss, type_of_logits
 from mezzo._modules.state import module_state
 
@@ -133,15 +135,19 @@ def _output_layer(model: nn.Module) -> nn.Linear | None:
     if not type(base).forward.__module__.startswith("transformers.models."):
         return None
     layer = base.get_output_embeddings()
-    if type(layer) is not nn.Linear or not all(map(_runs_own_code, (model, base, layer))):
+    own_loss = vars(base).get("_loss_function")
+    if type(layer) is not nn.Linear or not (own_loss is None or is_stock(own_loss)):
         return None
-    return layer
+    path = next(name for name, module in model.named_modules() if module is layer).split(".")
+    callers = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
+    return layer if all(map(_runs_own_code, callers)) and not _has_any_global_hook() else None
 
 
 def _runs_own_code(module: nn.Module) -> bool:
     state = module_state(module)
     has_hooks = module._forward_hooks or module._backward_hooks or module._backward_pre_hooks
-    return state is not None and state.has_own_forward() and not has_hooks
+    is_theirs = type(module).forward.__module__.startswith(("transformers.", "peft.", "torch.nn."))
+    return state is not None and state.has_own_forward() and is_theirs and not has_hooks
 
 
 def without_logits(model: nn.Module, run: Callable[[], _Result]) -> _Result:

@@ -10,7 +10,10 @@ from torch.utils.checkpoint import checkpoint
 import mezzo
 from toys import assert_identical, prepared, relative_error, step
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.skipif(torch.__version__ < "2.13", reason="it has no linear_cross_entropy"),
+]
 
 ROWS, WIDTH, CLASSES = 701, 24, 131
 

@@ -5,8 +5,10 @@ import importlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from torch.profiler import profile
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import mezzo
 from toys import assert_identical, relative_error, through_a_file
@@ -69,14 +71,23 @@ def test_someone_elses_class_is_never_run_on_trial():
     assert len(calls) == 1
 
 
+def llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes))
+
+
 @pytest.mark.parametrize("op_class", ["fp32", "follow"])
 def test_the_causal_loss_skips_its_copy_only_where_that_changes_nothing(op_class, dtype):
-    logits, labels = torch.randn(2, 9, 50).to(dtype).requires_grad_(), torch.randint(50, (2, 9))
-    losses = importlib.import_module("transformers.loss.loss_utils").LOSS_MAPPING
-    region = mezzo.autocast(dtype, mezzo.Policy(**{op_class: ["cross_entropy"]}))
-    with region, profile(profile_memory=True, acc_events=True) as events:
-        actual = losses["ForCausalLM"](logits=logits, labels=labels, vocab_size=50)
-    expected = losses["ForCausalLM"](logits, labels, 50)
-    torch.testing.assert_close(actual, expected)
+    policy, tokens = mezzo.Policy(**{op_class: ["cross_entropy"]}), torch.randint(50, (2, 9))
+    model = mezzo.initialize(llama(), dtype=dtype, policy=policy, output_dtype=None)
+    with profile(profile_memory=True, acc_events=True) as events:
+        output = model(tokens, labels=tokens)
+    expected = F.cross_entropy(output.logits[:, :-1].float().mT, tokens[:, 1:])
+    torch.testing.assert_close(output.loss, expected)
     sizes = {event.cpu_memory_usage for event in events.events() if event.name == "aten::_to_copy"}
-    assert (4 * logits.numel() in sizes) == (op_class == "follow")
+    assert (4 * output.logits.numel() in sizes) == (op_class == "follow")
+
+
+def test_outside_a_pass_the_loss_is_the_very_function_that_a_trainer_looks_for():
+    model = mezzo.initialize(llama())
+    assert model.loss_function is LOSS_MAPPING["ForCausalLM"] is ForCausalLMLoss

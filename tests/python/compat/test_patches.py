@@ -11,6 +11,7 @@ from mezzo._compat import patching, table
 from toys import REPOSITORY, run_python
 
 FEATURES = {name: each for name, each in vars(table).items() if isinstance(each, table.Feature)}
+HAS_EVERY_FEATURE = torch.__version__ >= "2.13"
 
 
 def is_private(name):
@@ -31,7 +32,8 @@ PRIVATE = [
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_installed_libraries_have_every_name_in_the_table():
-    names = [name for feature in FEATURES.values() for name in feature.names]
+    features = [each for each in FEATURES.values() if HAS_EVERY_FEATURE or not each.optional]
+    names = [name for feature in features for name in feature.names]
     assert len(names) > 70
     assert [name for name in names if patching.find(name) is None] == []
 
@@ -50,6 +52,7 @@ def test_importing_all_of_mezzo_patches_nothing():
 
         features = [each for each in vars(table).values() if isinstance(each, table.Feature)]
         targets = [patching.find(name) for feature in features for name in feature.patches]
+        targets = list(filter(None, targets))
         def found():
             return [inspect.getattr_static(*target) for target in targets], list(sys.meta_path)
 

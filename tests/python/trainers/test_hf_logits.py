@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from torch.profiler import profile
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 import mezzo
 import mezzo.hf
@@ -92,17 +93,35 @@ class Reading(hf.Trainer):
         return outputs.loss + outputs.logits.square().mean()
 
 
-@pytest.mark.parametrize("reader", ["the model", "a subclass", "the smoother", "a hook"])
+class Halve(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: x / 2)
+
+
+def halving_loss(logits, *args, **kwargs):
+    return ForCausalLMLoss(Halve.apply(logits), *args, **kwargs)
+
+
+@pytest.mark.parametrize("reader", ["the model", "a subclass", "the smoother", "its loss"])
 def test_whoever_reads_the_logits_gets_them(make, reader):
-    model, seen = capping() if reader == "the model" else llama(), []
-    if reader == "a hook":
-        model.lm_head.register_forward_hook(lambda _, __, logits: seen.append(logits))
+    model = capping() if reader == "the model" else llama()
+    if reader == "its loss":
+        model.loss_function = halving_loss
     kind = Reading if reader == "a subclass" else hf.Trainer
     smoothing = 0.1 * (reader == "the smoother")
     assert assert_trains_as_fp32(
         make, model, torch.bfloat16, kind, label_smoothing_factor=smoothing
     )
-    assert all(type(logits) is torch.Tensor for logits in seen)
+
+
+@pytest.mark.parametrize("place", ["cls.predictions.decoder", "cls", "everywhere"])
+def test_a_hook_gets_real_logits(make, place):
+    model, seen = bert(), set()
+    register = torch.nn.modules.module.register_module_forward_hook
+    if place != "everywhere":
+        register = model.get_submodule(place).register_forward_hook
+    with register(lambda _, __, output: seen.add(type(output))):
+        mezzo.hf.enable(make(model)).train()
+    assert {kind for kind in seen if issubclass(kind, torch.Tensor)} == {torch.Tensor}
 
 
 def test_after_training_the_model_and_predict_return_logits(make):
