@@ -5,11 +5,15 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/_softmax_backward_data.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "torch/routes/functions.h"
 #include "torch/routes/product.h"
@@ -56,25 +60,6 @@ struct FlashAttention : Function<FlashAttention> {
   }
 };
 
-// From fp32 scores to 16-bit probabilities, which are all that it saves.
-struct RoundedSoftmax : Function<RoundedSoftmax> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& scores,
-                            at::ScalarType type) {
-    at::Tensor probabilities = at::_safe_softmax(scores, -1).to(type);
-    context->save_for_backward({probabilities});
-    return probabilities;
-  }
-
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
-    const NoAutocast no_autocast;
-    // The formula needs rows that sum to 1, or the gradient of a probability near 1 is lost. A row
-    // that sees no key sums to 0.
-    const at::Tensor rounded = context->get_saved_variables()[0];
-    const at::Tensor sums = rounded.sum(-1, /*keepdim=*/true, at::kFloat).clamp_min(0.5);
-    return {at::_softmax_backward_data(widen(gradients[0]), rounded.div(sums), -1, at::kFloat), {}};
-  }
-};
-
 // widened_product with the broadcasting of matmul.
 at::Tensor broadcast_product(const at::Tensor& left, const at::Tensor& right, at::ScalarType type,
                              double alpha) {
@@ -89,9 +74,52 @@ at::Tensor broadcast_product(const at::Tensor& left, const at::Tensor& right, at
     return t.expand(shape(t.size(-2), t.size(-1)))
         .reshape({c10::multiply_integers(batch), t.size(-2), t.size(-1)});
   };
-  return widened_product(flatten(left), flatten(right), type, alpha)
-      .view(shape(left.size(-2), right.size(-1)));
+  return at::_unsafe_view(widened_product(flatten(left), flatten(right), type, alpha),
+                          shape(left.size(-2), right.size(-1)));
 }
+
+// From fp32 scores to the result, with 16-bit probabilities, which are all that it saves of them.
+// Their gradients stay in fp32, because at a near tie only the differences between those count.
+// The probabilities are an output, before and after dropout, for the sake of a second derivative.
+struct WeighValues : Function<WeighValues> {
+  static variable_list forward(AutogradContext* context, const at::Tensor& scores,
+                               const at::Tensor& value, double dropout) {
+    const at::ScalarType type = value.scalar_type();
+    const at::Tensor rounded = at::_safe_softmax(scores, -1).to(type);
+    const at::Tensor factors =
+        dropout == 0 ? at::Tensor() : at::dropout(at::ones_like(rounded), dropout, true);
+    const at::Tensor weights = factors.defined() ? rounded.mul(factors) : rounded;
+    context->save_for_backward({rounded, weights, factors, value});
+    context->set_materialize_grads(false);
+    variable_list results = {broadcast_product(weights, value, type, 1), weights};
+    if (factors.defined()) results.push_back(rounded);
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* context, variable_list gradients) {
+    const NoAutocast no_autocast;
+    const variable_list saved = context->get_saved_variables();
+    const auto [rounded, weights, factors, value] =
+        std::tie(saved[0], saved[1], saved[2], saved[3]);
+    variable_list results(3);
+    if (context->needs_input_grad(1) && gradients[0].defined()) {
+      results[1] = broadcast_product(weights.mT(), gradients[0], value.scalar_type(), 1);
+    }
+    if (!context->needs_input_grad(0)) return results;
+    at::Tensor slopes = gradients[0].defined()
+                            ? broadcast_product(gradients[0], value.mT(), at::kFloat, 1)
+                                  .sum_to_size(rounded.sizes())
+                            : at::zeros_like(rounded, at::kFloat);
+    if (gradients[1].defined()) slopes = slopes.add(gradients[1]);
+    if (factors.defined()) slopes = slopes.mul(factors);
+    if (factors.defined() && gradients[2].defined()) slopes = slopes.add(gradients[2]);
+    // The formula needs rows that sum to 1, or the gradient of a probability near 1 is lost. A row
+    // that sees no key sums to 0.
+    const at::Tensor sums = rounded.sum(-1, /*keepdim=*/true, at::kFloat).clamp_min(0.5);
+    results[0] = at::_softmax_backward_data(slopes, rounded.div(sums), -1, at::kFloat);
+    return results;
+  }
+};
 
 // Repeats the heads of keys or values that several query heads share.
 at::Tensor ungrouped(const at::Tensor& tensor, int64_t heads) {
@@ -128,9 +156,8 @@ variable_list compose_attention(std::span<c10::IValue> a) {
     const at::Tensor future = at::ones({scores.size(-2), scores.size(-1)}, at::kBool).triu(1);
     scores = scores.masked_fill(future, -std::numeric_limits<float>::infinity());
   }
-  const at::Tensor weights =
-      at::dropout(RoundedSoftmax::apply(scores, query.scalar_type()), a[4].toDouble(), true);
-  return {broadcast_product(weights, operand(2), query.scalar_type(), 1), weights};
+  const variable_list results = WeighValues::apply(scores, operand(2), a[4].toDouble());
+  return {results[0], results[1]};
 }
 
 }  // namespace

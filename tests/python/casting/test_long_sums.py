@@ -50,9 +50,6 @@ SAFE_AXES = {
     "multilabel_margin_loss": {(0, 0), (1, 0)},
     "local_response_norm": {(0, 0), (0, 1), (0, 2)},
     "functional.conv": {(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 0)},
-    # Long heads give scores in the hundreds. At a near tie between two keys, attention with 16-bit
-    # probabilities is then off by up to 9 units, while autocast's is all in fp32.
-    "scaled_dot_product_attention": set(itertools.product(range(4), range(3))),
     "mvlgamma": {(0, 0)},
     "diff.": {(0, 0), (0, 1)},
 }
