@@ -17,6 +17,11 @@ const c10::IValue& Call::argument(std::string_view name) const {
 }
 
 void Call::run() {
+  // Each level of a `torch.func` transform hands the op to the next with autocast on again.
+  std::optional<InsideOp> decided;
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) {
+    decided.emplace();
+  }
   const NoAutocast no_autocast;
   op_.redispatchBoxed(keys_after_autocast(), stack_);
 }
