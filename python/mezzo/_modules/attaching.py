@@ -1,12 +1,13 @@
 """Puts a `ModuleState` on a module, and takes it off."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from mezzo._compat import patching, table
+from mezzo._config.settings import MODEL_FIELDS, Settings
 from mezzo._extension import NARROW
 from mezzo._masters.gradient_hooks import adapt_hooks
 from mezzo._masters.weights import own_weights, parameter_of, set_owner
@@ -49,6 +50,19 @@ def require_patchable(modules: Collection[nn.Module]) -> None:
         patching.require(table.MODULE_HOOKS)
     if any(isinstance(module, ParametrizationList) for module in modules):
         patching.require(table.PARAMETRIZE)
+
+
+def require_unshared(modules: Mapping[nn.Module, str], settings: Settings) -> None:
+    """A default argument such as `activation=nn.ReLU()` is one module for all models."""
+    taken = {module: state for module in modules if (state := module_state(module)) is not None}
+    if any(own_weights(module) or not modules[module] for module in taken):
+        return  # It is the same model, or has a whole one inside.
+    for module, state in taken.items():
+        if any(getattr(state.model.settings, f) != getattr(settings, f) for f in MODEL_FIELDS):
+            raise ValueError(
+                f'the {type(module).__name__} at "{modules[module]}" is also part of a model that '
+                f"was initialized with other settings; give each model an instance of its own"
+            )
 
 
 def _is_hooks(attribute: str) -> bool:

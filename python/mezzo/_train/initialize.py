@@ -16,7 +16,7 @@ from mezzo._config.settings import MODEL_FIELDS, OPTIMIZER_FIELDS, Settings
 from mezzo._extension import native
 from mezzo._masters.flat_weights import kept_flat
 from mezzo._masters.weights import is_sharded, own_weights, parameter_of, weights_of
-from mezzo._modules.attaching import attach_module, require_patchable
+from mezzo._modules.attaching import attach_module, require_patchable, require_unshared
 from mezzo._modules.state import ModelState, models_among, module_state
 from mezzo._optim.state import find_state, state_of
 from mezzo._parallel import STRATEGIES
@@ -86,6 +86,7 @@ def initialize(
     given = [] if optimizers is None else listed(optimizers, Optimizer, "optimizers")
     modules = _modules_of(roots)
     fresh = [optimizer for optimizer in given if find_state(optimizer) is None]
+    require_unshared(modules, settings)
     settings = _reconciled(settings, modules, brings_optimizers=bool(given))
     _check_modules(modules)
     for strategy in STRATEGIES:

@@ -233,3 +233,13 @@ def test_a_checkpoint_past_fp16s_range_loads_nothing():
     with pytest.raises(ValueError, match=r'"3\.bias" reaches'):
         model.load_state_dict(mlp(seed=1).state_dict() | {"3.bias": torch.full((4,), 1e5)})
     assert_identical(mezzo.fp32_state_dict(model), mlp().state_dict())
+
+
+def test_two_models_with_other_settings_that_share_a_module():
+    shared = nn.Identity()
+    first, second = (nn.Sequential(nn.Linear(2, 2), shared) for _ in "ab")
+    mezzo.initialize(first)
+    with pytest.raises(ValueError, match=r'Identity at "1" .* an instance of its own'):
+        mezzo.initialize(second, dtype="fp16")
+    second[1] = nn.Identity()
+    assert mezzo.initialize(second, dtype="fp16")[0].weight.dtype == torch.float16
