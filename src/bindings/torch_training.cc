@@ -50,7 +50,6 @@ void bind_parameter(py::module_& module) {
       .def_property("name", &Parameter::name, &Parameter::set_name)
       .def_property("reduced", &Parameter::reduced, &Parameter::set_reduced)
       .def_property_readonly("watched", &Parameter::watched)
-      .def_property_readonly("scale_of_pass", &Parameter::scale_of_pass)
       .def_property_readonly("pending_scale", &Parameter::pending_scale)
       .def_property_readonly("gradient_was_seen", &Parameter::gradient_was_seen)
       .def("borrow_weight", [](Parameter& p) { p.master().borrow_weight(); })
@@ -73,6 +72,8 @@ void bind_parameter(py::module_& module) {
           }));
   module.def("has_master", &has_master);
   module.def("with_master", &with_master);
+  module.def("mark_scaled", &mark_scaled);
+  module.def("scale_of_running_pass", &scale_of_running_pass);
   module.def("scaled_again", &scaled_again);
   module.def("scales_in", [](const std::vector<at::Tensor>& all) { return scales_in(all); });
   module.def("sweep_masters", &sweep_masters);

@@ -40,6 +40,9 @@ MODULE_HOOKS = Feature(
 MOVING = Feature("moving an initialized model", object_patches=_in("torch.nn:Module", "_apply"))
 COPYING = Feature("copy.copy of a module", patches=("torch.nn:Module.__setstate__",))
 PARAMETRIZE = Feature("parametrizations", patches=("torch.nn.utils.parametrize:_maybe_set",))
+AVERAGING = Feature(
+    "AveragedModel", patches=("torch.optim.swa_utils:AveragedModel.update_parameters",)
+)
 OPTIMIZERS = Feature(
     "optimizers",
     object_patches=_in("torch.optim:Optimizer", "step zero_grad load_state_dict __getstate__"),
@@ -47,6 +50,14 @@ OPTIMIZERS = Feature(
 CLIPPING = Feature(
     "clipping scaled gradients",
     patches=("torch.nn.utils.clip_grad:_get_total_norm", "torch.nn.utils:get_total_norm"),
+)
+GRADIENT_HOOKS = Feature(
+    "hooks on gradients under a loss scale",
+    patches=(
+        "torch:Tensor.register_hook",
+        "torch.utils.hooks:BackwardHook.__init__",
+        "torch.nn.modules.module:_WrappedHook.__call__",
+    ),
 )
 SCOPES = Feature(
     "scope rules in mezzo.autocast",

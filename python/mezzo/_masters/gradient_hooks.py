@@ -1,42 +1,121 @@
-"""A user's hooks on a weight's gradient, which were written for a true gradient in fp32."""
+"""A user's hooks on gradients, which were written for true gradients in fp32."""
 
-import weakref
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from mezzo._extension import native
+from mezzo._compat import marks, patching, table
+from mezzo._extension import NARROW, native
 from mezzo._masters.weights import widen
 
 
-class _Adapter:
-    """Hands the hook the gradient without the loss scale, and takes back any floating type."""
+def differentiate_scaled(
+    differentiate: Callable[..., Any], scale: float, outputs: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs a backward pass from `outputs` times `scale`, and unscales what that returns."""
 
-    def __init__(self, hook: Callable[..., torch.Tensor | None], owner: native.Parameter) -> None:
+    def scaled(output: torch.Tensor) -> torch.Tensor:
+        root = widen(output) * scale
+        native.mark_scaled(root, scale)
+        return root
+
+    with torch.enable_grad():
+        roots = tree_map_only(torch.Tensor, scaled, outputs)
+    return _unscaled(differentiate(roots, *args, **kwargs), scale)
+
+
+def _unscaled(gradients: Any, scale: float) -> Any:
+    return tree_map_only(torch.Tensor, lambda gradient: widen(gradient) / scale, gradients)
+
+
+class _ScaledPasses(TorchFunctionMode):
+    """A hook may start passes of its own, as implicit layers do. They need the scale again."""
+
+    def __init__(self, scale: float) -> None:
+        self.scale = scale
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            return differentiate_scaled(func, self.scale, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+class _Adapter:
+    """Hands a tensor's hook the true gradient, and takes back any floating type for 16 bits."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
         self.hook = hook
-        self.owner = weakref.ref(owner)
-        if hasattr(hook, "__torch_unserializable__"):  # Without it, saving the weight warns.
+        if hasattr(hook, "__torch_unserializable__"):  # Without it, saving the tensor warns.
             self.__torch_unserializable__ = True
 
-    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        owner = self.owner()
-        if owner is None or gradient is None:
-            return self.hook(gradient)
-        scale = owner.scale_of_pass
-        true = gradient if scale == 1 else widen(gradient) / scale
-        result = self.hook(true)
-        if scale != 1:
-            return native.scaled_again(true if result is None else result, gradient, scale)
-        return result.to(gradient.dtype) if isinstance(result, torch.Tensor) else result
+    @marks.passes_through
+    def __call__(self, gradient: torch.Tensor | None) -> Any:
+        scale = _scale_of_pass()
+        if scale == 1 or gradient is None:
+            result = self.hook(gradient)
+        else:
+            true = _unscaled(gradient, scale)
+            with _ScaledPasses(scale):
+                result = self.hook(true)
+            result = _scaled_again(true if result is None else result, gradient, scale)
+        if isinstance(result, torch.Tensor) and gradient is not None and gradient.dtype in NARROW:
+            return result.to(gradient.dtype)
+        return result
+
+
+def _scale_of_pass() -> float:
+    return 1 if torch.compiler.is_compiling() else native.scale_of_running_pass()
+
+
+def _scaled_again(edited: Any, gradient: Any, scale: float) -> Any:
+    are_tensors = isinstance(edited, torch.Tensor) and isinstance(gradient, torch.Tensor)
+    return native.scaled_again(edited, gradient, scale) if are_tensors else edited
+
+
+@marks.passes_through
+def _run_module_hook(hook: Callable[..., Any], owner: Any, /, *groups: Any, **kwargs: Any) -> Any:
+    """`groups` are tuples of gradients, of which the hook may replace the first."""
+    scale = _scale_of_pass()
+    if scale == 1:
+        return hook(owner, *groups, **kwargs)
+    true = _unscaled(groups, scale)
+    with _ScaledPasses(scale):
+        result = hook(owner, *true, **kwargs)
+    result = true[0] if result is None else result
+    if len(result) != len(groups[0]):
+        return result  # For torch to report.
+    return tuple(_scaled_again(*pair, scale) for pair in zip(result, groups[0], strict=True))
+
+
+def _register_hook(original: Any, tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
+    """FSDP's hooks only tell the time, and would pay for the arithmetic in each layer."""
+    is_timer = str(getattr(hook, "__module__", "")).startswith("torch.distributed")
+    return original(tensor, hook if is_timer or isinstance(hook, _Adapter) else _Adapter(hook))
+
+
+def _take_module_hooks(original: Any, caller: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(caller, *args, **kwargs)
+    for hooks in (caller.user_hooks, caller.user_pre_hooks):
+        hooks[:] = [functools.partial(_run_module_hook, hook) for hook in hooks]
+
+
+def watch_hooks() -> None:
+    """Adapts the hooks that are registered from now on, and all those of modules."""
+    wrappers: dict[str, patching.Wrapper] = {
+        "register_hook": _register_hook,
+        "__init__": _take_module_hooks,
+        "__call__": _run_module_hook,
+    }
+    patching.install(table.GRADIENT_HOOKS, lambda: wrappers, lambda *_: native.current_model())
 
 
 def adapt_hooks(parameter: native.Parameter) -> None:
     hooks = parameter.weight._backward_hooks or {}
-    for key, hook in hooks.items():
-        if not isinstance(hook, _Adapter):
-            hooks[key] = _Adapter(hook, parameter)
-        elif hook.owner() is not parameter:
-            hook.owner = weakref.ref(parameter)
+    hooks.update({k: _Adapter(hook) for k, hook in hooks.items() if not isinstance(hook, _Adapter)})
 
 
 def give_hooks_back(weight: torch.Tensor) -> None:

@@ -44,9 +44,9 @@ class Bystanders:
         if not self._has_warned and any(map(_has_backward_hooks, map(owner_of, self.reached))):
             self._has_warned = True
             warnings.warn(
-                "a module has a backward hook, whose gradients carry the loss scale. If it clips "
-                "or keeps them, as Opacus does, divide by mezzo.stats(optimizer).loss_scale there, "
-                "or use bf16",
+                "a module has a backward hook, which gets true gradients, while each .grad carries "
+                "the loss scale. If you make .grad from what the hook keeps, as Opacus does, set "
+                "that of mezzo.master_params(optimizer) instead, or use bf16",
                 stacklevel=4,
             )
         may_thaw = (p for p in known_parameters() if not p.weight.requires_grad)

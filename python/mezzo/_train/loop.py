@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from mezzo._compat import marks
 from mezzo._extension import native
-from mezzo._masters.weights import is_sharded, widen
+from mezzo._masters.gradient_hooks import differentiate_scaled
+from mezzo._masters.weights import is_sharded
 from mezzo._optim.state import state_of
 from mezzo._pickles import public_in
 from mezzo._train.arguments import listed
@@ -140,7 +141,5 @@ def grad(
             "mezzo.grad cannot be captured in a CUDA graph, where its loss scale would stay "
             "frozen; use bf16, which needs none"
         )
-    with torch.enable_grad():
-        scaled = tree_map_only(torch.Tensor, lambda output: widen(output) * scale, outputs)
-    gradients = torch.autograd.grad(scaled, inputs, **kwargs)
-    return tree_map_only(torch.Tensor, lambda gradient: widen(gradient) / scale, gradients)
+    state_of(optimizer).synchronize()
+    return differentiate_scaled(torch.autograd.grad, scale, outputs, inputs, **kwargs)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from mezzo._compat import marks, patching, table
 from mezzo._config.settings import Settings
 from mezzo._extension import native
+from mezzo._masters.gradient_hooks import watch_hooks
 from mezzo._masters.weights import own_weights, weights_of
 from mezzo._modules.state import ModelState, models_among
 from mezzo._optim import checkpoint
@@ -132,6 +133,7 @@ def _take_over(optimizer: Optimizer, state: OptimizerState) -> None:
     vars(optimizer)[_TAKES_SCALE] = False
     if state.control.scales:
         guard_clipping()
+        watch_hooks()
 
 
 def give_back(state: OptimizerState) -> None:

@@ -1,6 +1,7 @@
 // Which ops may be edits, and their kernels. See Note [Edits of weights].
 
 #include <ATen/Operators.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -39,11 +40,13 @@ template <Edit kEdit, class Op, class Result, class... Arguments>
 struct Unboxed<kEdit, Op, Result(Arguments...)> {
   static Result run(c10::DispatchKeySet keys, Arguments... arguments) {
     static const bool minds = minds_scale(Op::name);
-    const bool may_be_scaled = minds && may_meet_scaled_gradients();
     bool suspect = false;
     const auto look = [&](const at::Tensor& tensor) { suspect |= may_have_master(tensor); };
     (visit_tensors(arguments, look), ...);
-    const bool edits = suspect && is_edit(arguments...);
+    const bool passes_scale =
+        suspect && kEdit != Edit::like && (kEdit == Edit::copy || !std::is_reference_v<Result>);
+    const bool may_be_scaled = (minds || passes_scale) && may_meet_scaled_gradients();
+    const bool edits = (suspect && is_edit(arguments...)) || mixes_types_in_backward(arguments...);
     if (!edits && !may_be_scaled) return Op::redispatch(keys & kLater, arguments...);
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
@@ -56,6 +59,19 @@ struct Unboxed<kEdit, Op, Result(Arguments...)> {
     } else {
       return std::move(stack.back()).toTensor();
     }
+  }
+
+  // Its forward has saved what the policy's casts have made.
+  static bool mixes_types_in_backward(Arguments... arguments) {
+    if constexpr (kEdit != Edit::product) return false;
+    bool has_fp32 = false;
+    bool has_16_bits = false;
+    const auto look = [&](const at::Tensor& tensor) {
+      has_fp32 |= tensor.scalar_type() == at::kFloat;
+      has_16_bits |= is_16_bit(tensor.scalar_type());
+    };
+    (visit_tensors(arguments, look), ...);
+    return has_fp32 && has_16_bits && torch::autograd::get_current_graph_task_id() >= 0;
   }
 
   static bool is_edit(Arguments... arguments) {
@@ -88,27 +104,29 @@ class Boxed final : public c10::OperatorKernel {
   Boxed(Edit edit, bool minds_scale) : edit_(edit), minds_scale_(minds_scale) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
-    if (minds_scale_ && may_meet_scaled_gradients() &&
-        run_on_true_gradient(op, keys & kLater, *stack))
-      return;
-    is_edit(op, *stack) ? run_edit(edit_, op, keys & kLater, *stack)
-                        : op.redispatchBoxed(keys & kLater, stack);
-  }
-
- private:
-  [[nodiscard]] bool is_edit(const c10::OperatorHandle& op, const c10::Stack& stack) const {
-    const std::vector<c10::Argument>& schema = op.schema().arguments();
-    const std::span<const c10::IValue> arguments = std::span(stack).last(schema.size());
+    const auto arguments = std::span(*stack).last(op.schema().arguments().size());
     bool suspect = false;
     for (const c10::IValue& argument : arguments) {
       for_each_tensor(argument, [&](const at::Tensor& each) { suspect |= may_have_master(each); });
     }
+    if ((minds_scale_ || suspect) && may_meet_scaled_gradients() &&
+        run_on_true_gradient(op, keys & kLater, *stack))
+      return;
+    const bool edits = edit_ == Edit::factorization ? can_have_master(arguments[0].toTensor())
+                                                    : suspect && is_edit(op, arguments);
+    edits ? run_edit(edit_, op, keys & kLater, *stack) : op.redispatchBoxed(keys & kLater, stack);
+  }
+
+ private:
+  [[nodiscard]] bool is_edit(const c10::OperatorHandle& op,
+                             std::span<const c10::IValue> arguments) const {
+    const std::vector<c10::Argument>& schema = op.schema().arguments();
     Operands operands;
-    for (size_t i = 0; suspect && i < schema.size(); ++i) {
+    for (size_t i = 0; i < schema.size(); ++i) {
       for_each_tensor(arguments[i],
                       [&](const at::Tensor& each) { operands.add(each, is_written(schema[i])); });
     }
-    return suspect && operands.amount_to(edit_);
+    return operands.amount_to(edit_);
   }
 
   Edit edit_;
@@ -128,6 +146,9 @@ constexpr auto kReaders = std::to_array<std::pair<std::string_view, Edit>>({
     {"aten::gather", Edit::look_up},
     {"aten::addmv", Edit::product},
     {"aten::baddbmm", Edit::product},
+    {"aten::linalg_qr", Edit::factorization},
+    {"aten::geqrf", Edit::factorization},
+    {"aten::linalg_householder_product", Edit::factorization},
 });
 
 // These change where a tensor lies, and none of its values.

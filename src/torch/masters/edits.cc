@@ -11,6 +11,7 @@
 #include "torch/cast/call.h"
 #include "torch/cast/region.h"
 #include "torch/masters/values.h"
+#include "torch/step/scaled_gradients.h"
 
 namespace mezzo {
 namespace {
@@ -123,6 +124,7 @@ bool is_written(const c10::Argument& argument) {
 }
 
 void Operands::add(const at::Tensor& tensor, bool written) {
+  if (written) doubt_scale_of(tensor);
   if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return;
   const bool is_memory = !written && may_have_master(tensor) && is_whole_memory(tensor) &&
                          is_16_bit(type_with_masters(tensor.storage()));
@@ -145,7 +147,7 @@ void Operands::add(const at::Tensor& tensor, bool written) {
 }
 
 bool may_read_masters(Edit edit, bool requires_grad) {
-  if (edit == Edit::product) return true;
+  if (edit == Edit::product || InAverage::active()) return true;
   const Region* region = current_region();
   // A reentrant checkpoint records only when it runs again, and has to compute the same then.
   const bool will_record = region != nullptr && region->called_by_function;
@@ -171,7 +173,7 @@ bool Operands::amount_to(Edit edit) const {
     case Edit::look_up:
       return reads_storage_ && (!in_pass || UsersCopy::active());
     case Edit::arithmetic:
-      return has_its_size && (!in_pass || has_derived_ || !has_plain_);
+      return has_its_size && (!in_pass || has_derived_ || !has_plain_ || InAverage::active());
     case Edit::copy:
     case Edit::like:
       return has_its_size && (!in_pass || UsersCopy::active());

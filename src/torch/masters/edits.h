@@ -9,6 +9,9 @@
 //     `w.data = w.data * 0.999 + v.data * 0.001` loses nothing.
 //   - A product of it and an fp32 tensor, or a write of it to one, which PyTorch would refuse.
 //
+// Two more that PyTorch would refuse need no master: the QR factorization by which orthogonal
+// weights are initialized, and a product of mixed types in the backward of a user's function.
+//
 // A model's passes may contain edits too, but their other ops must stay fast and give activations
 // no masters. So in a region the second kind leaves out mezzo's own casts, whatever autograd
 // records, a weight that meets a plain tensor, and all of an inference.
@@ -22,6 +25,7 @@
 #include <cstdint>
 
 #include "torch/masters/storage.h"
+#include "torch/masters/values.h"
 
 namespace mezzo {
 
@@ -33,9 +37,14 @@ enum class Edit : std::uint8_t {
   look_up,
   each,  // A `_foreach_` op, which is run tensor by tensor.
   product,
+  factorization,  // It has no 16-bit kernel, so it is an edit of any 16-bit tensor.
   copy,
   like,  // `zeros_like`, from which optimizers and averages make their state.
 };
+
+// The op at hand is an edit although autograd records it. See Note [Averages that autograd
+// records].
+using InAverage = ThreadMode<struct InAverageTag>;
 
 // What decides whether a call is an edit.
 class Operands {

@@ -10,6 +10,7 @@
 #include "core/formats.h"
 #include "kernels/step/gradients.h"
 #include "mezzo/error.h"
+#include "torch/step/scaled_gradients.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -146,6 +147,7 @@ void Parameter::notice_reduction() {
 void Parameter::rescale(double scale) {
   const at::NoGradGuard no_grad;
   const at::Tensor& sum = weight().grad();
+  forget_scale_of(sum);
   if (published()) {
     // The user may have clipped the master parameter's gradient, so that is the one that counts.
     master_param_.grad().defined() ? sum.copy_(master_param_.grad().mul(scale)) : sum.zero_();

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,7 +62,7 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   [[nodiscard]] bool has_other_hooks() const;
 
   // The scale of the backward pass that is starting, or 0 once it is over.
-  void expect_scale(double scale) { expected_scale_ = scale; }
+  void expect_scale(double scale);
   [[nodiscard]] double scale_of_pass() const;
   // The scale in a `.grad` that waits for a step.
   [[nodiscard]] double pending_scale() const {
@@ -162,6 +163,8 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   Seen source_;   // The master parameter's gradient counts only while `.grad` is still this.
   Seen settled_;  // The `.grad` at the end of the last step.
   Seen awaited_;  // The `.grad` at the start of the last scaled pass.
+  // Of the last scaled `.grad`, which thus `is_watched`. See Note [Clipping by hand].
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> scaled_memory_;
   std::atomic<std::uint64_t> arrivals_ = 0;
   bool watched_ = false;
   bool reduced_ = false;

@@ -87,6 +87,13 @@ void Parameter::unwatch() {
   });
 }
 
+void Parameter::expect_scale(double scale) {
+  const bool ends_pass = expected_scale_.exchange(scale) != 0 && scale == 0;
+  if (ends_pass && weight().grad().has_storage()) {
+    scaled_memory_ = weight().grad().storage().getWeakStorageImpl();
+  }
+}
+
 bool Parameter::has_other_hooks() const {
   return watched_ && weight().requires_grad() && autograd::impl::hooks(weight()).size() > 1;
 }

@@ -1,9 +1,13 @@
 // Scales a loss, and tells the controls when a backward pass from it begins and ends.
 
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <limits>
+#include <mutex>
+#include <optional>
+#include <thread>
 
 #include "mezzo/error.h"
 #include "torch/masters/edits.h"
@@ -21,7 +25,60 @@ void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
       });
 }
 
+// A backward pass from a marked root. Its last callback owns this, so it also ends if it throws.
+struct Pass {
+  int id = 0;
+  std::optional<std::thread::id> thread;  // Of its nested passes. On a GPU those may have any.
+  double scale = 1;
+};
+
+struct Passes {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Pass>> running;
+};
+
+Passes& passes() {
+  static Passes& all = *new Passes;  // Autograd's threads may outlive the statics.
+  return all;
+}
+
+void begin_pass(double scale, bool on_cpu) {
+  auto pass = std::make_shared<Pass>(
+      Pass{.id = torch::autograd::get_current_graph_task_id(),
+           .thread = on_cpu ? std::optional(std::this_thread::get_id()) : std::nullopt,
+           .scale = scale});
+  {
+    const std::scoped_lock lock(passes().mutex);
+    std::erase_if(passes().running, [](const auto& each) { return each.expired(); });
+    passes().running.push_back(pass);
+  }
+  // The engine runs a copy of the callback, and may keep the original for a while.
+  torch::autograd::Engine::get_default_engine().queue_callback(
+      [owner = std::make_shared<std::shared_ptr<Pass>>(std::move(pass))] { owner->reset(); });
+}
+
 }  // namespace
+
+void mark_scaled(const at::Tensor& root, double scale) {
+  if (!root.requires_grad()) return;
+  root.register_hook([scale, on_cpu = root.is_cpu()](const at::Tensor& /*gradient*/) {
+    begin_pass(scale, on_cpu);
+  });
+}
+
+// A reentrant checkpoint runs a pass of its own, on the gradients of the pass around it.
+double scale_of_running_pass() {
+  const int id = torch::autograd::get_current_graph_task_id();
+  const std::thread::id thread = std::this_thread::get_id();
+  std::optional<double> around;
+  const std::scoped_lock lock(passes().mutex);
+  for (const std::weak_ptr<Pass>& each : passes().running) {
+    const std::shared_ptr<Pass> pass = each.lock();
+    if (pass && pass->id == id) return pass->scale;
+    if (pass && pass->id < id && pass->thread.value_or(thread) == thread) around = pass->scale;
+  }
+  return around.value_or(1);
+}
 
 at::Tensor scale_loss(const at::Tensor& loss,
                       std::span<const std::shared_ptr<StepControl>> controls) {
@@ -46,6 +103,7 @@ at::Tensor scale_loss(const at::Tensor& loss,
   if (on_gpu && !captured) scaling[0]->prepare_for_graphs();
   at::Tensor scaled = captured ? scaling[0]->scale_in_graph(widen(loss)) : widen(loss).mul(scale);
   if (!scaled.requires_grad()) return scaled;
+  mark_scaled(scaled, scale);
   // A hook and not the caller's word, so that calling backward on `loss` by mistake is noticed.
   const std::vector<std::weak_ptr<StepControl>> targets(controls.begin(), controls.end());
   scaled.register_hook([targets, scale](const at::Tensor& /*gradient*/) {

@@ -2,12 +2,14 @@
 
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <array>
 #include <format>
 
 #include "torch/cast/call.h"
+#include "torch/cast/memory_notes.h"
 #include "torch/cast/region.h"
 #include "torch/step/step_control.h"
 #include "torch/warnings.h"
@@ -29,6 +31,8 @@ constexpr auto kCures = std::to_array<std::pair<std::string_view, Cure>>({
     {"aten::clamp_min_", Cure::unscale},
     {"aten::clamp_max", Cure::unscale},
     {"aten::clamp_max_", Cure::unscale},
+    {"aten::nan_to_num", Cure::unscale},
+    {"aten::nan_to_num_", Cure::unscale},
     {"aten::sign_", Cure::unscale},
     {"aten::add_", Cure::unscale_for_weight},
     {"aten::_foreach_clamp_min_", Cure::one_by_one},
@@ -38,6 +42,12 @@ constexpr auto kCures = std::to_array<std::pair<std::string_view, Cure>>({
     {"aten::_foreach_norm", Cure::warn},
     {"aten::pow", Cure::warn},
 });
+
+// Their result has the scale that all their floating operands have.
+constexpr auto kKeepers = std::to_array<std::string_view>(
+    {"aten::copy_", "aten::abs", "aten::neg", "aten::add", "aten::sub", "aten::sum", "aten::mean",
+     "aten::cat", "aten::where", "aten::masked_fill", "aten::index", "aten::index_select",
+     "aten::gather"});
 
 const auto* find_cure(std::string_view op) {
   return std::ranges::find(kCures, op, &decltype(kCures)::value_type::first);
@@ -50,9 +60,13 @@ std::vector<std::weak_ptr<StepControl>>& controls_of_this_thread() {
 }
 
 struct Scaled {
-  std::shared_ptr<StepControl> control;
+  std::weak_ptr<StepControl> control;
   double scale = 1;
+  bool is_sure = true;
 };
+
+// Of what has been computed from scaled gradients.
+using Derived = MemoryNotes<Scaled>;
 
 Scaled find_scaled(const at::Tensor& tensor) {
   if (!tensor.has_storage()) return {};
@@ -61,7 +75,13 @@ Scaled find_scaled(const at::Tensor& tensor) {
     const double scale = control ? control->scale_in(tensor.storage()) : 1;
     if (scale != 1) return {.control = control, .scale = scale};
   }
-  return {};
+  return Derived::instance().find(tensor.storage());
+}
+
+void note_derived(const at::Tensor& tensor, Scaled scaled) {
+  if (!tensor.is_floating_point() || !is_plain(tensor) || !tensor.has_storage()) return;
+  scaled.is_sure = scaled.is_sure && tensor.nbytes() == tensor.storage().nbytes();
+  Derived::instance().set(tensor.storage(), std::move(scaled));
 }
 
 at::Tensor first_tensor(const c10::IValue& argument) {
@@ -73,6 +93,55 @@ at::Tensor first_tensor(const c10::IValue& argument) {
 
 bool is_weight(const at::Tensor& tensor) {
   return tensor.defined() && (has_master(tensor) || (tensor.requires_grad() && tensor.is_leaf()));
+}
+
+// What the result of an op without a cure carries. Nothing if the op may be an edit.
+Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
+  std::vector<at::Tensor> operands;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& each) { operands.push_back(each); });
+  }
+  if (std::ranges::any_of(operands, has_master)) return {};
+  Scaled result;
+  bool agree = std::ranges::count(kKeepers, schema.name()) > 0;
+  for (const at::Tensor& operand : std::span(operands).subspan(schema.is_mutable() ? 1 : 0)) {
+    const Scaled found = may_have_master(operand) ? find_scaled(operand) : Scaled{};
+    if (found.scale == 1) {
+      agree = agree && (operand.dim() == 0 || !operand.is_floating_point());
+      continue;
+    }
+    agree = agree && found.is_sure && (result.scale == 1 || result.scale == found.scale);
+    result = found;
+  }
+  result.is_sure = agree;
+  return result;
+}
+
+// Returns whether it has run the op. The reducers' callbacks copy gradients, and clip none.
+bool run_passing_scale(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  if ((schema.is_mutable() && schema.name() != "aten::copy_") ||
+      torch::autograd::get_current_graph_task_id() >= 0) {
+    return false;
+  }
+  const Scaled scaled = scale_of_result(schema, std::span(stack).last(schema.arguments().size()));
+  if (scaled.scale == 1) return false;
+  const WithoutMasters without_masters;
+  op.redispatchBoxed(keys, &stack);
+  for (const c10::IValue& result : std::span(stack).last(schema.returns().size())) {
+    for_each_tensor(result, [&](const at::Tensor& each) { note_derived(each, scaled); });
+  }
+  return true;
+}
+
+void warn_of_scale(std::string_view op, const Scaled& scaled) {
+  const std::shared_ptr<StepControl> control = scaled.control.lock();
+  if (!control || !control->first_to_be_warned()) return;
+  warn(std::format(
+      "{} reads {} that carries the loss scale, and so {} {} times too large. Take the gradients "
+      "from mezzo.master_params(optimizer), or clip with max_grad_norm",
+      op, scaled.is_sure ? "a gradient" : "what was computed from a gradient",
+      scaled.is_sure ? "is" : "may be", scaled.scale));
 }
 
 }  // namespace
@@ -92,7 +161,10 @@ bool may_meet_scaled_gradients() {
 std::vector<double> scales_in(std::span<const at::Tensor> tensors) {
   std::vector<double> scales;
   scales.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) scales.push_back(find_scaled(tensor).scale);
+  for (const at::Tensor& tensor : tensors) {
+    const Scaled found = find_scaled(tensor);
+    scales.push_back(found.is_sure ? found.scale : 1);
+  }
   return scales;
 }
 
@@ -103,22 +175,31 @@ at::Tensor scaled_again(const at::Tensor& edited, const at::Tensor& scaled, doub
   return scaled.layout() == at::kStrided ? at::where(scaled.isfinite(), result, scaled) : result;
 }
 
+void doubt_scale_of(const at::Tensor& tensor) {
+  if (!may_have_master(tensor) || WithoutMasters::active()) return;
+  Scaled scaled = Derived::instance().find(tensor.storage());
+  if (scaled.scale != 1 && std::exchange(scaled.is_sure, false)) note_derived(tensor, scaled);
+}
+
+void forget_scale_of(const at::Tensor& tensor) {
+  if (tensor.has_storage() && Derived::instance().find(tensor.storage()).scale != 1) {
+    Derived::instance().set(tensor.storage(), {});
+  }
+}
+
 bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
+  if (!minds_scale(schema.name())) return run_passing_scale(op, keys, stack);
   const std::span<c10::IValue> arguments = std::span(stack).last(schema.arguments().size());
   const Cure cure =
       schema.arguments().back().is_out() ? Cure::warn : find_cure(schema.name())->second;
   if (cure == Cure::unscale_for_weight && !is_weight(first_tensor(arguments[1]))) return false;
-  const at::Tensor scaled = first_tensor(arguments[0]);
-  const auto [control, scale] = find_scaled(scaled);
-  if (!control) return false;
-  if (cure == Cure::warn) {
-    if (!control->first_to_be_warned()) return false;
-    warn(std::format(
-        "{} reads a gradient that carries the loss scale, and so is {} times too large. Take the "
-        "gradients from mezzo.master_params(optimizer), or clip with max_grad_norm",
-        schema.name(), scale));
+  const at::Tensor gradient = first_tensor(arguments[0]);
+  const Scaled scaled = find_scaled(gradient);
+  if (scaled.scale == 1 || (cure == Cure::warn && !scaled.is_sure)) return false;
+  if (cure == Cure::warn || !scaled.is_sure) {
+    warn_of_scale(schema.name(), scaled);
     return false;
   }
   if (cure == Cure::one_by_one) {
@@ -126,10 +207,11 @@ bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet key
     return true;
   }
   const WithoutMasters without_masters;
-  arguments[0] = widen(scaled).div(scale);
+  arguments[0] = widen(gradient).div(scaled.scale);
   op.redispatchBoxed(keys, &stack);
-  const at::Tensor result = scaled_again(stack.back().toTensor(), scaled, scale);
-  stack.back() = schema.is_mutable() ? scaled.copy_(result) : result;
+  const at::Tensor result = scaled_again(stack.back().toTensor(), gradient, scaled.scale);
+  if (!schema.is_mutable()) note_derived(result, scaled);
+  stack.back() = schema.is_mutable() ? gradient.copy_(result) : result;
   return true;
 }
 

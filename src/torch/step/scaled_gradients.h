@@ -6,6 +6,10 @@
 // works on the true values, and scales its result again. A norm or a power may have been taken by
 // code that knows of the scale, so it gets a warning. mezzo/_optim/clipping.py hands torch's own
 // `clip_grad_norm_` the true norm.
+//
+// What is computed from such a gradient gets a note on its memory. A copy, a sum or a selection
+// surely has the same scale, and is treated alike. Any other result may be the work of code that
+// divides the scale out, so clamping it gets a warning.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
@@ -31,9 +35,22 @@ std::vector<double> scales_in(std::span<const at::Tensor> tensors);
 // Whether the op's result may change by more than a factor if its first argument is scaled.
 bool minds_scale(std::string_view op);
 
-// For such an op. Returns whether it has run it. `keys` are those after BackendSelect.
+// For such an op, or for any op that reads a tensor which `is_watched`, as a scaled gradient is.
+// Returns whether it has run it. `keys` are those after BackendSelect.
 bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                           c10::Stack& stack);
+
+// For a tensor that an op is about to write to.
+void doubt_scale_of(const at::Tensor& tensor);
+
+// For a `.grad` whose scale is about to change, and of which its `Parameter` knows best.
+void forget_scale_of(const at::Tensor& tensor);
+
+// Says that the gradients of each backward pass from `root` carry `scale`.
+void mark_scaled(const at::Tensor& root, double scale);
+
+// For a hook: that scale for the pass that calls it, or for the pass around that one. Otherwise 1.
+double scale_of_running_pass();
 
 // `edited` times `scale`, in the type of the `scaled` gradient that it was made from. An overflow
 // stays, so that the step is still skipped.

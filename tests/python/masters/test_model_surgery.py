@@ -176,3 +176,16 @@ def test_a_shallow_copy_computes_with_its_own_attributes():
     before = strided.weight.float()
     step(strided(x).square().sum(), optimizer)
     assert not strided.weight.float().equal(before)
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (4, 8), (8, 4)], ids=str)
+@pytest.mark.parametrize(
+    "make", [lambda layer: nn.init.orthogonal_(layer.weight), parametrizations.orthogonal]
+)
+def test_a_16_bit_weight_can_be_made_orthogonal(make, shape, dtype):
+    layer = mezzo.initialize(nn.Linear(*shape), dtype=dtype)
+    make(layer)
+    weight = layer.weight.detach().float()
+    assert (torch.linalg.svdvals(weight) - 1).abs().max() < torch.finfo(dtype).eps
+    x = seeded(3, shape[0])
+    assert relative_error(layer(x), F.linear(x, weight, layer.bias.float())) < 0.02

@@ -30,9 +30,12 @@ def assert_as_in_fp32(loop, level, **options):
     assert relative_error(actual, change_by(loop, **options)) < 0.01
 
 
-def clamp_new(weights):
-    for weight in weights:
-        weight.grad = weight.grad.clamp(-0.01, 0.01)
+def assigning(edit):
+    def clip(weights):
+        for weight in weights:
+            weight.grad = edit(weight.grad).to(weight.grad.dtype)
+
+    return clip
 
 
 CLIPS = {
@@ -41,7 +44,12 @@ CLIPS = {
     "some": lambda weights: clip_grad_norm_(weights[:2], 0.1),
     "value": lambda weights: clip_grad_value_(weights, 0.01),
     "clamp": lambda weights: [weight.grad.data.clamp_(-0.01, 0.01) for weight in weights],
-    "new": clamp_new,
+    "new": assigning(lambda g: g.clamp(-0.01, 0.01)),
+    "nan_to_num": assigning(lambda g: g.nan_to_num().clamp(-0.01, 0.01)),
+    "each side": assigning(lambda g: g.clamp(min=-0.01).clamp(max=0.01)),
+    "a copy": assigning(lambda g: g.float().clone().clamp_(-0.01, 0.01)),
+    "the size": assigning(lambda g: g.abs().clamp(max=0.01) * g.sign()),
+    "a selection": assigning(lambda g: torch.where(g == 0, 0, g).clamp(-0.01, 0.01)),
     "and a later write": lambda weights: [
         clip_grad_norm_(weights, 0.1),
         [weight.grad.nan_to_num_(torch.nan, torch.inf).data.div_(2) for weight in weights],
@@ -79,7 +87,36 @@ def test_the_norm_of_a_scaled_gradient_gets_one_warning():
     model[0].bias.grad.norm()
 
 
-def test_so_does_a_backward_hook_on_a_module():
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda g: g.float().norm(),
+        lambda g: (g / 4).clamp(-1, 1),
+        lambda g: g.clone().div_(4).clamp(-1, 1),
+    ],
+    ids=["norm of a copy", "quotient", "quotient in place"],
+)
+def test_so_does_what_may_or_may_not_know_of_the_scale(read):
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
+    backward(loss_of(model), optimizer)
+    gradient = model[0].weight.grad
+    with pytest.warns(UserWarning, match=r"1024 times too large.*master_params"):
+        actual = read(gradient)
+    assert actual.tolist() == read(torch.tensor(gradient.tolist(), dtype=gradient.dtype)).tolist()
+
+
+@levels
+def test_a_gradient_that_was_replaced_and_then_unscaled_is_a_true_one(level):
+    def loop(model, optimizer):
+        backward(loss_of(model), optimizer)
+        assigning(torch.nan_to_num)(model.parameters())
+        clip_grad_value_(mezzo.master_params(optimizer), 0.01)
+        optimizer.step()
+
+    assert_as_in_fp32(loop, level)
+
+
+def test_a_backward_hook_on_a_module_gets_one_warning():
     model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
     model[3].register_full_backward_hook(lambda *_: None)
     with pytest.warns(UserWarning, match=r"backward hook.*loss scale.*use bf16"):

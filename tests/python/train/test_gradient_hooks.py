@@ -1,0 +1,153 @@
+"""Under a loss scale, a hook sees and changes the gradients that it would in fp32."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import mezzo
+from beside_fp32 import Formula
+from toys import backward, loss_of, mlp, prepared, relative_error, seeded, step
+
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.filterwarnings("ignore:a module has a backward hook"),
+]
+
+BOUND = 1e-3
+
+
+def clipped(gradient):
+    return gradient.clamp(-BOUND, BOUND)
+
+
+def hooked(tensor, hook=clipped):
+    if tensor.requires_grad:
+        tensor.register_hook(hook)
+    return tensor
+
+
+def in_place(gradient):
+    gradient.data.clamp_(-BOUND, BOUND)
+
+
+def with_a_pass_of_its_own(net, x):
+    """The hook's gradients are too small for fp16, unless its pass has a scale too."""
+    inner = hooked(x.detach().requires_grad_(), lambda gradient: gradient.clamp(-1e-9, 1e-9))
+    outer = net.layer(inner)
+
+    def solve(gradient):
+        return torch.autograd.grad(outer, inner, gradient * 1e-6)[0] * 1e6
+
+    return hooked(x.clone(), solve)
+
+
+def with_a_backward_of_its_own(net, x):
+    outer = net.layer(x.detach())
+    return hooked(x.clone(), lambda gradient: outer.backward(gradient))
+
+
+PLACES = {
+    "activation": lambda net, x: hooked(net.layer(x)),
+    "in place": lambda net, x: hooked(net.layer(x), in_place).tanh(),
+    "checkpoint": lambda net, x: checkpoint(lambda h: hooked(net.layer(h)), x, use_reentrant=False),
+    "reentrant": lambda net, x: checkpoint(lambda h: hooked(net.layer(h)), x, use_reentrant=True),
+    "own grad": with_a_pass_of_its_own,
+    "own backward": with_a_backward_of_its_own,
+}
+
+
+def assert_gradients_as_in_fp32(make, scale):
+    def gradients(settings):
+        torch.manual_seed(0)
+        model = make()
+        optimizer = torch.optim.SGD(model.parameters())
+        if settings:
+            mezzo.initialize(model, optimizer, **settings)
+        loss = model(seeded(32, 16)).square().mean()
+        backward(loss, optimizer) if settings else loss.backward()
+        weights = mezzo.master_params(optimizer) if settings else model.parameters()
+        return [weight.grad for weight in weights if weight.grad is not None]
+
+    for pair in zip(gradients({"dtype": "fp16", "loss_scale": scale}), gradients({}), strict=True):
+        assert relative_error(*pair) < 0.01
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_hook_on_an_activation_gets_the_true_gradient(place):
+    def forward(net, x):
+        return PLACES[place](net, net.first(x))
+
+    assert_gradients_as_in_fp32(lambda: Formula(forward, first=nn.Linear(16, 16)), scale=2**16)
+
+
+MODULE_HOOKS = {
+    "register_full_backward_hook": lambda _, inputs, outputs: (clipped(outputs[0]) + inputs[0],),
+    "register_full_backward_pre_hook": lambda _, outputs: (clipped(outputs[0]),),
+    "register_backward_hook": lambda _, inputs, outputs: (clipped(inputs[0]),),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("register", MODULE_HOOKS)
+def test_so_does_a_hook_on_a_module(register):
+    def make():
+        model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 2))
+        getattr(model[1], register)(MODULE_HOOKS[register])
+        return model
+
+    assert_gradients_as_in_fp32(make, scale=1024)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_so_does_a_weights_hook_under_mezzo_grad(level, when):
+    model, plain = mlp(), mlp()
+    for each in (plain, model) if when == "before" else (plain,):
+        hooked(each[0].weight)
+    model, optimizer = prepared(model, opt_level=level, dtype="fp16", loss_scale=1024)
+    loss = loss_of(model)
+    if when == "after":
+        hooked(model[0].weight)
+    (expected,) = torch.autograd.grad(loss_of(plain), plain[0].weight)
+    assert relative_error(mezzo.grad(loss, model[0].weight, optimizer)[0], expected) < 0.01
+
+
+def test_a_hook_on_an_activation_cannot_hide_an_overflow():
+    model, optimizer = prepared(Formula(PLACES["activation"]), dtype="fp16")
+    step(model(seeded(2, 16)).sum() * 4, optimizer)
+    assert mezzo.stats(optimizer).skipped
+
+
+def slope_seen_without_mezzo():
+    seen = []
+    hooked(torch.ones(1, requires_grad=True) * 2, seen.append).mul(3).sum().backward()
+    return seen[0].item()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_later_pass_without_a_scale_is_left_alone(fails):
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
+    loss = loss_of(model)
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            backward(hooked(loss, lambda _: 1 / 0), optimizer)
+    else:
+        backward(loss, optimizer)
+    assert slope_seen_without_mezzo() == 3
+
+
+@pytest.mark.only_on("cpu")
+def test_so_is_one_on_another_thread():
+    model, optimizer = prepared(mlp(), dtype="fp16", loss_scale=1024)
+    seen = []
+
+    def meanwhile(_):
+        thread = threading.Thread(target=lambda: seen.append(slope_seen_without_mezzo()))
+        thread.start()
+        thread.join()
+
+    backward(hooked(loss_of(model), meanwhile), optimizer)
+    assert seen == [3]
