@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 import torch
 
 from mezzo import _compile
-from mezzo._casting import activation_checkpoint, distributions, higher_order_ops
+from mezzo._casting import activation_checkpoint, distributions, higher_order_ops, numbers
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
 from mezzo._config.dtypes import DtypeLike, parse_16_bit_dtype
@@ -40,6 +40,7 @@ def _install_patches() -> bool:
     activation_checkpoint.install()
     higher_order_ops.install()
     distributions.install()
+    numbers.install()
     _compile.install()
     return True
 

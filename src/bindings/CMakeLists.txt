@@ -22,7 +22,7 @@ endif()
 
 if(MEZZO_TORCH)
   find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${MEZZO_TORCH_PACKAGE}/lib REQUIRED)
-  mezzo_add_module(_torch module_calls.cc torch_module.cc torch_training.cc)
+  mezzo_add_module(_torch module_calls.cc python_numbers.cc torch_module.cc torch_training.cc)
   target_link_libraries(_torch PRIVATE mezzo_torch ${TORCH_PYTHON_LIBRARY})
 
   # Read before _torch is loaded, which another version of torch could not survive.

@@ -1,6 +1,7 @@
 // mezzo._torch: regions and their observation, and the allocator.
 
 #include "bindings/module_calls.h"
+#include "bindings/python_numbers.h"
 #include "bindings/torch_parts.h"
 #include "core/decision.h"
 #include "core/policy_changes.h"
@@ -134,6 +135,7 @@ PYBIND11_MODULE(_torch, module) {
   module.def("torch_dtype", &mezzo::scalar_type);
   mezzo::bind_regions(module);
   mezzo::bind_module_calls(module);
+  mezzo::bind_python_numbers(module);
   mezzo::bind_region_facts(module);
   mezzo::bind_observation(module);
   mezzo::bind_allocator(module);

@@ -4,6 +4,7 @@ mezzo_add_library(torch
   tensors.cc
   warnings.cc
   cast/arguments.cc
+  cast/averages.cc
   cast/call.cc
   cast/casting.cc
   cast/chosen_types.cc
@@ -32,6 +33,7 @@ mezzo_add_library(torch
   masters/storage.cc
   masters/values.cc
   routes/attention.cc
+  routes/cells.cc
   routes/convolution.cc
   routes/convolution_methods.cc
   routes/exact_sums.cc

@@ -13,11 +13,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from mezzo import _core
 from mezzo._casting.entry import Entry, plan_entry
+from mezzo._casting.numbers import InputCounts
 from mezzo._casting.outputs import cast_outputs
 from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_dtype
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._masters.averaged_models import follow_averaged_models
 from mezzo._masters.parametrizations import follow_parametrizations
 from mezzo._masters.weights import (
     load_weights,
@@ -50,6 +52,7 @@ class ModelState:
         prepare_for(settings.policy)
         allow_plain_calls()
         follow_parametrizations()
+        follow_averaged_models()
         watch_outsiders()
         sweep_with_collector()
         patching.install(table.COPYING, lambda: {"__setstate__": _set_state}, lambda *_: False)
@@ -65,6 +68,7 @@ class ModelState:
         self.facts = (self.dtype.name, self.policy.toml, str(self.output_dtype))
         self.casts_parts = True  # Whether a submodule that is called directly casts its outputs.
         self.backup = native.BufferBackup()
+        self.input_counts = InputCounts()
         self.statistics_backup = native.BufferBackup()  # For one pass that records no graph.
         self.optimizers: weakref.WeakSet[OptimizerState] = weakref.WeakSet()
 
@@ -205,6 +209,7 @@ class ModuleState:
             self.before_training_pass()
         elif guards_buffers:
             self._before_pass_without_graph()
+        self.model.input_counts.hint(self.path, args, kwargs)
         outer = self._enter_outermost()
         try:
             output = function(*args, **kwargs)

@@ -4,7 +4,9 @@
 #include "torch/cast/numbers.h"
 #include "torch/cast/operand_casts.h"
 #include "torch/cast/softmax.h"
+#include "torch/routes/cells.h"
 #include "torch/routes/routes.h"
+#include "torch/routes/sparse.h"
 #include "torch/tensors.h"
 
 namespace mezzo {
@@ -29,7 +31,9 @@ at::Tensor cast_tensor(const at::Tensor& tensor, Role role, Dtype dtype, const C
   if (role == Role::mask || (role == Role::fill && tensor.dim() == 0)) {
     return saturated(tensor, dtype);
   }
-  if (call.has_sparse_gradient()) return cast_for_sparse_gradient(tensor, type);
+  if (call.has_sparse_gradient() || has_sparse_layout(tensor)) {
+    return cast_for_sparse_gradient(tensor, type);
+  }
   if (!call.facts().multiplies) {
     const bool may_mask = dtype != Dtype::fp32 && may_be_fp32_mask(tensor);
     return (may_mask ? raised_into_range(tensor, dtype) : tensor).to(type);
@@ -81,6 +85,7 @@ void cast_arguments(Call& call, at::ScalarType type, bool tensors) {
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     const Role role = call.facts().roles[i];
     if (role == Role::other || role == Role::written || role == Role::statistic) continue;
+    if (dtype != Dtype::fp32 && is_state_of_cell(call, i)) continue;
     if (call.facts().multiplies && call.device() == at::kCUDA)
       operands.add_if_flat(call.arguments()[i]);
     map_tensors(call.arguments()[i], [&](const at::Tensor& tensor) {

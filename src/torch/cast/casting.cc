@@ -13,6 +13,7 @@
 #include "core/op_table.h"
 #include "mezzo/error.h"
 #include "torch/cast/arguments.h"
+#include "torch/cast/averages.h"
 #include "torch/cast/chosen_types.h"
 #include "torch/cast/hints.h"
 #include "torch/cast/low_sums.h"
@@ -23,6 +24,7 @@
 #include "torch/cast/value_facts.h"
 #include "torch/masters/storage.h"
 #include "torch/masters/values.h"
+#include "torch/routes/cells.h"
 #include "torch/routes/functions.h"
 #include "torch/routes/routes.h"
 #include "torch/routes/table.h"
@@ -312,6 +314,7 @@ bool run_fixed(Call& call, const Region& region, bool casts) {
       in_users_function())
     return false;
   note_readers_of_softmax(call);
+  gather_repeated_uses(call);
   run_in_chosen_type(call, region);
   return true;
 }
@@ -320,6 +323,7 @@ bool run_fixed(Call& call, const Region& region, bool casts) {
 // [Edits of weights].
 bool run_as_edit(Call& call, const Region& region) {
   const OpFacts& facts = call.facts();
+  if (run_as_average(call, region)) return true;
   const c10::IValue& first = call.arguments()[0];
   if (facts.custom || !first.isTensor() || !may_have_master(first.toTensor())) return false;
   if (first.toTensor().requires_grad() && (autograd_records() || region.called_by_function)) {
@@ -356,10 +360,11 @@ bool run_by_policy(Call& call, const Region& region) {
   if (!has_floats && facts.custom) return false;
   if (InsideOp::active()) {
     // Types that differ are the outer op's mistake, and the inner kernel's to report.
-    run_on_route(call, arrivals.widest);
+    if (!run_product_of_cell(call)) run_on_route(call, arrivals.widest);
     return true;
   }
   note_readers_of_softmax(call);
+  gather_repeated_uses(call);
   if (facts.values->kind == Kind::running_sum && call.has_dtype_argument() &&
       !in_users_function()) {
     widen_dtype_argument(call, region);
@@ -372,6 +377,7 @@ bool run_by_policy(Call& call, const Region& region) {
   } else if (!run_with_casts(call, region, arrivals)) {
     return false;
   }
+  if (facts.values->kind == Kind::dropout) note_dropped_softmax(call.results()[0].toTensor());
   for (const c10::IValue& result : call.results()) {
     for_each_tensor(result, [&](const at::Tensor& tensor) { leave_hint(tensor, hint); });
   }

@@ -1,5 +1,6 @@
 #include "torch/cast/chosen_types.h"
 
+#include <format>
 #include <limits>
 
 #include "core/formats.h"
@@ -8,8 +9,11 @@
 #include "torch/cast/numbers.h"
 #include "torch/cast/softmax.h"
 #include "torch/cast/value_facts.h"
+#include "torch/masters/storage.h"
 #include "torch/masters/values.h"
+#include "torch/routes/sparse.h"
 #include "torch/tensors.h"
+#include "torch/warnings.h"
 
 namespace mezzo {
 namespace {
@@ -68,6 +72,19 @@ bool changes_only_type(const Call& call) {
          format.value_or(at::MemoryFormat::Preserve) == at::MemoryFormat::Preserve;
 }
 
+bool holds_positions(const at::Tensor& tensor) {
+  return tensor.is_floating_point() ? hint_of(tensor) == Hint::positions : holds_counts(tensor);
+}
+
+// Whether `type` lacks a whole number among them. Where they cannot be read, their count tells.
+bool loses_positions(const at::Tensor& positions, at::ScalarType type) {
+  const auto exact =
+      static_cast<int64_t>(1 / unit_roundoff(find_dtype(type).value_or(Dtype::fp32)));
+  if (!is_on_host(positions)) return TORCH_GUARD_OR_FALSE(positions.sym_numel().sym_gt(exact));
+  const at::Tensor wide = positions.detach().to(at::kFloat);
+  return wide.frac().eq(0).logical_and(wide.to(type).ne(wide)).any().item<bool>();
+}
+
 // (self, dtype)
 Hint run_conversion(Call& call, const Region& region) {
   const at::Tensor source = call.arguments()[0].toTensor();
@@ -77,9 +94,8 @@ Hint run_conversion(Call& call, const Region& region) {
     call.finish(saved);
     return Hint::none;
   }
-  const bool counts =
-      source.is_floating_point() ? hint_of(source) == Hint::positions : holds_counts(source);
-  const bool stays_exact = counts && (type == at::kFloat || widen_dtype_argument(call, region));
+  const bool stays_exact =
+      holds_positions(source) && (type == at::kFloat || widen_dtype_argument(call, region));
   const Hint hint = stays_exact ? Hint::positions : prepare_source(call, 0, type);
   const UsersCopy users_copy;
   call.run();
@@ -87,7 +103,8 @@ Hint run_conversion(Call& call, const Region& region) {
 }
 
 // (self, src)
-Hint run_copy(Call& call) {
+Hint run_copy(Call& call, const Region& region) {
+  make_room_for(call.arguments()[1].toTensor(), call.arguments()[0].toTensor(), region);
   const Hint hint = prepare_source(call, 1, call.arguments()[0].toTensor().scalar_type());
   const UsersCopy users_copy;
   call.run();
@@ -98,10 +115,12 @@ Hint run_copy(Call& call) {
 Hint run_kind(Call& call, const Region& region) {
   const Kind kind = call.facts().values->kind;
   if (kind == Kind::conversion) return run_conversion(call, region);
-  if (kind == Kind::copy) return run_copy(call);
+  if (kind == Kind::copy) return run_copy(call, region);
   const Hint hint = hint_for_result(call);
   if (kind == Kind::constant) {
     run_constant(call, region);
+  } else if (kind == Kind::sparse_sum) {
+    run_sparse_sum(call);
   } else if (kind == Kind::draw) {
     run_draw(call, region);
   } else {
@@ -120,11 +139,44 @@ void run_in_chosen_type(Call& call, const Region& region) {
 }
 
 bool widen_dtype_argument(Call& call, const Region& region) {
-  const at::ScalarType type = chosen_type(call);
-  const bool is_weights = region.dtype == Dtype::fp32 || scalar_type(region.dtype) == type;
-  if (!region.in_model || !is_16_bit(type) || !is_weights) return false;
+  if (!stands_for_fp32(chosen_type(call), region)) return false;
   dtype_argument(call) = at::kFloat;
   return true;
+}
+
+bool stands_for_fp32(at::ScalarType type, const Region& region) {
+  const bool is_weights = region.dtype == Dtype::fp32 || scalar_type(region.dtype) == type;
+  return region.in_model && is_16_bit(type) && is_weights;
+}
+
+bool widen_in_place(const at::Tensor& target, const Region& region) {
+  if (!stands_for_fp32(target.scalar_type(), region) || !is_plain(target) ||
+      target.requires_grad() || has_master(target)) {
+    return false;
+  }
+  const at::Tensor base = target.is_view() ? at::Tensor(target._base()) : target;
+  if (target.storage().use_count() != (target.is_view() ? 2 : 1) || !base.is_alias_of(target) ||
+      base.scalar_type() != target.scalar_type() || base.storage_offset() != 0 ||
+      !base.is_non_overlapping_and_dense()) {
+    return false;
+  }
+  const Bookkeeping guard(target.is_inference());
+  const at::Tensor wide = widen(base);
+  target.set_data(wide.as_strided(target.sizes(), target.strides(), target.storage_offset()));
+  if (!base.is_same(target)) base.set_data(wide);
+  return true;
+}
+
+void make_room_for(const at::Tensor& source, const at::Tensor& target, const Region& region) {
+  const at::ScalarType type = target.scalar_type();
+  const NoAutocast no_autocast;
+  if (!stands_for_fp32(type, region) || !holds_positions(source) || has_master(target)) return;
+  const bool loses = loses_positions(source, type);
+  if ((!loses && is_on_host(source)) || widen_in_place(target, region) || !loses) return;
+  warn(std::format(
+      "the model writes positions into a {} tensor, which rounds the large ones; make that tensor "
+      "in fp32, since every op takes mixed types",
+      name_of(dtype_of(target))));
 }
 
 DrawLimits::DrawLimits(const Call& call, Dtype dtype) {

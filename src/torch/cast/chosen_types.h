@@ -20,6 +20,18 @@ void run_in_chosen_type(Call& call, const Region& region);
 // Makes the call's `dtype` fp32 if it stands for that. Returns whether it has.
 bool widen_dtype_argument(Call& call, const Region& region);
 
+// Whether a model that asks for `type` in `region` gets fp32 for values that need it.
+bool stands_for_fp32(at::ScalarType type, const Region& region);
+
+// Changes the type of `target` to fp32, in place, if it `stands_for_fp32`. That cannot be done if
+// autograd has recorded it, or if it shares its memory with any tensor but its base. Returns
+// whether it has.
+bool widen_in_place(const at::Tensor& target, const Region& region);
+
+// For when `source` is about to be written to `target`. Makes sure that positions stay exact, or
+// warns.
+void make_room_for(const at::Tensor& source, const at::Tensor& target, const Region& region);
+
 // Keeps the fp32 draws of a call from being rounded to an end of their range, such as 0 or 1.
 class DrawLimits {
  public:

@@ -3,10 +3,9 @@
 #include <ATen/ops/aminmax.h>
 
 #include <algorithm>
-#include <mutex>
 #include <optional>
-#include <unordered_map>
 
+#include "torch/cast/memory_notes.h"
 #include "torch/cast/numbers.h"
 #include "torch/cast/value_facts.h"
 #include "torch/tensors.h"
@@ -14,39 +13,7 @@
 namespace mezzo {
 namespace {
 
-class Hints {
- public:
-  static Hints& instance() {
-    static Hints& hints = *new Hints;  // Other threads may outlive the statics.
-    return hints;
-  }
-
-  Hint find(const c10::Storage& storage) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = entries_.find(storage.unsafeGetStorageImpl());
-    return found == entries_.end() ? Hint::none : found->second.hint;
-  }
-
-  void set(const c10::Storage& storage, Hint hint) {
-    const std::scoped_lock lock(mutex_);
-    if (entries_.size() > sweep_at_) {
-      std::erase_if(entries_, [](const auto& entry) { return entry.second.storage.expired(); });
-      sweep_at_ = (2 * entries_.size()) + 64;
-    }
-    entries_.insert_or_assign(storage.unsafeGetStorageImpl(),
-                              Entry{.storage = storage.getWeakStorageImpl(), .hint = hint});
-  }
-
- private:
-  struct Entry {
-    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps the address from being reused.
-    Hint hint = Hint::none;
-  };
-
-  std::mutex mutex_;
-  std::unordered_map<const void*, Entry> entries_;
-  size_t sweep_at_ = 0;
-};
+using Hints = MemoryNotes<Hint>;
 
 // Null for a tensor that takes no hint. bf16 has the range for sums of masks.
 const c10::Storage* storage_for_hint(const at::Tensor& tensor) {
@@ -104,7 +71,7 @@ Hint passed_on(const Call& call) {
 
 Hint hint_of(const at::Tensor& tensor) {
   const c10::Storage* storage = storage_for_hint(tensor);
-  return storage != nullptr && is_watched(*storage) ? Hints::instance().find(*storage) : Hint::none;
+  return storage != nullptr ? Hints::instance().find(*storage) : Hint::none;
 }
 
 // Only on the host can their values be read without waiting. Masks have a batch and a length.
@@ -113,8 +80,12 @@ bool holds_counts(const at::Tensor& tensor) {
   if (!is_on_host(tensor) || tensor.numel() == 0 || !c10::isSignedType(tensor.scalar_type())) {
     return hint_of(tensor) == Hint::positions || tensor.dim() <= 1;
   }
+  return reads_as_counts(tensor);
+}
+
+bool reads_as_counts(const at::Tensor& integers) {
   const NoAutocast no_autocast;
-  const auto [low, high] = at::aminmax(tensor);
+  const auto [low, high] = at::aminmax(integers);
   return low.item<int64_t>() < -2 || high.item<int64_t>() > 2;  // As in `mask * 2 - 1`.
 }
 

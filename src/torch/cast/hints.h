@@ -25,6 +25,9 @@ Hint hint_of(const at::Tensor& tensor);
 // Whether it holds integers that may be positions, and not a mask or one-hot rows.
 bool holds_counts(const at::Tensor& tensor);
 
+// The same by its values, for which it waits on a GPU. They must be signed, and at least one.
+bool reads_as_counts(const at::Tensor& integers);
+
 // Does nothing where no decision could depend on the hint.
 void leave_hint(const at::Tensor& tensor, Hint hint);
 

@@ -37,16 +37,6 @@ std::optional<double> wrapped_number(const at::Tensor& tensor) {
   return number == kAnySize ? std::nullopt : std::optional(static_cast<double>(number));
 }
 
-// As fp32 would see it.
-std::optional<double> finite_number(const c10::IValue& value) {
-  std::optional<double> number;
-  if (value.isDouble() || value.isInt()) number = value.toScalar().toDouble();
-  if (value.isTensor()) number = wrapped_number(value.toTensor());
-  if (!number || !std::isfinite(*number)) return std::nullopt;
-  const double limit = largest_finite(Dtype::fp32);
-  return static_cast<float>(std::clamp(*number, -limit, limit));
-}
-
 template <class Round>
 double rounded(double number, Dtype dtype, const Round& to_integer) {
   const double size = std::max(std::abs(number), smallest_normal(dtype));
@@ -85,6 +75,14 @@ bool is_lost(double number, Meaning meaning, Dtype dtype, bool writes) {
 bool may_be_epsilon(const c10::IValue& term) {
   return term.isTensor() && term.toTensor().scalar_type() == at::kFloat &&
          term.toTensor().dim() == 0 && !term.toTensor().requires_grad();
+}
+
+// As in `mask * torch.tensor(-1e9)`. Only the host's can be read without waiting.
+bool is_number_past(const c10::IValue& factor, Dtype dtype) {
+  if (!factor.isTensor()) return false;
+  const at::Tensor& tensor = factor.toTensor();
+  return tensor.dim() == 0 && tensor.scalar_type() == at::kFloat && is_on_host(tensor) &&
+         std::abs(*tensor.const_data_ptr<float>()) > largest_finite(dtype);
 }
 
 bool is_vector(const at::Tensor& tensor) {
@@ -126,6 +124,28 @@ at::Tensor fitted_bound(const at::Tensor& bound, Meaning meaning, Dtype dtype) {
 
 }  // namespace
 
+std::optional<double> finite_number(const c10::IValue& value) {
+  std::optional<double> number;
+  if (value.isDouble() || value.isInt()) number = value.toScalar().toDouble();
+  if (value.isTensor()) number = wrapped_number(value.toTensor());
+  if (!number || !std::isfinite(*number)) return std::nullopt;
+  const double limit = largest_finite(Dtype::fp32);
+  return static_cast<float>(std::clamp(*number, -limit, limit));
+}
+
+bool is_huge(double number) { return std::abs(number) > largest_finite(Dtype::fp16) / 4; }
+
+bool is_spoilt(double number, Dtype dtype) {
+  const std::optional<double> wide = finite_number(number);
+  if (!wide) return false;
+  const double narrow = round_to_nearest(*wide, dtype);
+  return narrow != *wide && is_whole(narrow);
+}
+
+double fitted_fill(double number, Dtype dtype) {
+  return std::isfinite(number) ? fitted(number, Meaning::fill, dtype) : number;
+}
+
 double round_up(double number, Dtype dtype) {
   return rounded(number, dtype, [](double x) { return std::ceil(x); });
 }
@@ -148,6 +168,10 @@ bool loses_number(const Call& call, Dtype dtype) {
       return is_lost(*number, argument.meaning, dtype, writes) ||
              moves_mask(first, argument.meaning);
     }
+    if (argument.meaning == Meaning::factor &&
+        (is_number_past(value, dtype) || is_number_past(first, dtype))) {
+      return true;
+    }
     if (writes) return false;
     if (argument.meaning == Meaning::term) return has_narrow_range(dtype) && may_be_epsilon(value);
     return argument.meaning == Meaning::factor &&
@@ -158,7 +182,7 @@ bool loses_number(const Call& call, Dtype dtype) {
 bool has_huge_number(const Call& call) {
   return std::ranges::any_of(call.facts().values->numbers, [&](const NumberArgument& argument) {
     const double number = finite_number(call.arguments()[argument.index]).value_or(0);
-    return !is_bound(argument.meaning) && std::abs(number) > largest_finite(Dtype::fp16) / 4;
+    return !is_bound(argument.meaning) && is_huge(number);
   });
 }
 

@@ -37,9 +37,31 @@ struct Probabilities {
   WeakValues wide;
   WeakValues narrow;
   at::ScalarType narrow_type;
-  c10::Storage kept;  // That of `wide`, if backward needs it.
+  c10::Storage kept;                // That of `wide`, if backward needs it.
+  std::vector<WeakValues> dropped;  // What dropout has made of `wide`.
+  c10::Storage held;                // That of `wide`, while an op may still read one of those.
+  bool is_in_dropout = false;
 
-  void keep_wide() { kept = c10::Storage(wide.storage.lock()); }
+  [[nodiscard]] bool is_read_by(const Call& call) const {
+    bool reads = false;
+    for (const c10::IValue& argument : call.arguments()) {
+      for_each_tensor(argument, [&](const at::Tensor& tensor) {
+        const auto holds = [&](const WeakValues& values) { return values.holds(tensor); };
+        reads = reads || holds(wide) || std::ranges::any_of(dropped, holds);
+      });
+    }
+    return reads;
+  }
+
+  void forget_unused() {
+    std::erase_if(dropped, [](const WeakValues& each) { return each.storage.expired(); });
+    if (dropped.empty()) held = {};
+  }
+
+  void keep_wide() {
+    kept = c10::Storage(wide.storage.lock());
+    held = {};
+  }
 };
 
 // Those of this thread's region whose fp32 result no demanding op has read yet.
@@ -173,23 +195,36 @@ void note_readers_of_softmax(const Call& call) {
   const ValueFacts& facts = *call.facts().values;
   const bool stays_wide = facts.kind == Kind::conversion && call.has_dtype_argument() &&
                           !is_16_bit(call.argument("dtype").toScalarType());
-  if (facts.bears_rounding && !stays_wide) return;
   std::erase_if(unread(), [&](const std::weak_ptr<Probabilities>& entry) {
     const std::shared_ptr<Probabilities> found = entry.lock();
+    if (found) found->forget_unused();
     if (!found || found->wide.storage.expired()) return true;
+    found->is_in_dropout = facts.kind == Kind::dropout && found->is_read_by(call);
+    if (found->is_in_dropout) found->held = c10::Storage(found->wide.storage.lock());
+    if (facts.bears_rounding && !stays_wide) return false;
     if (facts.bears_bf16 && found->narrow_type == at::kBFloat16) return false;
-    bool reads = false;
-    for (const c10::IValue& argument : call.arguments()) {
-      for_each_tensor(argument, [&](const at::Tensor& t) { reads |= found->wide.holds(t); });
-    }
+    const bool reads = found->is_read_by(call);
     if (reads) found->keep_wide();
     return reads;
   });
 }
 
+void note_dropped_softmax(const at::Tensor& result) {
+  for (const std::weak_ptr<Probabilities>& entry : unread()) {
+    const std::shared_ptr<Probabilities> found = entry.lock();
+    if (!found || !std::exchange(found->is_in_dropout, false)) continue;
+    if (records_gradient(result) && result.has_storage() && !found->wide.holds(result)) {
+      found->dropped.emplace_back(result);
+    }
+  }
+}
+
 void note_escaped_softmaxes() {
   for (const std::weak_ptr<Probabilities>& entry : std::exchange(unread(), {})) {
-    if (const std::shared_ptr<Probabilities> found = entry.lock()) found->keep_wide();
+    if (const std::shared_ptr<Probabilities> found = entry.lock()) {
+      found->forget_unused();
+      found->keep_wide();
+    }
   }
 }
 

@@ -7,7 +7,8 @@
 // - Usually those are its logits, from which backward computes the exact probabilities again.
 // - In attention they are the rounded probabilities, which the following product then takes as its
 //   operand, and so saves too. They are too coarse for the gradient of a logarithm. So if any such
-//   op reads the result, or if it outlives the region, backward keeps the fp32 result as well.
+//   op reads the result, or if it outlives the region, backward keeps the fp32 result as well. The
+//   same goes for what dropout makes of the result.
 //
 // Self-attention in bf16 is the exception, because it is most of the work of an eager transformer,
 // and bf16 has the range that its probabilities need. There the result has 16 bits.
@@ -26,6 +27,9 @@ at::Tensor saved_probabilities(const at::Tensor& tensor, at::ScalarType type);
 
 // For each call before it runs.
 void note_readers_of_softmax(const Call& call);
+
+// For the result of a dropout, whose readers count as those of its input.
+void note_dropped_softmax(const at::Tensor& result);
 
 // For when this thread has left its last region, and no reader will be seen any more.
 void note_escaped_softmaxes();

@@ -47,8 +47,11 @@ struct KindRow {
 const std::initializer_list<KindRow> kKinds = {
     {Kind::sum, Form::any, {"add"}},
     {Kind::difference, Form::any, {"sub", "subtract"}},
+    {Kind::product, Form::functional, {"mul", "multiply"}},
+    {Kind::interpolation, Form::functional, {"lerp"}},
     {Kind::sum_with_product, Form::any, {"addmm", "baddbmm", "addbmm"}},
     {Kind::softmax, Form::functional, {"softmax", "special_softmax"}},
+    {Kind::gated_cell, Form::functional, {"lstm_cell", "gru_cell"}},
     {Kind::wave, Form::any, {"sin", "cos"}},
     {Kind::running_sum, Form::functional, {"cumsum"}},
     {Kind::draw_in_place, Form::in_place, {"uniform", "exponential"}},
@@ -62,6 +65,7 @@ const std::initializer_list<KindRow> kKinds = {
     {Kind::draw, Form::functional, {"rand", "rand_like"}},
     {Kind::conversion, Form::functional, {"_to_copy"}},
     {Kind::copy, Form::in_place, {"copy"}},
+    {Kind::sparse_sum, Form::functional, {"_coalesce", "_to_dense"}},
 };
 // NOLINTEND(modernize-use-designated-initializers)
 
@@ -87,6 +91,7 @@ ValueFacts value_facts_about(const c10::FunctionSchema& schema, std::string_view
   if (!name.starts_with(kAten)) return {};
   name.remove_prefix(kAten.size());
   ValueFacts facts;
+  if (family == "dropout" && !schema.is_mutable()) facts.kind = Kind::dropout;
   for (const KindRow& row : kKinds) {
     if (contains(row.ops, name) && has_form(schema, row.form)) facts.kind = row.kind;
   }

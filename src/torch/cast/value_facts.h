@@ -33,8 +33,12 @@ enum class Kind : std::uint8_t {
   other,
   sum,
   difference,
+  product,  // Element by element.
+  interpolation,
   sum_with_product,  // Its first argument is added to a matrix product.
   softmax,
+  dropout,
+  gated_cell,  // Its second argument is a state that passes by its products.
   wave,
   running_sum,
   draw_in_place,
@@ -44,6 +48,7 @@ enum class Kind : std::uint8_t {
   draw,
   conversion,
   copy,
+  sparse_sum,  // It adds up the entries of a sparse tensor that have the same place.
 };
 
 constexpr bool has_chosen_type(Kind kind) { return kind >= Kind::steps; }

@@ -333,7 +333,6 @@ bool fuse_recurrence(Call& call) {
   if (!is_16_bit(type) || recurs_natively(call) || !fits_kernels(call)) return false;
   const std::optional<Network> net = network_of(call);
   if (!net || !has_ordinary_shapes(*net, tensors_of(call))) return false;
-  gather_repeated_uses(call);
   const variable_list inputs = tensors_of(call);
   run_with_functions(call, [&](auto /*arguments*/) {
     return std::ranges::any_of(inputs, records_gradient)

@@ -141,7 +141,7 @@ void run_embedding_bag(Call& call) {
 }
 
 at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type) {
-  return records_gradient(tensor) && allows_functions(tensor) ? Cast::apply(tensor, type)
+  return records_gradient(tensor) && is_untransformed(tensor) ? Cast::apply(tensor, type)
                                                               : tensor.to(type);
 }
 

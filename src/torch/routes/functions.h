@@ -28,12 +28,16 @@ inline bool records_gradient(const at::Tensor& tensor) {
 }
 
 // A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
-inline bool allows_functions(const at::Tensor& tensor) {
+inline bool is_untransformed(const at::Tensor& tensor) {
   const c10::DispatchKeySet transforms({c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
                                         c10::DispatchKey::Tracer, c10::DispatchKey::PreDispatch});
   return !c10::impl::tls_local_dispatch_key_set().included_.has_any(transforms) &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         !tensor.key_set().has(c10::DispatchKey::Python) && !tensor._fw_grad(0).defined();
+         !tensor.is_nested() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+         !tensor._fw_grad(0).defined();
+}
+
+inline bool allows_functions(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && is_untransformed(tensor);
 }
 
 inline bool allows_functions(const Call& call) {

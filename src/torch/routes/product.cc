@@ -219,7 +219,6 @@ bool fuse_linear(Call& call) {
       (bias && (bias->sizes() != weight.sizes().slice(0, 1) || bias->scalar_type() != type))) {
     return false;
   }
-  gather_repeated_uses(call);
   run_with_functions(call, [&](std::span<c10::IValue> a) {
     return autograd_records() ? Linear::apply(input.dim() > 2 ? input.contiguous() : input,
                                               a[1].toTensor(), optional_tensor(a[2]))

@@ -62,10 +62,10 @@ void widen_gradient_of(const at::Tensor& result);
 // Does that from now on for `unfold` and `as_strided`, which as views have no class and no route.
 void watch_overlapping_views();
 
-// Makes autograd add up in fp32 the gradients of each 16-bit weight that a pass uses many times.
+// Makes autograd add up in fp32 the gradients of each 16-bit tensor that a pass uses many times.
 void gather_repeated_uses(Call& call);
 
-// As `tensor.to(type)`, whose backward would refuse a sparse gradient.
+// As `tensor.to(type)`, whose backward would refuse a gradient in another layout than the tensor's.
 at::Tensor cast_for_sparse_gradient(const at::Tensor& tensor, at::ScalarType type);
 
 }  // namespace mezzo

@@ -1,7 +1,5 @@
 #include "torch/routes/sparse.h"
 
-#include <ATen/SparseCsrTensorUtils.h>
-
 #include "torch/routes/functions.h"
 #include "torch/routes/routes.h"
 
@@ -9,33 +7,14 @@ namespace mezzo {
 namespace {
 
 bool is_sparse(const c10::IValue& value) {
-  return value.isTensor() &&
-         value.toTensor().key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks);
+  return value.isTensor() && has_sparse_layout(value.toTensor());
 }
 
-// A product may give its sparse operand a dense gradient, which a cast's backward would refuse.
-class SparseGradient final : public torch::autograd::FunctionPreHook {
- public:
-  explicit SparseGradient(const at::Tensor& operand) : layout_(operand.layout()) {
-    if (layout_ == at::kSparseBsr || layout_ == at::kSparseBsc) {
-      block_ = at::sparse_csr::getBlockSize(operand);
-    }
-  }
-
-  variable_list operator()(const variable_list& gradients) override {
-    const at::Tensor& gradient = gradients[0];
-    if (!gradient.defined() || gradient.layout() == layout_) return gradients;
-    return {gradient.to_sparse(layout_, block_.empty()
-                                            ? at::OptionalIntArrayRef()
-                                            : at::OptionalIntArrayRef(at::IntArrayRef(block_)))};
-  }
-
- private:
-  at::Layout layout_;
-  at::DimVector block_;
-};
-
 }  // namespace
+
+bool has_sparse_layout(const at::Tensor& tensor) {
+  return tensor.key_set().has_any(c10::sparse_ks | c10::sparse_csr_ks);
+}
 
 bool is_sparse_product(const Call& call) {
   return call.facts().multiplies && std::ranges::any_of(call.arguments(), is_sparse) &&
@@ -47,12 +26,19 @@ void run_sparse_product(Call& call) {
   const bool in_place = call.op().schema().is_mutable();
   for (c10::IValue& argument : call.arguments().subspan(in_place ? 1 : 0)) {
     if (!is_sparse(argument) || !is_16_bit(argument.toTensor().scalar_type())) continue;
-    const at::Tensor wide = widen(argument.toTensor());
-    if (wide.grad_fn()) wide.grad_fn()->add_pre_hook(std::make_unique<SparseGradient>(wide));
-    argument = wide;
+    argument = cast_for_sparse_gradient(argument.toTensor(), at::kFloat);
   }
   run_accumulation(call);
   if (!in_place) call.results()[0] = call.results()[0].toTensor().to(type);
+}
+
+void run_sparse_sum(Call& call) {
+  const at::Tensor tensor = call.arguments()[0].toTensor();
+  const bool sums = tensor.is_sparse() && is_16_bit(tensor.scalar_type()) && !tensor.is_coalesced();
+  if (sums) call.arguments()[0] = cast_for_sparse_gradient(tensor, at::kFloat);
+  call.run();
+  if (!sums) return;
+  call.results()[0] = cast_for_sparse_gradient(call.results()[0].toTensor(), tensor.scalar_type());
 }
 
 }  // namespace mezzo

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "core/op_table.h"
-#include "torch/cast/region.h"
+#include "torch/routes/cells.h"
 #include "torch/routes/native.h"
 #include "torch/routes/routes.h"
 #include "torch/routes/sparse.h"
@@ -59,6 +59,8 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::gru", kRecurrent},
     {"aten::rnn_tanh", kRecurrent},
     {"aten::rnn_relu", kRecurrent},
+    {"aten::lstm_cell", on_cpu(run_cell)},
+    {"aten::gru_cell", on_cpu(run_cell)},
     // Their kernels would round the weights, or sum their gradients in 16 bits.
     {"aten::layer_norm", on_both(run_in_parts)},
     {"aten::native_layer_norm", on_both(run_layer_norm)},
@@ -155,7 +157,6 @@ Routes routes_of(const c10::OperatorHandle& op, const OpFacts& facts) {
 }
 
 void run_on_route(Call& call, at::ScalarType type) {
-  if (!InsideOp::active()) gather_repeated_uses(call);
   const OpFacts& facts = call.facts();
   const bool on_cpu = call.device() == at::kCPU;
   Route route = on_cpu ? facts.routes.cpu : facts.routes.cuda;

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import mezzo
+from beside_fp32 import Formula, assert_as_in_fp32
 from toys import assert_identical, mlp, relative_error, run_python, saved_tensors
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -288,3 +289,34 @@ def test_a_model_that_is_compiled_inside_a_region_is_cast(route):
     compiled = under(torch.compile(model, backend="aot_eager"), x)
     assert compiled.dtype == BF16
     assert relative_error(compiled, model(x)) < 2**-6
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_torch_func_differentiates_a_functional_call(level, dtype, route):
+    plain = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu"))
+    model = mezzo.initialize(copy.deepcopy(plain), opt_level=level, dtype=dtype)
+    x, seeds = torch.randn(2, 5, 3, 8)
+
+    def gradient(net):
+        def loss(weights):
+            return (torch.func.functional_call(net, weights, (x,)) * seeds).sum()
+
+        return torch.func.grad(loss)(dict(net.named_parameters()))["0.weight"]
+
+    assert relative_error(gradient(model), gradient(plain)) < 4 * torch.finfo(dtype).eps
+
+
+def test_a_functions_backward_may_multiply_what_it_has_saved_in_mixed_types(dtype):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, left, right):
+            context.save_for_backward(left, right)
+            return left @ right
+
+        @staticmethod
+        def backward(context, gradient):
+            left, right = context.saved_tensors
+            return gradient @ right.mT, left.mT @ gradient
+
+    model = Formula(lambda net, x: Product.apply(net.layer(x), x.mT))
+    assert_as_in_fp32(model, torch.randn(2, 6, 16), dtype=dtype)

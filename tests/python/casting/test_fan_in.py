@@ -118,6 +118,35 @@ def test_attention_that_is_nearly_certain_keeps_its_gradient(dtype, widened):
 
 
 @pytest.mark.only_on("cpu")
+def test_attention_at_a_near_tie_keeps_its_gradient(dtype, widened):
+    def gradient(held_as, region):
+        key = torch.tensor([[200], [200]], dtype=held_as, requires_grad=True)
+        value = torch.tensor([[4096, 0], [4096, 1]], dtype=held_as)
+        with region:
+            result = F.scaled_dot_product_attention(torch.ones(1, 1, dtype=held_as), key, value)
+        return torch.autograd.grad(result.sum(), key)
+
+    expected = gradient(torch.float64, torch.enable_grad())
+    assert_close(gradient(dtype, mezzo.autocast(dtype)), expected, dtype)
+
+
+@pytest.mark.only_on("cpu")
+def test_composed_attention_with_dropout_has_two_derivatives(dtype, widened):
+    inputs = [torch.randn(shape).to(dtype) for shape in ((3, 6, 4), (3, 5, 4), (2, 3, 5, 7))]
+
+    def outcome(held_as, region):
+        leaves = [x.to(held_as, copy=True).requires_grad_() for x in inputs]
+        torch.manual_seed(1)
+        with region:
+            result = F.scaled_dot_product_attention(*leaves, dropout_p=0.5)
+        first = torch.autograd.grad(result.square().sum(), leaves, create_graph=True)
+        return [result, *first, *torch.autograd.grad(sum(g.square().sum() for g in first), leaves)]
+
+    expected = outcome(torch.float32, torch.enable_grad())
+    assert_close(outcome(dtype, mezzo.autocast(dtype)), expected, dtype, roundings=4)
+
+
+@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize(
     "pool",
     [nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(3, 1, 1), nn.AvgPool2d(7), nn.AdaptiveMaxPool2d(5)],
@@ -184,6 +213,23 @@ def test_the_gradients_of_1000_steps_add_up(name, route):
     assert_close(*gradients, torch.bfloat16, roundings=4)
 
 
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+def test_a_cell_with_a_long_memory_keeps_its_state(kind, level, dtype, route):
+    model, x = Recurrent(kind(8, 16), step_by_step), torch.rand(400, 2, 8)
+    with torch.no_grad():
+        model.layer.bias_ih[:16] = -4  # Little comes in.
+        model.layer.bias_ih[16:32] = 6.5  # The gate that keeps the state is about 0.9985.
+    plain = copy.deepcopy(model)
+    mezzo.initialize(model, opt_level=level, dtype=dtype)
+    results = [each(x)[-1] for each in (model, plain)]
+    torch.autograd.backward([result.sum() * 1024 for result in results])
+    assert relative_error(*results) < 4 * torch.finfo(dtype).eps
+    gradients = (each.layer.weight_ih.grad for each in (model, plain))
+    assert relative_error(*gradients) < 4 * torch.finfo(dtype).eps
+
+
 def with_one_view(weight, x):
     view = weight.T
     return sum((x @ view).sum() for _ in range(1000))
@@ -204,6 +250,22 @@ def test_1000_uses_of_a_16_bit_weight_add_up(name, route):
     for passes in (1, 2):
         backward(model(torch.ones(1, 2)), optimizer)
         assert model.weight.grad.tolist() == [[1000 * passes] * 2] * 2
+
+
+USES_OF_ACTIVATIONS = USES | {
+    "a sum in fp32": lambda h, x: sum(h.sum() for _ in range(1000)),
+    "a conversion": lambda h, x: sum(h.float().sum() for _ in range(1000)),
+}
+
+
+@pytest.mark.parametrize("name", USES_OF_ACTIVATIONS)
+def test_1000_uses_of_an_activation_add_up(name, route):
+    def forward(weight, x):
+        return USES_OF_ACTIVATIONS[name](weight * 2, x)
+
+    model, optimizer = prepared(Weight(torch.zeros(2, 2), forward))
+    backward(model(torch.ones(1, 2)), optimizer)
+    assert model.weight.grad.tolist() == [[2000] * 2] * 2
 
 
 def test_a_weight_of_many_uses_has_a_second_derivative_and_notices_a_write():
@@ -321,3 +383,31 @@ def test_a_sparse_product_works_in_each_layout_in_which_fp32s_does(name, learnt,
         except RuntimeError:
             continue
         assert_close(outcome(layout, x.detach(), mezzo.autocast(dtype)), expected, dtype)
+
+
+@pytest.mark.not_simulated
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_learnt_sparse_tensor_may_reach_a_product_through_a_view(dtype):
+    def product(values, x):
+        sparse = torch.sparse_coo_tensor(torch.arange(4).repeat(2, 1), values, (4, 4))
+        return torch.bmm(sparse.unsqueeze(0), x)
+
+    check(product, [(4,), (1, 4, 2)], dtype)
+
+
+SPARSE_SUMS = {
+    "coalesce": lambda sparse: sparse.coalesce().values(),
+    "to_dense": torch.Tensor.to_dense,
+    "before a product": lambda sparse: sparse.coalesce() @ torch.ones(1, 1, dtype=sparse.dtype),
+}
+
+
+@pytest.mark.not_simulated
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("name", SPARSE_SUMS)
+def test_sparse_entries_in_one_place_add_up(name, dtype):
+    def total(values):
+        places = torch.zeros(2, len(values), dtype=torch.long)
+        return SPARSE_SUMS[name](torch.sparse_coo_tensor(places, values, (1, 1)))
+
+    check(total, [(8000,)], dtype)

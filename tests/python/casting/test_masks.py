@@ -56,6 +56,10 @@ WITH_FP32_MASK = {
     "product": lambda s, m: s + (1 - (m == 0).to(s.dtype)) * FP32_MIN,
     "product in place": lambda s, m: s + (m < 0).to(s.dtype).mul_(FP32_MIN),
     "full": lambda s, m: s + s.new_full((6, 6), FP32_MIN) * (m < 0),
+    "tensor": lambda s, m: s + (m < 0) * torch.tensor([-1e9], dtype=s.dtype),
+    "product with a tensor": lambda s, m: (
+        s + (m < 0).to(s.dtype) * torch.tensor(-1e9, device="cpu")
+    ),
     "two masks": lambda s, m: s + ((m / 4).type_as(s) + (m / 4).type_as(s)),
     "temperature": lambda s, m: s.masked_fill(m < 0, -1e9) / 0.9,
     "temperature in place": lambda s, m: s.masked_fill_(m < 0, -1e9).div_(0.9),
@@ -66,6 +70,20 @@ WITH_FP32_MASK = {
 def test_a_mask_past_the_formats_range_gives_no_nan(how, dtype):
     mask = torch.where(hidden(), FP32_MIN, 0)
     model = attention(lambda scores: WITH_FP32_MASK[how](scores, mask), dtype)
+    assert_as_in_fp32(model, torch.randn(2, 6, 16), dtype=dtype)
+
+
+WITH_A_NUMBER = {
+    "by a mask": lambda s: assigned(s, hidden().expand_as(s), -1e9),
+    "to a row": lambda s: assigned(s, (slice(None), 0), FP32_MIN),
+    "an integer": lambda s: assigned(s, hidden().expand_as(s), -(10**9)) / 0.9,
+    "new_tensor": lambda s: torch.where(hidden(), s.new_tensor(FP32_MIN), s),
+}
+
+
+@pytest.mark.parametrize("how", WITH_A_NUMBER)
+def test_a_row_that_is_all_such_a_number_is_uniform(how, dtype):
+    model = Formula(lambda net, x: WITH_A_NUMBER[how](net.layer(x) @ x.mT / 4).softmax(-1) @ x)
     assert_as_in_fp32(model, torch.randn(2, 6, 16), dtype=dtype)
 
 
@@ -162,6 +180,14 @@ def test_what_is_infinite_or_nan_in_fp32_stays_so(mask_scores, dtype):
     with mezzo.autocast(dtype):
         result = mask_scores(torch.ones(2, 3, dtype=dtype), mask.expand(2, 3))
     torch.testing.assert_close(result.float(), mask.expand(2, 3), equal_nan=True)
+
+
+def test_an_assignment_keeps_infinity_and_is_torchs_own_outside_a_region():
+    x = torch.zeros(3, dtype=torch.half)
+    with mezzo.autocast("fp16"):
+        x[0], x[1] = -math.inf, -1e9
+    assert x.tolist() == [-math.inf, -65504, 0]
+    assert assigned(x.cpu(), 2, -1e9)[2] == -math.inf
 
 
 def test_an_overflow_upwards_stays_visible():

@@ -91,6 +91,18 @@ def test_ordinary_numbers_leave_a_result_in_16_bits(dtype):
     assert {result.dtype for result in results} == {dtype}
 
 
+def assigned(target, index, values):
+    target[index] = values
+    return target
+
+
+def one_by_one(like):
+    target = like.new_zeros(3000)
+    for position in range(250, 3000, 7):
+        target[position] = position
+    return target
+
+
 POSITIONS = {
     "arange": lambda like: torch.arange(3000, dtype=like.dtype),
     "linspace": lambda like: torch.linspace(0, 2999, 3000, dtype=like.dtype),
@@ -102,6 +114,16 @@ POSITIONS = {
     "cumsum": lambda like: like.new_ones(3000).cumsum(0).type_as(like),
     "cumsum with a type": lambda like: torch.ones(3000, dtype=bool).cumsum(0, dtype=like.dtype),
     "promoted": lambda like: torch.arange(3000) * like.new_ones(1),
+    "list": lambda like: torch.tensor(list(range(3000)), dtype=like.dtype),
+    "nested list": lambda like: torch.as_tensor([list(range(3000))], dtype=like.dtype)[0],
+    "range": lambda like: like.new_tensor(range(3000)),
+    "keyword": lambda like: torch.tensor(data=(2999, 2997), dtype=like.dtype),
+    "copy_": lambda like: like.new_empty(3000).copy_(torch.arange(3000)),
+    "assigned": lambda like: assigned(like.new_zeros(2, 3000), 1, torch.arange(3000.0))[1],
+    "by index": lambda like: assigned(
+        like.new_zeros(3000), torch.arange(3000), torch.arange(3000.0)
+    ),
+    "one by one": one_by_one,
 }
 
 
@@ -115,6 +137,65 @@ def waves(positions):
 @pytest.mark.parametrize("how", POSITIONS)
 def test_positions_in_a_weights_type_stay_exact(how, dtype):
     assert_as_in_fp32(*waves(POSITIONS[how]), dtype=dtype)
+
+
+@pytest.mark.parametrize("passed", ["by place", "by name", "in a dict"])
+def test_a_batch_of_positions_stays_exact_as_an_input(passed, dtype):
+    class Converts(torch.nn.Module):
+        def forward(self, first=None, **named):
+            pair = first if isinstance(first, dict) else {"positions": first} | named
+            return (pair["positions"] + 1).to(dtype), pair["mask"].to(dtype)
+
+    model = mezzo.initialize(Converts(), dtype=dtype, output_dtype=None)
+    for start in (0, 3000):
+        positions, mask = (
+            torch.tensor([[start + 1, start + 3001]] * 2),
+            torch.tensor([[1, 0]] * 2),
+        )
+        if passed == "by place":
+            results = model(positions, mask=mask)
+        else:
+            named = {"positions": positions, "mask": mask}
+            results = model(**named) if passed == "by name" else model(named)
+        assert results[0].tolist() == (positions + 1).tolist()
+        assert results[1].dtype == dtype
+
+
+def test_positions_that_are_copied_to_a_view_reach_its_base(dtype):
+    def forward():
+        target = torch.ones(3000, 2, dtype=dtype)
+        target[:, 1].copy_(torch.arange(3000))
+        return target
+
+    assert inside_a_model(forward, dtype=dtype).tolist() == [[1, i] for i in range(3000)]
+
+
+def test_positions_that_must_be_rounded_get_a_warning(dtype):
+    def forward(net, x):
+        return assigned(net.layer(x), (slice(None), 0), torch.arange(3000))
+
+    model = mezzo.initialize(Formula(forward), dtype=dtype)
+    with pytest.warns(UserWarning, match="writes positions .* make that tensor in fp32"):
+        model(torch.ones(3000, 16))
+
+
+def test_lists_that_16_bits_do_not_spoil_get_the_type_that_a_model_asks_for(dtype):
+    def make(x):
+        return torch.tensor([0.1, 256], dtype=dtype), x.new_tensor([[1], [-torch.inf]])
+
+    assert {y.dtype for y in inside_a_model(make, torch.ones(1, dtype=dtype), dtype=dtype)} == {
+        dtype
+    }
+
+
+def test_torchs_constructors_still_report_bad_input(dtype):
+    endless = []
+    endless.append(endless)
+    for arguments, error in (((), TypeError), ((endless,), (TypeError, ValueError))):
+        with pytest.raises(error):
+            inside_a_model(lambda *a: torch.tensor(*a, dtype=dtype), *arguments, dtype=dtype)
+    with pytest.raises(TypeError):
+        torch.Tensor.new_tensor(1, [1])
 
 
 def test_positions_stay_exact_in_an_island_and_in_a_recomputation(device):
@@ -209,6 +290,7 @@ def test_numbers_work_under_torch_func(dtype):
 def test_outside_a_model_the_callers_type_is_kept(dtype):
     with mezzo.autocast(dtype):
         made = [torch.arange(2, dtype=dtype), torch.arange(2).to(dtype), torch.rand(2, dtype=dtype)]
+        made += [torch.tensor([2999], dtype=dtype), made[0].clone().copy_(torch.arange(2998, 3000))]
     assert {tensor.dtype for tensor in made} == {dtype}
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributions
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import mezzo
@@ -157,3 +158,27 @@ def test_a_logarithm_behind_another_op_gets_a_right_gradient_in_fp16(between):
     loss.backward()
     between(wide.softmax(-1)).log().sum().backward()
     torch.testing.assert_close(narrow.grad.float(), wide.grad, rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 8), (4, 64, 64)], ids=["torch's mask", "mezzo's mask"])
+@pytest.mark.parametrize("place", ["in the region", "after it"])
+def test_a_logarithm_behind_dropout_gets_the_gradient_of_fp32(shape, place, dtype):
+    x = logits(shape, dtype)
+    with mezzo.autocast(dtype):
+        p = F.dropout(x.softmax(-1), 0.25)
+        y = (p + 1e-20).log() if place == "in the region" else None
+    y = (p + 1e-20).log() if y is None else y
+    wide = x.detach().float().requires_grad_()
+    expected = (wide.softmax(-1) * (p != 0) / 0.75 + 1e-20).log()
+    gradients = [torch.autograd.grad(z.sum(), each)[0] for z, each in ((y, x), (expected, wide))]
+    assert relative_error(*gradients) < torch.finfo(dtype).eps
+
+
+def test_attention_with_dropout_keeps_no_fp32_probabilities(dtype):
+    with mezzo.autocast(dtype):
+        p = logits((2, 5, 8), dtype).softmax(-1)
+        memory = StorageWeakRef(p.untyped_storage())
+        y = F.dropout(p, 0.25) @ torch.ones(8, 1)
+        del p
+        y = y * 2
+        assert memory.expired()

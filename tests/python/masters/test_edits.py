@@ -103,6 +103,21 @@ def test_an_averaged_model_equals_that_of_the_masters(options, dtype):
     torch.testing.assert_close(actual, expected.state_dict(), rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_so_does_one_that_was_made_before_initialize(use_buffers, dtype):
+    model, plain = mlp(), mlp()
+    average, expected = (
+        swa_utils.AveragedModel(m, use_buffers=use_buffers) for m in (model, plain)
+    )
+    model, optimizer = prepared(model, dtype=dtype, loss_scale=256)
+    for seed in range(3):
+        train(model, optimizer, [seed])
+        plain.load_state_dict(mezzo.fp32_state_dict(model))
+        average.update_parameters(model)
+        expected.update_parameters(plain)
+    torch.testing.assert_close(average.state_dict(), expected.state_dict(), rtol=1e-6, atol=1e-7)
+
+
 def by_state_dict(model, convert=lambda value: value):
     teacher, student = (convert(each.weight.detach()) for each in (model.teacher, model.student))
     model.teacher.load_state_dict({"weight": teacher * M + student * (1 - M)})
@@ -135,6 +150,47 @@ def test_so_it_does_by_other_ways(update, dtype):
         update(model)
     moved = mezzo.fp32_state_dict(model)["teacher.weight"] - 1
     assert relative_error(moved, (goal - 1) * (1 - M**20)) < 0.005
+
+
+FORMULAS = {
+    "decay": lambda w, x: w * 0.99 + (1 - 0.99) * x,
+    "slow decay": lambda w, x: (1 - M) * x + M * w,
+    "decay in a tensor": lambda w, x: torch.tensor(0.99) * w + 0.01 * x,
+    "of the data": lambda w, x: w.data * 0.99 + 0.01 * x,
+    "difference": lambda w, x: w + 0.01 * (x - w),
+    "difference in fp32": lambda w, x: w - 0.01 * (w - x.float()),
+    "lerp": lambda w, x: w.lerp(x, 0.01),
+}
+ASSIGNMENTS = {
+    "parameter": lambda net, values: setattr(net, "weight", nn.Parameter(values)),
+    "data": lambda net, values: assign(net.weight, values),
+    "copy": lambda net, values: net.weight.data.copy_(values),
+}
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.parametrize("assignment", ASSIGNMENTS)
+def test_an_average_that_autograd_records_follows_its_goal(formula, assignment, dtype):
+    class Codebook(Weight):
+        def forward(self, x):
+            goal = x.to(self.weight.dtype)
+            ASSIGNMENTS[assignment](self, FORMULAS[formula](self.weight, goal))
+
+    plain, model = (Codebook(torch.ones(4, 8)) for _ in "ab")
+    mezzo.initialize(model, dtype=dtype)
+    goal = (1 + seeded(4, 8) / 8).to(dtype).float().requires_grad_()
+    for each in (plain, model) * 20:
+        each(goal)
+    moved = mezzo.fp32_state_dict(model)["weight"] - 1
+    assert relative_error(moved, plain.weight - 1) < 0.02
+
+
+def test_a_layers_arithmetic_on_its_weight_gives_no_master(dtype):
+    def forward(weight, x):
+        return [weight * 0.1, weight + x.to(dtype), weight * x.to(dtype), x[:1].to(dtype) - weight]
+
+    model = mezzo.initialize(Weight(seeded(4, 8), forward), dtype=dtype, output_dtype=None)
+    assert not any(map(native.has_master, model(seeded(4, 8))))
 
 
 def test_looking_up_an_embedding_gives_no_master(dtype):
