@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "bindings/torch_parts.h"
@@ -41,10 +42,8 @@ bool has_spoilt_number(py::handle data, Dtype dtype, int depth = 0) {
       !(PyList_Check(object) || PyTuple_Check(object) || PyRange_Check(object))) {
     return false;
   }
-  for (const py::handle item : data) {
-    if (has_spoilt_number(item, dtype, depth + 1)) return true;
-  }
-  return false;
+  return std::any_of(data.begin(), data.end(),
+                     [&](py::handle item) { return has_spoilt_number(item, dtype, depth + 1); });
 }
 
 objobjargproc torchs_assignment() {

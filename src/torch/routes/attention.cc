@@ -91,6 +91,7 @@ struct WeighValues : Function<WeighValues> {
     const at::Tensor weights = factors.defined() ? rounded.mul(factors) : rounded;
     context->save_for_backward({rounded, weights, factors, value});
     context->set_materialize_grads(false);
+    // NOLINTNEXTLINE(readability-suspicious-call-argument): "weights" only looks like "right".
     variable_list results = {broadcast_product(weights, value, type, 1), weights};
     if (factors.defined()) results.push_back(rounded);
     return results;

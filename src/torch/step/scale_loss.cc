@@ -54,7 +54,7 @@ void begin_pass(double scale, bool on_cpu) {
   }
   // The engine runs a copy of the callback, and may keep the original for a while.
   torch::autograd::Engine::get_default_engine().queue_callback(
-      [owner = std::make_shared<std::shared_ptr<Pass>>(std::move(pass))] { owner->reset(); });
+      [owner = std::make_shared<std::shared_ptr<Pass>>(std::move(pass))] { *owner = nullptr; });
 }
 
 }  // namespace
