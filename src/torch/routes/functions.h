@@ -34,9 +34,13 @@ inline bool in_transform() {
 }
 
 // A C++ autograd function is lost on torch.func, forward-mode AD, tracing and tensor subclasses.
-inline bool allows_functions(const at::Tensor& tensor) {
-  return !in_transform() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+inline bool is_untransformed(const at::Tensor& tensor) {
+  return !in_transform() && !tensor.is_nested() &&
          !tensor.key_set().has(c10::DispatchKey::Python) && !tensor._fw_grad(0).defined();
+}
+
+inline bool allows_functions(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && is_untransformed(tensor);
 }
 
 template <class Test>
