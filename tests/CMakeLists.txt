@@ -27,7 +27,8 @@ target_link_libraries(test_core PRIVATE ${RAPIDCHECK_LIBRARY})
 
 mezzo_add_test(kernels convert_test.cc extent_test.cc cuda/threads_test.cc
   gemm/gemm_test.cc gemm/narrow_test.cc gemm/packed_test.cc gemm/tile_test.cc
-  conv/sliding_test.cc nn/pointwise_test.cc nn/reductions_test.cc step/buffers_test.cc step/gradients_test.cc step/weights_test.cc)
+  conv/sliding_test.cc nn/pointwise_test.cc nn/reductions_test.cc step/buffers_test.cc
+  step/codes_test.cc step/gradients_test.cc step/weights_test.cc)
 target_link_libraries(test_kernels PRIVATE hwy::hwy mezzo_simd_targets)
 target_compile_options(test_kernels PRIVATE -ffp-contract=off)
 

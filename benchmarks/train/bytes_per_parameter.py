@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import warnings
 
 import torch
@@ -11,6 +12,7 @@ import mezzo
 from benchmarks.common import machine
 from mezzo._extension import native
 
+LEVELS = ("O0", "O1", "O2", "O3")
 _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 
 
@@ -27,13 +29,15 @@ def allocated():
     return info.uordblks + info.hblkhd + native.allocator_bytes_in_use()
 
 
-def measure(opt_level, dtype, micro_batches=1, width=2048):
+def measure(opt_level, dtype, state_dtype, micro_batches=1, width=2048):
     """At the fullest moment between ops: after backward, in a step that is not the first."""
 
     def train():
         model = nn.Sequential(*(nn.Linear(width, width) for _ in range(4)))
         optimizer = torch.optim.AdamW(model.parameters())
-        mezzo.initialize(model, optimizer, opt_level=opt_level, dtype=dtype)
+        mezzo.initialize(
+            model, optimizer, opt_level=opt_level, dtype=dtype, state_dtype=state_dtype
+        )
         for _ in range(2):
             optimizer.step()
             optimizer.zero_grad()
@@ -52,11 +56,12 @@ def measure(opt_level, dtype, micro_batches=1, width=2048):
 def main():
     warnings.filterwarnings("ignore", "PyTorch has no fast")
     print(machine.describe())
-    print(f"{'':<10}{'one batch':>12}{'micro-batches':>16}")
-    for opt_level in ("O0", "O1", "O2", "O3"):
-        for dtype in ("bf16", "fp16"):
-            single, summed = (measure(opt_level, dtype, batches) for batches in (1, 2))
-            print(f"{opt_level} {dtype:<7}{single:12.2f}{summed:16.2f}", flush=True)
+    print(f"{'':<14}{'one batch':>12}{'micro-batches':>16}")
+    for state_dtype, levels in {None: LEVELS, "bf16": ["O2"], "int8": LEVELS[1:]}.items():
+        for opt_level, dtype in itertools.product(levels, ("bf16", "fp16")):
+            single, summed = (measure(opt_level, dtype, state_dtype, n) for n in (1, 2))
+            name = f"{opt_level} {dtype} {state_dtype or ''}"
+            print(f"{name:<14}{single:12.2f}{summed:16.2f}", flush=True)
 
 
 if __name__ == "__main__":

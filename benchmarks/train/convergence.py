@@ -31,6 +31,7 @@ RECIPES = [
     Recipe("O1 bf16", "O1", "bf16"),
     Recipe("O1 fp16", "O1", "fp16"),
     Recipe("O2 bf16", "O2", "bf16"),
+    Recipe("O2 bf16 int8", "O2", "bf16", state_dtype="int8"),
     Recipe("O2 fp16", "O2", "fp16"),
     Recipe("O3 bf16", "O3", "bf16"),
     PLAIN_BF16,
@@ -49,10 +50,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seeds", type=int, default=3)
+    names = [recipe.name for recipe in RECIPES]
+    parser.add_argument(
+        "--recipes", nargs="+", choices=names[1:], default=names, help="beside fp32"
+    )
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "PyTorch has no fast")
     text, seeds = read_text(None), range(arguments.seeds)
-    losses = {r.name: [final_loss(r, text, arguments.steps, s) for s in seeds] for r in RECIPES}
+    chosen = [recipe for recipe in RECIPES if recipe.name in {"fp32", *arguments.recipes}]
+    losses = {r.name: [final_loss(r, text, arguments.steps, s) for s in seeds] for r in chosen}
     print(machine.describe())
     print(f"{'':<18}{''.join(f'seed {s}'.rjust(9) for s in seeds)}{'mean gap':>10}{'worst':>9}")
     for name, values in losses.items():

@@ -22,6 +22,7 @@ class Recipe:
     tuned: bool = False
     compiled: bool = False
     channels_last: bool = False
+    state_dtype: str | None = None
 
 
 RECIPES = {
@@ -34,6 +35,7 @@ RECIPES = {
     "compiled autocast": Recipe("bf16", tuned=True, compiled=True),
     "O1 bf16": Recipe("bf16", "O1"),
     "O2 bf16": Recipe("bf16", "O2"),
+    "O2 bf16 int8": Recipe("bf16", "O2", state_dtype="int8"),
     "O3 bf16": Recipe("bf16", "O3"),
     "O2 fp16": Recipe("fp16", "O2"),
 }
@@ -63,7 +65,12 @@ def _peer_step(model, recipe):
 def _mezzo_step(model, recipe):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
     mezzo.initialize(
-        model, optimizer, opt_level=recipe.opt_level, dtype=recipe.dtype, max_grad_norm=1.0
+        model,
+        optimizer,
+        opt_level=recipe.opt_level,
+        dtype=recipe.dtype,
+        max_grad_norm=1.0,
+        state_dtype=recipe.state_dtype,
     )
 
     def step(batch):

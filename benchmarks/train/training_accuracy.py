@@ -22,15 +22,15 @@ from mezzo.demo._gpt import read_text
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 DISTILGPT2 = "distilbert/distilgpt2"
-RECIPES = ["fp32", "O1 bf16", "O2 bf16", "O2 fp16", "O3 bf16"]
+RECIPES = ["fp32", "O1 bf16", "O2 bf16", "O2 bf16 int8", "O2 fp16", "O3 bf16"]
 
 
 def train(model, recipe, peak_lr, losses, steps):
     """AdamW with clipping and a rate that falls to zero. `losses` makes each step's loss."""
     optimizer = torch.optim.AdamW(model.parameters(), peak_lr, fused=recipe == "fp32")
     if recipe != "fp32":
-        opt_level, dtype = recipe.split()
-        mezzo.initialize(model, optimizer, opt_level=opt_level, dtype=dtype, max_grad_norm=1.0)
+        settings = dict(zip(("opt_level", "dtype", "state_dtype"), recipe.split(), strict=False))
+        mezzo.initialize(model, optimizer, max_grad_norm=1.0, **settings)
     model.train()
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = peak_lr * (1 - step / steps)
@@ -109,7 +109,8 @@ def result(task, recipe, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["fp32", "O2 bf16"])
+    usual = ["fp32", "O2 bf16", "O2 bf16 int8"]
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=usual)
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     if "CNN" in arguments.tasks and not FASHION_MNIST.is_dir():
@@ -119,7 +120,7 @@ def main():
     hf.logging.disable_progress_bar()
     seeds = range(arguments.seeds)
     print(machine.describe())
-    print(f"{'':<22}{''.join(f'seed {s}'.rjust(9) for s in seeds)}{'mean':>9}{'to fp32':>9}")
+    print(f"{'':<26}{''.join(f'seed {s}'.rjust(9) for s in seeds)}{'mean':>9}{'to fp32':>9}")
     for task in arguments.tasks:
         means = {}
         for recipe in sorted(arguments.recipes, key=RECIPES.index):
@@ -127,7 +128,7 @@ def main():
             means[recipe] = statistics.fmean(results)
             gap = f"{means[recipe] / means['fp32'] - 1:+9.2%}" if "fp32" in means else ""
             cells = "".join(f"{value:9.4f}" for value in [*results, means[recipe]])
-            print(f"{task:<12}{recipe:<10}{cells}{gap}", flush=True)
+            print(f"{task:<12}{recipe:<14}{cells}{gap}", flush=True)
 
 
 if __name__ == "__main__":

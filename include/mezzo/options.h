@@ -6,6 +6,7 @@
 #include "mezzo/dtype.h"
 #include "mezzo/loss_scale.h"
 #include "mezzo/policy.h"
+#include "mezzo/state_dtype.h"
 
 namespace mezzo {
 
@@ -28,6 +29,8 @@ struct Options {
   std::optional<double> max_grad_norm{};
   // fp32 gives 16-bit weights fp32 gradients. Without a value, each has its weight's type.
   std::optional<Dtype> grad_dtype{};
+  // Of the optimizer's moments. Without a value: bf16 for 16-bit weights at O3, and else fp32.
+  std::optional<StateDtype> state_dtype{};
 };
 // NOLINTEND(readability-redundant-member-init)
 

@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeAlias
 
@@ -103,6 +104,11 @@ class BufferBackup:
     def mend_statistics(self) -> None: ...
     def clear(self) -> None: ...
 
+class StateDtype(enum.Enum):
+    fp32 = 0
+    bf16 = 1
+    int8 = 2
+
 class Options:
     def __init__(
         self,
@@ -112,7 +118,15 @@ class Options:
         loss_scale: LossScale | None,
         max_grad_norm: float | None,
         grad_dtype: Dtype | None,
+        state_dtype: StateDtype | None,
     ) -> None: ...
+
+_Codes: TypeAlias = dict[str, torch.Tensor]
+
+def bears_8_bits(name: str) -> bool | None: ...
+def require_intact_codes(name: str, moment: _Codes) -> None: ...
+def decode_moment(name: str, moment: _Codes) -> torch.Tensor: ...
+def encode_moment(name: str, moment: torch.Tensor | _Codes, weight: torch.Tensor) -> _Codes: ...
 
 class ParameterUse:
     def __init__(
@@ -148,6 +162,7 @@ _Measure: TypeAlias = Callable[[list[Parameter]], torch.Tensor]
 
 def force_deferred_checks(force: bool) -> None: ...
 def gradient_norm(parameters: list[Parameter]) -> float: ...
+def clip_gradients(parameters: list[Parameter], norm: float, limit: float) -> None: ...
 def sum_of_squares(parameters: list[Parameter]) -> torch.Tensor: ...
 
 class StepControl:

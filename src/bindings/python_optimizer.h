@@ -40,6 +40,25 @@ inline kernels::UpdateRule rule_of(const std::string& name, py::handle group) {
   return *found;
 }
 
+// In `optimizer.state`, a moment in 8 bits is a dict of its two tensors.
+inline StoredMoment moment_from(const py::object& value) {
+  const auto tensor = [](const py::object& each) {
+    return THPVariable_Check(each.ptr()) ? each.cast<at::Tensor>() : at::Tensor();
+  };
+  if (value.is_none()) return {};
+  if (!py::isinstance<py::dict>(value)) return {.values = value.cast<at::Tensor>()};
+  const py::object get = value.attr("get");
+  StoredMoment moment = {.values = tensor(get("codes")), .scales = tensor(get("scales"))};
+  if (moment.values.defined() && moment.scales.defined()) return moment;
+  throw py::value_error(
+      R"(an 8-bit moment lacks the tensor "codes" or "scales"; load another checkpoint)");
+}
+
+inline py::object to_python(const StoredMoment& moment) {
+  if (!moment.scales.defined()) return py::cast(moment.values);
+  return py::dict(py::arg("codes") = moment.values, py::arg("scales") = moment.scales);
+}
+
 class PythonOptimizer final : public OptimizerView {
  public:
   explicit PythonOptimizer(py::object view) : view_(std::move(view)) {}
@@ -73,15 +92,13 @@ class PythonOptimizer final : public OptimizerView {
     const py::object entry = states_.attr("get")(weights_.at(parameter));
     if (entry.is_none()) return state;
     const py::object get = entry.attr("get");
-    const auto stored = [&](const char* key) {
-      const py::object value = get(key);
-      return value.is_none() ? at::Tensor() : value.cast<at::Tensor>();
-    };
+    const auto stored = [&](const char* key) { return moment_from(get(key)); };
     const kernels::MomentList wanted = kernels::moments_of(rule);
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted.at(i).is_used) state.moments.at(i) = stored(wanted.at(i).name);
     }
-    if (const at::Tensor counter = kernels::counts_steps(rule) ? stored("step") : at::Tensor();
+    if (const at::Tensor counter =
+            kernels::counts_steps(rule) ? stored("step").values : at::Tensor();
         counter.defined()) {
       // With `fused=True` a checkpoint puts it on the GPU, where each look at it would wait.
       counters_.at(parameter) = counter.cpu();
@@ -101,7 +118,7 @@ class PythonOptimizer final : public OptimizerView {
       entry["step"] = counter;
     }
     for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted.at(i).is_used) entry[wanted.at(i).name] = moments.at(i);
+      if (wanted.at(i).is_used) entry[wanted.at(i).name] = to_python(moments.at(i));
     }
   }
 
@@ -129,15 +146,16 @@ class PythonOptimizer final : public OptimizerView {
   std::vector<StateTensor> state_tensors() override {
     std::vector<StateTensor> tensors;
     for (const py::handle each : view_.attr("state_tensors")()) {
-      auto [index, name, tensor] = each.cast<std::tuple<size_t, std::string, at::Tensor>>();
-      tensors.push_back({.parameter = index, .name = std::move(name), .tensor = std::move(tensor)});
+      const auto [index, name, value] = each.cast<std::tuple<size_t, std::string, py::object>>();
+      const auto [tensor, scales] = moment_from(value);
+      tensors.push_back({.parameter = index, .name = name, .tensor = tensor, .scales = scales});
     }
     return tensors;
   }
 
   void replace_state_tensors(const std::vector<StateTensor>& tensors) override {
-    for (const auto& [index, name, tensor] : tensors) {
-      view_.attr("replace_state_tensor")(index, name, tensor);
+    for (const StateTensor& each : tensors) {
+      view_.attr("replace_state_tensor")(each.parameter, each.name, each.tensor);
     }
   }
 

@@ -14,16 +14,21 @@ namespace mezzo {
 namespace {
 
 void bind_options(py::module_& module) {
+  py::enum_<StateDtype>(module, "StateDtype")
+      .value("fp32", StateDtype::fp32)
+      .value("bf16", StateDtype::bf16)
+      .value("int8", StateDtype::int8);
   py::class_<Options>(module, "Options")
       .def(py::init([](int level, Dtype dtype, const Policy& policy,
                        std::optional<LossScale> loss_scale, std::optional<double> max_grad_norm,
-                       std::optional<Dtype> grad_dtype) {
+                       std::optional<Dtype> grad_dtype, std::optional<StateDtype> state_dtype) {
         Options options = {.level = static_cast<Level>(level),
                            .dtype = dtype,
                            .policy = policy,
                            .loss_scale = loss_scale,
                            .max_grad_norm = max_grad_norm,
-                           .grad_dtype = grad_dtype};
+                           .grad_dtype = grad_dtype,
+                           .state_dtype = state_dtype};
         validate(options);
         return options;
       }));
@@ -41,6 +46,25 @@ void bind_options(py::module_& module) {
       .def("commit", &Retyping::commit)
       .def_property_readonly("committed", &Retyping::committed)
       .def("undo", &Retyping::undo);
+}
+
+void bind_moments(py::module_& module) {
+  module.def("bears_8_bits", [](std::string_view name) -> std::optional<bool> {
+    const kernels::Moment* moment = find_moment(name);
+    return moment == nullptr ? std::nullopt : std::optional(moment->narrowest == StateDtype::int8);
+  });
+  module.def("require_intact_codes", [](std::string_view name, const py::object& moment) {
+    require_intact_codes(name, moment_from(moment));
+  });
+  module.def("decode_moment", [](std::string_view name, const py::object& moment) {
+    return decoded(name, moment_from(moment));
+  });
+  module.def("encode_moment",
+             [](std::string_view name, const py::object& moment, const at::Tensor& weight) {
+               const kernels::Moment* known = find_moment(name);
+               if (known == nullptr) throw py::key_error(std::string(name));
+               return to_python(stored_like(*known, moment_from(moment), weight, StateDtype::int8));
+             });
 }
 
 void bind_parameter(py::module_& module) {
@@ -211,6 +235,12 @@ void bind_step_control(py::module_& module) {
                return take_step(optimizer, control, member, measure);
              });
   module.def("gradient_norm", &gradient_norm, ReleaseGil());
+  module.def(
+      "clip_gradients",
+      [](const Parameters& parameters, double norm, double limit) {
+        Parameter::clip(parameters, kernels::clip_factor(norm * norm, limit));
+      },
+      ReleaseGil());
   module.def("force_deferred_checks", &force_deferred_checks);
   module.def("sum_of_squares", &sum_of_squares, ReleaseGil());
   module.def("scale_loss",
@@ -228,6 +258,7 @@ void bind_training(py::module_& module) {
   bind_parameter(module);
   bind_buffer_backup(module);
   bind_options(module);
+  bind_moments(module);
   bind_step_control(module);
 }
 

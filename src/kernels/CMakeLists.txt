@@ -28,6 +28,7 @@ mezzo_add_library(kernels
   nn/pointwise.cc
   nn/recurrence.cc
   nn/reductions.cc
+  step/codes.cc
   step/gradients.cc
   step/jobs.cc
   step/self_test.cc

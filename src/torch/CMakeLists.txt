@@ -51,6 +51,7 @@ mezzo_add_library(torch
   step/fused_step.cc
   step/gradient_scan.cc
   step/master.cc
+  step/moments.cc
   step/parameter.cc
   step/parameter_hooks.cc
   step/preparation.cc

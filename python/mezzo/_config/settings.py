@@ -1,5 +1,6 @@
 """The arguments of `initialize`, checked and in one spelling."""
 
+import contextlib
 import dataclasses
 import numbers
 
@@ -12,7 +13,7 @@ from mezzo._pickles import public_in
 LEVELS = ("O0", "O1", "O2", "O3")
 
 MODEL_FIELDS = ("opt_level", "dtype", "policy", "output_dtype")
-OPTIMIZER_FIELDS = ("loss_scale", "max_grad_norm", "grad_dtype")
+OPTIMIZER_FIELDS = ("loss_scale", "max_grad_norm", "grad_dtype", "state_dtype")
 
 
 @public_in("mezzo.pickling")
@@ -27,6 +28,7 @@ class Settings:
     loss_scale: LossScale | None
     max_grad_norm: float | None
     grad_dtype: str | None
+    state_dtype: str | None = None
 
     @classmethod
     def parse(
@@ -39,6 +41,7 @@ class Settings:
         loss_scale: LossScaleLike,
         max_grad_norm: float | None,
         grad_dtype: "DtypeLike | None",
+        state_dtype: "DtypeLike | None",
     ) -> "Settings":
         if max_grad_norm is not None and not isinstance(max_grad_norm, numbers.Real):
             raise TypeError(f"max_grad_norm must be a number or None, but got {max_grad_norm!r}")
@@ -50,6 +53,7 @@ class Settings:
             loss_scale=as_loss_scale(loss_scale),
             max_grad_norm=max_grad_norm,
             grad_dtype=_optional_dtype(grad_dtype, "grad_dtype"),
+            state_dtype=None if state_dtype is None else _parse_state_dtype(state_dtype),
         )
         settings.options()
         return settings
@@ -71,6 +75,7 @@ class Settings:
             None if self.loss_scale is None else native_loss_scale(self.loss_scale),
             self.max_grad_norm,
             None if self.grad_dtype is None else parse_dtype(self.grad_dtype, "grad_dtype"),
+            None if self.state_dtype is None else native.StateDtype.__members__[self.state_dtype],
         )
 
     def require_same(self, earlier: "Settings", fields: tuple[str, ...], subject: str) -> None:
@@ -91,6 +96,15 @@ def _parse_level(level: object) -> str:
         return name
     hint = " (the letter O, then a digit)" if name.lstrip("0") in {"", "1", "2", "3"} else ""
     raise ValueError(f'unknown opt_level {level!r}; the levels are "O0", "O1", "O2" and "O3"{hint}')
+
+
+def _parse_state_dtype(dtype: DtypeLike) -> str:
+    name = str(dtype).lower().removeprefix("torch.")
+    with contextlib.suppress(ValueError):
+        name = parse_dtype(dtype, "state_dtype").name
+    if name in native.StateDtype.__members__:
+        return name
+    raise ValueError(f'state_dtype must be "fp32", "bf16", "int8" or None, but got {dtype!r}')
 
 
 def _optional_dtype(dtype: "DtypeLike | None", argument: str) -> str | None:

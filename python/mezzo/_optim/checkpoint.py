@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 from mezzo._config.dtypes import parse_16_bit_dtype
 from mezzo._extension import NARROW, TORCH_DTYPES, native
 from mezzo._masters.weights import is_sharded, parameter_of
-from mezzo._optim.rules import descends_from_torch
+from mezzo._optim.moments import coded_moments, decoded_moments, encoded_moments
+from mezzo._optim.rules import descends_from_torch, rule_of
 from mezzo._optim.state import OptimizerState
 from mezzo._parallel import dcp
 from mezzo._parallel.dcp import KEY as KEY
@@ -42,7 +43,14 @@ def attach(state: OptimizerState) -> Callable[..., Any]:
         }
         for group in stored["param_groups"]:
             group.pop(KEY, None)
-        if dcp.is_wanted():
+        is_for_dcp = dcp.is_wanted()
+        if not is_for_dcp:
+            stored[KEY]["unfit_for_int8"] = state.settings.state_dtype == "int8" and not any(
+                map(coded_moments, stored["state"].values())
+            )
+        if is_for_dcp or state.shards:
+            _decode(state, stored)
+        if is_for_dcp:
             dcp.fold(state, stored)
 
     def before_load(optimizer: Optimizer, stored: dict[str, Any]) -> None:
@@ -80,10 +88,20 @@ def attach(state: OptimizerState) -> Callable[..., Any]:
     return load_state_dict
 
 
+def _decode(state: OptimizerState, stored: dict[str, Any]) -> None:
+    """For a checkpoint that may be cut anew, which blocks of codes cannot be."""
+    entries = stored["state"]
+    for key, weight in zip(keys_of(stored), state.weights, strict=True):
+        if moments := decoded_moments(weight, entries.get(key)):
+            entries[key] = entries[key] | moments
+
+
 def _cast_ahead(state: OptimizerState, stored: dict[str, Any]) -> None:
     """torch casts state to its weight's type, and warns of it. `_Load.finish` undoes the cast."""
     stored["state"] = entries = dict(stored["state"])
     for key, weight in zip(keys_of(stored), state.weights, strict=True):
+        if coded := coded_moments(entries.get(key)):  # A cast would take up to 4 times the memory.
+            entries[key] = entries[key] | dict.fromkeys(coded)
         if weight.dtype in NARROW and isinstance(entries.get(key), dict):
             cast = tree_map_only(torch.Tensor, methodcaller("to", weight.dtype), entries[key])
             entries[key] = cast | {name: entries[key][name] for name in cast.keys() & {"step"}}
@@ -139,6 +157,9 @@ class _Load:
         self._control_state: native.ControlState | None = None
         self._masters: dict[int, torch.Tensor] = {}
         self._restoration = native.Restoration()
+        self._encodes = state.settings.state_dtype == "int8" and bool(
+            rule_of(state.local_optimizer)
+        )
         if not {"state", "param_groups"} <= stored.keys():
             raise ValueError(
                 f"this is not an optimizer's state dict: it has the keys {list(stored)[:5]}, "
@@ -149,15 +170,27 @@ class _Load:
         self._require_same_groups(stored["param_groups"])
         entries = (stored["state"].get(key) for key in keys_of(stored))
         self._entries = {index: entry for index, entry in enumerate(entries) if entry is not None}
-        if descends_from_torch(state.local_optimizer):
-            for index, entry in self._entries.items():
-                for name in _ELEMENTWISE & entry.keys():
-                    if isinstance(entry[name], torch.Tensor):
-                        self._require_shape(index, entry[name].shape)
+        for index, entry in self._entries.items():
+            self._require_fitting_state(index, entry)
+
+    def _require_fitting_state(self, index: int, entry: Any) -> None:
+        if descends_from_torch(self._state.local_optimizer):
+            for name in _ELEMENTWISE & entry.keys():
+                if isinstance(entry[name], torch.Tensor):
+                    self._require_shape(index, entry[name].shape)
+        for name, moment in coded_moments(entry).items():
+            native.require_intact_codes(name, moment)
+            self._require_shape(index, moment["codes"].shape)
+            if is_sharded(self._state.weights[index]):
+                raise ValueError(
+                    "the checkpoint's 8-bit moments cannot be cut into shards; load it without "
+                    "FSDP, and save it again with torch.distributed.checkpoint"
+                )
 
     def _read_extras(self, extras: Any) -> None:
         try:
             self._control_state = native.ControlState(extras)
+            self._encodes &= not extras.get("unfit_for_int8")  # Rounding would spoil the resume.
             self._masters = {int(index): tensor for index, tensor in extras["masters"].items()}
             shapes = [
                 *enumerate(extras["shapes"]),
@@ -194,14 +227,24 @@ class _Load:
     def finished(self) -> bool:
         return self._restoration.finished
 
+    def _state_of(self, weight: torch.Tensor, stored: Any) -> Any:
+        """In place of what torch has loaded, which it has cast to the weight's type."""
+        optimizer, wanted = self._state.local_optimizer, self._state.settings.state_dtype
+        loaded = optimizer.state[weight]
+        entry = _uncast(loaded, stored if weight.dtype in NARROW or wanted == "bf16" else loaded)
+        for name, moment in coded_moments(stored).items():
+            entry[name] = {key: part.to(weight.device, copy=True) for key, part in moment.items()}
+        if self._encodes:
+            entry.update(encoded_moments(weight, entry))
+        elif moments := decoded_moments(weight, entry):
+            entry.update(moments)
+        return entry
+
     def finish(self) -> None:
         state = self._state
-        # The state of each 16-bit weight has been cast to 16 bits.
         for index, entry in self._entries.items():
             weight = state.weights[index]
-            narrow = weight.dtype in NARROW
-            loaded = state.local_optimizer.state[weight]
-            state.local_optimizer.state[weight] = _uncast(loaded, entry if narrow else loaded)
+            state.local_optimizer.state[weight] = self._state_of(weight, entry)
         if state.local_optimizer is not state.optimizer:
             state.optimizer.state.clear()  # A rounded copy that nothing reads.
         for index, storage in self._masters.items() if state.settings.exact else ():

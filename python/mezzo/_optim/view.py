@@ -8,6 +8,7 @@ import torch
 
 from mezzo._extension import native
 from mezzo._masters.weights import is_sharded, local_part, sharded_like
+from mezzo._optim.moments import is_coded
 from mezzo._optim.rules import descends_from_torch, may_reevaluate, rule_of
 from mezzo._optim.state import OptimizerState
 
@@ -95,7 +96,8 @@ class OptimizerView:
             for key, value in entry.items():
                 stored = self._optimizer.state[weight]
                 if value is not local_part(stored.get(key)):
-                    stored[key] = value if key == "step" else sharded_like(weight, value)
+                    is_local = key == "step" or is_coded(key, value)
+                    stored[key] = value if is_local else sharded_like(weight, value)
 
     def swap_parameters(self, masters: Sequence[torch.Tensor]) -> None:
         tensors = []
@@ -132,18 +134,19 @@ class OptimizerView:
                 if isinstance(entry.get("step"), torch.Tensor):
                     entry["step"] = entry["step"].to(weight.device)
 
-    def state_tensors(self) -> list[tuple[int, str, torch.Tensor]]:
+    def state_tensors(self) -> list[tuple[int, str, Any]]:
         """Another library's optimizer may have chosen the types of its state on purpose."""
         indices = self.local_parameters() if descends_from_torch(self._optimizer) else []
         return [
-            (index, name, value)
+            (index, name, local_part(value))
             for index in indices
             for name, value in self._optimizer.state.get(self._state.weights[index], {}).items()
-            if isinstance(name, str) and isinstance(value, torch.Tensor)
+            if (isinstance(name, str) and isinstance(value, torch.Tensor)) or is_coded(name, value)
         ]
 
     def replace_state_tensor(self, index: int, name: str, tensor: torch.Tensor) -> None:
-        self._optimizer.state[self._state.weights[index]][name] = tensor
+        weight = self._state.weights[index]
+        self._optimizer.state[weight][name] = sharded_like(weight, tensor)
 
     def own_step(self, reevaluate: Callable[[], bool] | None) -> None:
         if reevaluate is None:

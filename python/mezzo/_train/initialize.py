@@ -47,6 +47,7 @@ def initialize(
     max_grad_norm: float | None = None,
     grad_dtype: "DtypeLike | None" = None,
     output_dtype: "DtypeLike | None" = "fp32",
+    state_dtype: "DtypeLike | None" = None,
 ) -> Any:
     """Prepares models and optimizers for mixed precision, in place.
 
@@ -66,6 +67,8 @@ def initialize(
         grad_dtype: "fp32" gives 16-bit weights fp32 gradients.
         output_dtype: The type of the floating tensors that the outermost call returns. None
             leaves them as they are.
+        state_dtype: "fp32", "bf16" or "int8" for the optimizer's moments. By default they are
+            fp32, but bf16 for the 16-bit weights of O3.
 
     Returns:
         `(models, optimizers)` as they were passed, or `models` alone if there are no optimizers.
@@ -81,6 +84,7 @@ def initialize(
         loss_scale=loss_scale,
         max_grad_norm=max_grad_norm,
         grad_dtype=grad_dtype,
+        state_dtype=state_dtype,
     )
     roots = list(map(_without_ddp, listed(models, nn.Module, "models")))
     given = [] if optimizers is None else listed(optimizers, Optimizer, "optimizers")
@@ -192,9 +196,8 @@ def _prepare_modules(
     # Optimizers that come later need not be like these.
     remembered = settings
     if for_optimizers:
-        remembered = dataclasses.replace(
-            settings, loss_scale=None, max_grad_norm=None, grad_dtype=None
-        )
+        forgotten: dict[str, Any] = dict.fromkeys(OPTIMIZER_FIELDS)
+        remembered = dataclasses.replace(settings, **forgotten)
     model = ModelState(remembered)
     homes = {module: kept.get(module, (model, path)) for module, path in modules.items()}
     parameters = []  # Their masters must outlive the conversion.

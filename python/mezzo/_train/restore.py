@@ -21,6 +21,7 @@ from mezzo._masters.weights import (
 )
 from mezzo._modules.attaching import detach_module
 from mezzo._modules.state import models_among
+from mezzo._optim.moments import decoded_moments
 from mezzo._optim.rules import descends_from_torch
 from mezzo._optim.state import OptimizerState, find_state, inner_optimizer
 from mezzo._parallel import STRATEGIES
@@ -75,7 +76,8 @@ def restore(models: Any, optimizers: Any = None) -> Any:
     reached = {p for state in states for p in state.bystanders.reached if owner_of(p) is None}
     released = {*parameters, *(p for p in reached if p.weight.dtype not in NARROW)}
     released = released.difference(*(state.parameters for state in others))
-    plain = list({*map(inner_optimizer, given), *(state.optimizer for state in states)})
+    held = (each for state in states for each in (state.optimizer, state.local_optimizer))
+    plain = list({*map(inner_optimizer, given), *held})
 
     def change(retyping: native.Retyping) -> None:
         for optimizer in plain:
@@ -130,6 +132,8 @@ def _widen_state(optimizer: Optimizer) -> None:
     """Another library's optimizer may have chosen the types of its state on purpose."""
     for weight in weights_of(optimizer):
         entry = optimizer.state.get(weight)
+        for key, moment in decoded_moments(weight, entry).items():
+            optimizer.state[weight][key] = moment
         for key, value in entry.items() if isinstance(entry, dict) else ():
             is_narrow = isinstance(value, torch.Tensor) and value.dtype in NARROW
             if is_narrow and (descends_from_torch(optimizer) or native.has_master(value)):

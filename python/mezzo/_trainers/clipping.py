@@ -21,13 +21,15 @@ def clip_norm(
 ) -> torch.Tensor:
     """Returns the norm before clipping. Gradients that have overflowed are left to the step."""
     chosen = _as_weights(optimizers, weights)
+    parameters = _parameters_of(optimizers, chosen)
     if float(norm_type) == 2:
-        norm = torch.tensor(_l2_norm(optimizers, chosen))
+        # By the step's own scan, which unscales as it reads. torch's norm would have 16 bits.
+        norm = torch.tensor(native.gradient_norm(parameters))
     else:
         gradients = [w.grad for w in _unscaled(optimizers, chosen) if w.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, norm_type).float()
     if limit < norm.item() < math.inf:
-        torch.nn.utils.clip_grads_with_norm_(_unscaled(optimizers, chosen), limit, norm)
+        native.clip_gradients(parameters, norm.item(), limit)
     return norm.to(next(iter(chosen), norm).device)
 
 
@@ -54,10 +56,11 @@ def _unscaled(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> lis
     return [master for weight, master in masters.items() if weight in chosen]
 
 
-def _l2_norm(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> float:
-    """By the step's own scan, which unscales as it reads. torch's norm would have 16 bits."""
+def _parameters_of(
+    optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]
+) -> list[native.Parameter]:
     parameters = {}
     for state in map(state_of, optimizers):
         state.synchronize()
         parameters.update({p.weight: p for p in state.parameters if p.weight in chosen})
-    return native.gradient_norm(list(parameters.values()))
+    return list(parameters.values())

@@ -32,6 +32,7 @@ class Recipe:
     dtype: str = "bf16"
     weights: torch.dtype = torch.float32
     region: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    state_dtype: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Trainer:
                 opt_level=recipe.opt_level,
                 dtype=recipe.dtype,
                 max_grad_norm=MAX_GRAD_NORM,
+                state_dtype=recipe.state_dtype,
             )
 
     def loss(self, batch: torch.Tensor) -> torch.Tensor:

@@ -18,11 +18,17 @@
 
 namespace mezzo::kernels::cuda {
 
-template <class Coefficients>
+// Updates of 8-bit moments have a kernel of their own, so that the others keep their few registers.
+template <class Rule, bool kCoded>
 struct UpdateJob {
   Operands operands;
-  Coefficients coefficients;
+  Rule::Coefficients coefficients;
 };
+
+template <class Job>
+inline constexpr bool kIsCoded = false;
+template <class Rule>
+inline constexpr bool kIsCoded<UpdateJob<Rule, true>> = true;
 
 // The number of elements in each kind of job. A scan's job is a `ScaledGradient`.
 constexpr std::size_t size_of(const ScaledGradient& job) { return job.values.size; }
@@ -31,8 +37,8 @@ constexpr std::size_t size_of(const Accumulation& job) { return job.sum.size; }
 constexpr std::size_t size_of(const Conversion& job) { return job.to.size; }
 constexpr std::size_t size_of(const MasterCopy& job) { return job.weights.visible.size; }
 constexpr std::size_t size_of(const Backup& job) { return job.pair.size; }
-template <class Coefficients>
-constexpr std::size_t size_of(const UpdateJob<Coefficients>& job) {
+template <class Rule, bool kCoded>
+constexpr std::size_t size_of(const UpdateJob<Rule, kCoded>& job) {
   return job.operands.weights.visible.size;
 }
 // These two take one block each, whatever their data.
@@ -117,14 +123,19 @@ template <class Launch>
 void for_each_batch(std::span<const Update> updates, const Launch& launch) {
   for_each_rule([&](const auto& kind) {
     using Rule = std::decay_t<decltype(kind)>;
-    Batches<UpdateJob<typename Rule::Coefficients>> batches;
+    Batches<UpdateJob<Rule, false>> plain;
+    Batches<UpdateJob<Rule, true>> coded;
     for (const Update& update : updates) {
-      if (const Rule* rule = std::get_if<Rule>(&update.rule)) {
+      const Rule* rule = std::get_if<Rule>(&update.rule);
+      if (rule == nullptr) continue;
+      const auto add_to = [&](auto& batches) {
         add_job(batches,
                 {.operands = operands_of(update), .coefficients = coefficients_of(*rule, update)});
-      }
+      };
+      update.moment_type == StateDtype::int8 ? add_to(coded) : add_to(plain);
     }
-    for (const auto& batch : batches) launch(batch);
+    for (const auto& batch : plain) launch(batch);
+    for (const auto& batch : coded) launch(batch);
   });
 }
 

@@ -7,6 +7,7 @@
 // is also plain C++, so that a host can run the threads one by one. A file that includes it cannot
 // include Highway.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -125,6 +126,21 @@ HWY_INLINE Lanes<To> ConvertTo(ScalableTag<To>, Lanes<From> value) {
 }
 HWY_INLINE auto PromoteTo(auto tag, auto value) { return ConvertTo(tag, value); }
 HWY_INLINE auto DemoteTo(auto tag, auto value) { return ConvertTo(tag, value); }
+// Only to bytes does it saturate, as Highway's does.
+HWY_INLINE Lanes<std::uint8_t> DemoteTo(ScalableTag<std::uint8_t> tag, Lanes<std::int32_t> value) {
+  return ConvertTo(tag, each([](std::int32_t x) { return std::clamp(x, 0, 0xFF); }, value));
+}
+
+template <class T>
+HWY_INLINE T GetLane(Lanes<T> value) {
+  return value.lane[0];
+}
+template <class T>
+HWY_INLINE T ReduceMax(ScalableTag<T>, Lanes<T> value) {
+  T largest = value.lane[0];
+  MEZZO_EACH_LANE largest = value.lane[i] > largest ? value.lane[i] : largest;
+  return largest;
+}
 
 template <int kBits, class T>
 HWY_INLINE Lanes<T> ShiftLeft(Lanes<T> value) {
@@ -156,13 +172,15 @@ MEZZO_LANEWISE(IsNaN, (float a), a != a)
 MEZZO_LANEWISE(Abs, (float a), fabsf(a))
 MEZZO_LANEWISE(Sqrt, (float a), sqrtf(a))
 MEZZO_LANEWISE(Floor, (float a), floorf(a))
-MEZZO_LANEWISE(Max, (float a, float b), a > b ? a : b)
+MEZZO_LANEWISE(Min, (auto a, auto b), a < b ? a : b)
+MEZZO_LANEWISE(Max, (auto a, auto b), a > b ? a : b)
 MEZZO_LANEWISE(CopySign, (float a, float b), copysignf(a, b))
 MEZZO_LANEWISE(MulAdd, (float a, float b, float c), fmaf(a, b, c))
 MEZZO_LANEWISE(NegMulAdd, (float a, float b, float c), fmaf(-a, b, c))
 MEZZO_LANEWISE(Clamp, (float a, float low, float high), fminf(fmaxf(a, low), high))
 MEZZO_LANEWISE(IfThenElse, (bool mask, auto yes, auto no), mask ? yes : no)
 MEZZO_LANEWISE(IfThenElseZero, (bool mask, auto yes), mask ? yes : 0)
+MEZZO_LANEWISE(IfThenZeroElse, (bool mask, auto no), mask ? 0 : no)
 // clang-format on
 
 #undef MEZZO_LANEWISE

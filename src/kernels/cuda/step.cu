@@ -26,12 +26,21 @@ __global__ void __launch_bounds__(kThreads)
   store_block_sum(part, total);
 }
 
+__device__ std::int32_t largest_in_warp(std::int32_t value) {
+  for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
+    value = max(value, __shfl_xor_sync(0xFFFF'FFFF, value, distance));
+  }
+  return value;
+}
+
 template <class Job>
 __global__ void __launch_bounds__(kThreads) run_jobs(const __grid_constant__ Batch<Job> batch) {
   const Share share = batch.share_of(blockIdx.x);
   const Job& job = batch.jobs[share.job];
   if constexpr (std::is_same_v<Job, Rollback>) {
     job.run(threadIdx.x, kThreads, [](bool found) { return __syncthreads_or(found) != 0; });
+  } else if constexpr (kIsCoded<Job>) {
+    run_in_warp<1>(job, share, threadIdx.x, [](std::int32_t own) { return largest_in_warp(own); });
   } else {
     run_by_thread(job, share, threadIdx.x);
   }

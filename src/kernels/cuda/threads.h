@@ -82,18 +82,76 @@ HWY_INLINE void run_by_thread(const Backup job, const Share& share, std::uint32_
   job.run(share.begin + thread, share.end, kThreads);
 }
 
-template <class Coefficients>
-HWY_INLINE void run_by_thread(UpdateJob<Coefficients> job, const Share& share,
+HWY_INLINE bool is_aligned(const Operands& arrays) {
+  return are_aligned(arrays.weights.visible.data, arrays.weights.master, arrays.gradient,
+                     arrays.moments[0], arrays.moments[1], arrays.moments[2]);
+}
+
+template <class Rule>
+HWY_INLINE void run_by_thread(UpdateJob<Rule, false> job, const Share& share,
                               std::uint32_t thread) {
   const Operands& arrays = job.operands;
   if (!apply_clip(arrays, job.coefficients)) return;
-  const bool aligned =
-      are_aligned(arrays.weights.visible.data, arrays.weights.master, arrays.gradient,
-                  arrays.moments[0], arrays.moments[1], arrays.moments[2]);
+  const bool aligned = is_aligned(arrays);
   with_types(arrays, [&]<class Storage, class Gradient>(Storage, Gradient) {
-    for_own_vectors<1>(share, thread, aligned, [&](auto at) {
-      update_vector<Storage, Gradient>(job.coefficients, arrays, at);
+    with_moment_format(arrays, [&]<class Format>(Format) {
+      for_own_vectors<1>(share, thread, aligned, [&](auto at) {
+        update_vector<Storage, Gradient, Format>(job.coefficients, arrays, at);
+      });
     });
+  });
+}
+
+inline constexpr std::uint32_t kWarpThreads = 32;
+static_assert(kWarpThreads * kLanes == kCodesPerScale);
+
+// The team of a block of codes is a warp. The caller acts for `kCount` of its threads: on a GPU for
+// itself, and on a host for all. See `Alone`.
+template <size_t kCount, class LargestInWarp>
+struct Warp {
+  static constexpr size_t kVectors = kCount;
+
+  template <class Body>
+  HWY_INLINE void for_own_vectors(const Body& body) const {
+    for (size_t number = 0; number < kCount; ++number) {
+      const size_t i = begin + ((member + number) * kLanes);
+      if (aligned && i + kLanes <= end) {
+        body(number, Whole{i});
+      } else if (i < end) {
+        body(number, Tail{.index = i, .count = end - i < kLanes ? end - i : kLanes});
+      }
+    }
+  }
+  [[nodiscard]] HWY_INLINE std::int32_t largest(Integers bits) const {
+    return largest_in_warp(hn::ReduceMax(kI32, bits));
+  }
+  [[nodiscard]] HWY_INLINE bool leads() const { return member == 0; }
+
+  size_t begin;
+  size_t end;
+  std::uint32_t member;
+  bool aligned;
+  LargestInWarp largest_in_warp;
+};
+
+// All the threads of a warp call `largest_in_warp` equally often, also those without elements.
+template <size_t kCount, class Rule, class LargestInWarp>
+HWY_INLINE void run_in_warp(UpdateJob<Rule, true> job, const Share& share, std::uint32_t thread,
+                            const LargestInWarp& largest_in_warp) {
+  const Operands& arrays = job.operands;
+  if (!apply_clip(arrays, job.coefficients)) return;
+  Warp<kCount, LargestInWarp> warp = {
+      .begin = share.begin + (thread / kWarpThreads * kCodesPerScale),
+      .end = share.end,
+      .member = thread % kWarpThreads,
+      .aligned = is_aligned(arrays),
+      .largest_in_warp = largest_in_warp};
+  with_types(arrays, [&]<class Storage, class Gradient>(Storage, Gradient) {
+    for (; warp.begin < warp.end; warp.begin += kThreads * kLanes) {
+      PendingMoments<Rule, decltype(warp)> pending;
+      update_block<Storage, Gradient>(job.coefficients, arrays, warp, pending);
+      round_block(arrays, warp, pending);
+    }
   });
 }
 

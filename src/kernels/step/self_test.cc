@@ -91,6 +91,17 @@ Update made_up(std::byte* memory, std::size_t size, const Kind& kind, std::mt199
           .noise_key = static_cast<std::uint32_t>(random())};
 }
 
+// Steps through the types of moments, and so gives each rule and each kind of weights all of them.
+void choose_moments(Update& update, std::size_t turn) {
+  constexpr std::array kTypes = {StateDtype::fp32, StateDtype::bf16, StateDtype::int8};
+  update.moment_type = bearable_type(update.rule, kTypes.at(turn % kTypes.size()));
+  // Codes take a quarter of a moment's room, and the scales lie behind them.
+  const std::size_t offset = divide_up(update.weights.visible.size, sizeof(float));
+  for (std::size_t i = 0; i < update.scales.size(); ++i) {
+    update.scales.at(i) = static_cast<float*>(update.moments.at(i)) + offset;
+  }
+}
+
 // The arrays of the other jobs, for each size and kind of weights.
 enum Spare : std::uint8_t { master, sum, carry, source, saved, buffer, original, kSpares };
 
@@ -187,6 +198,7 @@ SelfTest::SelfTest(std::span<const std::size_t> sizes) {
       for (const UpdateRule& rule : rules()) {
         const std::size_t shift = updates_.size() % 3 == 2 ? sizeof(float) : 0;
         updates_.emplace_back(made_up(next + shift, size, kind, random)).rule = rule;
+        choose_moments(updates_.back(), updates_.size() / 2);
         next += kArrays * room_for(size);
       }
       fill_spares(next_spares, size, /*spoilt=*/random() % 2 == 0, random);
@@ -196,9 +208,10 @@ SelfTest::SelfTest(std::span<const std::size_t> sizes) {
 }
 
 double SelfTest::run_in(void* copy, const StepKernels& kernels) const {
-  const auto move = [&](auto*& array) {
+  const auto move = [&]<class T>(T*& array) {
     if (array == nullptr) return;
-    array = static_cast<std::byte*>(copy) + (static_cast<const std::byte*>(array) - memory_.data());
+    const auto offset = reinterpret_cast<const std::byte*>(array) - memory_.data();
+    array = reinterpret_cast<T*>(static_cast<std::byte*>(copy) + offset);
   };
   auto* const scalars = static_cast<Scalars*>(copy);
   OtherJobs others(scalars, static_cast<std::byte*>(copy) + spares_);
@@ -210,7 +223,8 @@ double SelfTest::run_in(void* copy, const StepKernels& kernels) const {
     move(update.weights.master);
     move(update.gradient.values.data);
     for (void*& moment : update.moments) move(moment);
-    if (const std::size_t turn = gradients.size() % 7; turn < scalars->clips.size()) {
+    for (float*& scales : update.scales) move(scales);
+    if (const std::size_t turn = gradients.size() % 11; turn < scalars->clips.size()) {
       update.clip = &scalars->clips[turn];
     }
     if (gradients.size() % rules().size() == 0) others.add(update.weights);

@@ -28,7 +28,7 @@ class SelfTest {
   };
 
   // Each kind of update gets a tensor of each size. One tensor in three is not aligned, and
-  // two in seven are clipped or skipped from the device's memory.
+  // two in eleven are clipped or skipped from the device's memory.
   explicit SelfTest(std::span<const std::size_t> sizes);
   SelfTest(const SelfTest&) = delete;
   SelfTest& operator=(const SelfTest&) = delete;

@@ -1,5 +1,7 @@
 #include "kernels/step/update.h"
 
+#include <hwy/cache_control.h>
+
 #include <vector>
 
 #undef HWY_TARGET_INCLUDE
@@ -12,13 +14,62 @@ HWY_BEFORE_NAMESPACE();
 namespace mezzo::kernels::HWY_NAMESPACE {
 namespace {
 
-// Works on local copies, because a vector store may alias anything that lives in memory.
-template <class Storage, class Gradient>
-HWY_NOINLINE HWY_FLATTEN void update_elements(const auto c, const Operands& given,
-                                              const Chunk& chunk) {
+// These loops work on local copies, because a vector store may alias anything that
+// lives in memory.
+template <class Storage, class Gradient, class MomentFormat>
+HWY_NOINLINE HWY_FLATTEN void update_vectors(const auto c, const Operands& given,
+                                             const Chunk& chunk) {
   const Operands operands = given;
-  for_each_vector(chunk.begin, chunk.end,
-                  [=](auto at) HWY_ATTR { update_vector<Storage, Gradient>(c, operands, at); });
+  for_each_vector(chunk.begin, chunk.end, [=](auto at) HWY_ATTR {
+    update_vector<Storage, Gradient, MomentFormat>(c, operands, at);
+  });
+}
+
+// Asks for the block that begins at `first`. A CPU's own prefetching falls behind, because each
+// block reads in one burst and then only computes.
+template <class Storage, class Gradient>
+HWY_INLINE void prefetch_block(const Operands& operands, size_t first) {
+  const auto prefetch = [first](const void* array, size_t width) {
+    for (size_t offset = 0; offset < kCodesPerScale * width; offset += 64) {
+      hwy::Prefetch(static_cast<const char*>(array) + (first * width) + offset);
+    }
+  };
+  prefetch(operands.weights.visible.data, sizeof(typename Storage::Visible::Element));
+  prefetch(operands.weights.master, Storage::kMasterBytes);
+  prefetch(operands.gradient, sizeof(typename Gradient::Element));
+  if (operands.scales[0] != nullptr) prefetch(operands.moments[0], 1);
+  if (operands.scales[1] != nullptr) prefetch(operands.moments[1], 1);
+}
+
+// A few blocks take each half of their update together, so that their latencies overlap.
+template <class Rule>
+using Group = std::array<PendingMoments<Rule, Alone>, 4>;
+
+template <class Rule>
+HWY_NOINLINE HWY_FLATTEN void round_group(const Operands& given, const Chunk chunk,
+                                          Group<Rule>& group) {
+  const Operands operands = given;
+  for (size_t i = 0, begin = chunk.begin; begin < chunk.end; ++i, begin += kCodesPerScale) {
+    round_block(operands, team_at(begin, chunk), group[i]);
+  }
+}
+
+template <class Rule, class Storage, class Gradient>
+HWY_NOINLINE HWY_FLATTEN void update_blocks(const auto c, const Operands& given,
+                                            const Chunk chunk) {
+  const Operands operands = given;
+  Group<Rule> group;
+  const size_t stride = group.size() * kCodesPerScale;
+  for (size_t first = chunk.begin; first < chunk.end; first += stride) {
+    const Chunk part = {.begin = first, .end = std::min(first + stride, chunk.end)};
+    for (size_t i = 0, begin = first; begin < part.end; ++i, begin += kCodesPerScale) {
+      if (begin + stride + kCodesPerScale <= operands.weights.visible.size) {
+        prefetch_block<Storage, Gradient>(operands, begin + stride);
+      }
+      update_block<Storage, Gradient>(c, operands, team_at(begin, part), group[i]);
+    }
+    round_group<Rule>(given, part, group);
+  }
 }
 
 void update_chunk(const Update& update, const Chunk& chunk) {
@@ -28,8 +79,15 @@ void update_chunk(const Update& update, const Chunk& chunk) {
     if (rule == nullptr) return;
     auto c = coefficients_of(*rule, update);
     if (!apply_clip(operands, c)) return;
-    with_types(operands, [&]<class Storage, class Gradient>(Storage, Gradient)
-                             HWY_ATTR { update_elements<Storage, Gradient>(c, operands, chunk); });
+    with_types(operands, [&]<class Storage, class Gradient>(Storage, Gradient) HWY_ATTR {
+      if (operands.moment_type == StateDtype::int8) {
+        update_blocks<Rule, Storage, Gradient>(c, operands, chunk);
+        return;
+      }
+      with_moment_format(operands, [&]<class Format>(Format) HWY_ATTR {
+        update_vectors<Storage, Gradient, Format>(c, operands, chunk);
+      });
+    });
   });
 }
 

@@ -40,7 +40,7 @@ class Noise {
 template <class Format>
 struct Masterless {
   using Visible = Format;
-  using MomentFormat = std::conditional_t<std::is_same_v<Format, Fp32>, Fp32, Bf16>;
+  static constexpr size_t kMasterBytes = 0;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {
     return Format::load(weights.visible.data, at);
@@ -53,7 +53,7 @@ struct Masterless {
 // See Note [The master of a bf16 weight].
 struct Bf16WithRemainder {
   using Visible = Bf16;
-  using MomentFormat = Fp32;
+  static constexpr size_t kMasterBytes = 2;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {
     const Floats visible = Bf16::load(weights.visible.data, at);
@@ -72,7 +72,7 @@ struct Bf16WithRemainder {
 
 struct Fp16WithMaster {
   using Visible = Fp16;
-  using MomentFormat = Fp32;
+  static constexpr size_t kMasterBytes = 4;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {
     const Floats visible = Fp16::load(weights.visible.data, at);

@@ -21,6 +21,20 @@ struct Extras {
 
 std::string master_key(size_t index) { return "master/" + std::to_string(index); }
 
+std::string scales_key(size_t index, std::string_view name) {
+  return c10::str("scales/", index, "/", name);
+}
+
+// Calls `visit` with the number of the parameter, its state and the name of each of its moments.
+void for_each_moment(auto& states, const Parameters& parameters, const auto& visit) {
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const auto found = states.find(parameters[i]->weight().unsafeGetTensorImpl());
+    if (found == states.end()) continue;
+    for (const auto& field : fields_of(*found->second).moments)
+      visit(i, found->second, field.first);
+  }
+}
+
 void require_shape(const at::Tensor& stored, const at::Tensor& weight, size_t index) {
   if (!stored.defined() || stored.sizes() == weight.sizes()) return;
   throw InputError(c10::str("in the checkpoint parameter ", index, " has shape ", stored.sizes(),
@@ -48,15 +62,23 @@ std::optional<Extras> read_extras(InputArchive& archive, const Parameters& param
   return extras;
 }
 
-void require_fitting_state(torch::optim::Optimizer& optimizer, const Parameters& parameters) {
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& weight = parameters[i]->weight();
-    const auto found = optimizer.state().find(weight.unsafeGetTensorImpl());
-    if (found == optimizer.state().end()) continue;
-    for (const auto& [name, moment] : fields_of(*found->second).moments) {
-      require_shape(*moment, weight, i);
+// Checks the state that LibTorch has loaded, and gives 8-bit moments their scales.
+void finish_state(InputArchive& archive, torch::optim::Optimizer& optimizer,
+                  const Parameters& parameters) {
+  InputArchive own;
+  archive.try_read("mezzo", own);
+  for_each_moment(optimizer.state(), parameters, [&](size_t i, auto& state, std::string_view name) {
+    StoredMoment moment = read_moment(*state, name);
+    require_shape(moment.values, parameters[i]->weight(), i);
+    if (!moment.values.defined() || moment.values.scalar_type() != at::kByte) return;
+    if (!own.try_read(scales_key(i, name), moment.scales, /*is_buffer=*/true)) {
+      throw InputError(
+          "the checkpoint has 8-bit moments without their scales; save the mezzo::Optimizer, and "
+          "not the optimizer that it wraps");
     }
-  }
+    require_intact_codes(name, moment);
+    write_moment(state, name, moment);
+  });
 }
 
 void load_optimizer(InputArchive& archive, torch::optim::Optimizer& optimizer,
@@ -71,7 +93,7 @@ void load_optimizer(InputArchive& archive, torch::optim::Optimizer& optimizer,
   };
   try {
     optimizer.load(archive);
-    require_fitting_state(optimizer, parameters);
+    finish_state(archive, optimizer, parameters);
   } catch (const c10::Error& error) {
     undo();
     throw InputError(c10::str("the checkpoint does not fit this optimizer (",
@@ -97,6 +119,10 @@ void save_checkpoint(OutputArchive& archive, const torch::optim::Optimizer& opti
     const at::Tensor storage = parameters[i]->master().storage();
     if (storage.defined()) own.write(master_key(i), storage, /*is_buffer=*/true);
   }
+  for_each_moment(optimizer.state(), parameters, [&](size_t i, auto& state, std::string_view name) {
+    const at::Tensor scales = read_moment(*state, name).scales;
+    if (scales.defined()) own.write(scales_key(i, name), scales, /*is_buffer=*/true);
+  });
   archive.write("mezzo", own);
 }
 

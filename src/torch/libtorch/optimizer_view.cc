@@ -86,6 +86,24 @@ StateFields adam_fields(AdamState& s) {
           .steps = &s.step()};
 }
 
+// LibTorch's states have no field for the scales of 8-bit moments, so a subclass brings these.
+struct Scales {
+  std::map<std::string, at::Tensor, std::less<>> by_name;
+};
+
+template <class State>
+struct WithScales final : State, Scales {
+  explicit WithScales(const State& plain) : State(plain) {}
+};
+
+template <class State, class... Others>
+std::unique_ptr<optim::OptimizerParamState> with_scales(optim::OptimizerParamState& state) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (dynamic_cast<State*>(&state) == nullptr) return with_scales<Others...>(state);
+  }
+  return std::make_unique<WithScales<State>>(dynamic_cast<State&>(state));
+}
+
 class LibTorchOptimizer final : public OptimizerView {
  public:
   LibTorchOptimizer(optim::Optimizer& optimizer, const Parameters& parameters,
@@ -118,7 +136,8 @@ class LibTorchOptimizer final : public OptimizerView {
     RuleState state = {.steps = fields.steps != nullptr ? *fields.steps : 0};
     const kernels::MomentList wanted = kernels::moments_of(rule);
     for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted.at(i).is_used) state.moments.at(i) = *fields.moments.at(wanted.at(i).name);
+      if (!wanted.at(i).is_used) continue;
+      state.moments.at(i) = read_moment(*state_at(parameter), wanted.at(i).name);
     }
     return state;
   }
@@ -127,13 +146,12 @@ class LibTorchOptimizer final : public OptimizerView {
                      const FusedStep::Moments& moments) override {
     const kernels::MomentList wanted = kernels::moments_of(rule);
     if (std::ranges::none_of(wanted, &kernels::Moment::is_used)) return;
-    auto& state = optimizer_->state()[weights_.at(parameter).unsafeGetTensorImpl()];
+    auto& state = state_at(parameter);
     if (!state) state = fusion_->new_state();
-    const StateFields fields = fields_of(*state);
     for (size_t i = 0; i < wanted.size(); ++i) {
-      if (wanted.at(i).is_used) *fields.moments.at(wanted.at(i).name) = moments.at(i);
+      if (wanted.at(i).is_used) write_moment(state, wanted.at(i).name, moments.at(i));
     }
-    if (fields.steps != nullptr) counts_.push_back(fields.steps);
+    if (std::int64_t* steps = fields_of(*state).steps) counts_.push_back(steps);
   }
 
   // `Optimizer::step` returns the check's result, and so would wait for it at once.
@@ -171,14 +189,19 @@ class LibTorchOptimizer final : public OptimizerView {
     for (size_t i = 0; i < weights_.size(); ++i) {
       for (const auto& [name, moment] : fields_at(i).moments) {
         if (!moment->defined()) continue;
-        tensors.push_back({.parameter = i, .name = std::string(name), .tensor = *moment});
+        tensors.push_back({.parameter = i,
+                           .name = std::string(name),
+                           .tensor = *moment,
+                           .scales = read_moment(*state_at(i), name).scales});
       }
     }
     return tensors;
   }
 
   void replace_state_tensors(const std::vector<StateTensor>& tensors) override {
-    for (const auto& [index, name, tensor] : tensors) *fields_at(index).moments.at(name) = tensor;
+    for (const StateTensor& each : tensors) {
+      write_moment(state_at(each.parameter), each.name, {.values = each.tensor});
+    }
   }
 
   void own_step(const std::function<bool()>& reevaluate) override {
@@ -205,6 +228,11 @@ class LibTorchOptimizer final : public OptimizerView {
   void restore_state() override { optimizer_->state() = std::move(saved_); }
 
  private:
+  // Makes an empty entry if there is none.
+  std::unique_ptr<optim::OptimizerParamState>& state_at(size_t parameter) {
+    return optimizer_->state()[weights_.at(parameter).unsafeGetTensorImpl()];
+  }
+
   StateFields fields_at(size_t parameter) {
     const auto found = optimizer_->state().find(weights_.at(parameter).unsafeGetTensorImpl());
     return found == optimizer_->state().end() ? StateFields() : fields_of(*found->second);
@@ -237,6 +265,27 @@ StateFields fields_of(optim::OptimizerParamState& state) {
             .steps = &s->step()};
   }
   return {};
+}
+
+StoredMoment read_moment(optim::OptimizerParamState& state, std::string_view name) {
+  StoredMoment moment = {.values = *fields_of(state).moments.at(name)};
+  if (const auto* scales = dynamic_cast<Scales*>(&state)) {
+    const auto found = scales->by_name.find(name);
+    if (found != scales->by_name.end()) moment.scales = found->second;
+  }
+  return moment;
+}
+
+void write_moment(std::unique_ptr<optim::OptimizerParamState>& state, std::string_view name,
+                  const StoredMoment& moment) {
+  if (moment.scales.defined() && dynamic_cast<Scales*>(state.get()) == nullptr) {
+    state = with_scales<optim::AdamParamState, optim::AdamWParamState, optim::SGDParamState,
+                        optim::AdagradParamState, optim::RMSpropParamState>(*state);
+  }
+  if (auto* scales = dynamic_cast<Scales*>(state.get())) {
+    scales->by_name[std::string(name)] = moment.scales;
+  }
+  *fields_of(*state).moments.at(name) = moment.values;
 }
 
 void take_step(optim::Optimizer& optimizer, StepControl& control,

@@ -7,6 +7,7 @@
 #include <map>
 #include <string_view>
 
+#include "torch/step/moments.h"
 #include "torch/step/step_control.h"
 
 namespace mezzo {
@@ -23,5 +24,10 @@ struct StateFields {
 
 // Empty for an optimizer that LibTorch does not ship.
 StateFields fields_of(torch::optim::OptimizerParamState& state);
+
+// One of the moments that `fields_of` names. To take scales, `state` may be replaced by a subclass.
+StoredMoment read_moment(torch::optim::OptimizerParamState& state, std::string_view name);
+void write_moment(std::unique_ptr<torch::optim::OptimizerParamState>& state, std::string_view name,
+                  const StoredMoment& moment);
 
 }  // namespace mezzo

@@ -9,20 +9,31 @@
 #include "torch/step/retyping.h"
 #include "torch/step/unscaling.h"
 #include "torch/tensors.h"
+#include "torch/warnings.h"
 
 namespace mezzo {
 namespace {
 
 using Rules = std::vector<std::optional<kernels::UpdateRule>>;
 
+constexpr const char* kOwnStepIsWider =
+    "state_dtype needs the fused step, but this optimizer runs its own, so its state takes more "
+    "memory: at best its momentum and Adam's moments have bf16 between steps. Use SGD, Adam, "
+    "AdamW, Adagrad or RMSprop itself, with dense gradients and without capturable=True, or leave "
+    "state_dtype out";
+constexpr const char* kRuleIsWider =
+    "this optimizer's moments would not bear the rounding of state_dtype, so they take more "
+    "memory: bf16 with amsgrad=True, and fp32 with centered=True. Turn that option off, or leave "
+    "state_dtype out";
+
 bool lacks_moments(const kernels::UpdateRule& rule, const FusedStep::Moments& moments) {
-  const auto is_there = [](const kernels::Moment& wanted, const at::Tensor& moment) {
-    return !wanted.is_used || moment.defined();
+  const auto is_there = [](const kernels::Moment& wanted, const StoredMoment& moment) {
+    return !wanted.is_used || moment.values.defined();
   };
   return !std::ranges::equal(kernels::moments_of(rule), moments, is_there);
 }
 
-// Without masters, these are stored as the fused step stores them. Returns a number from 1 on, or
+// After an optimizer's own step, these may be rounded to bf16. Returns a number from 1 on, or
 // 0 for other state, which stays in fp32 because nothing says that it can bear rounding.
 size_t number_among_rounded_moments(std::string_view name) {
   size_t number = 0;
@@ -42,6 +53,7 @@ class Driver {
 
   GradientCheck step_once() {
     const Rules rules = fused_rules();
+    warn_of_wider_state(rules);
     const bool may_defer = !rules.empty() && optimizer_->can_defer();
     GradientCheck check;
     optimizer_->without_lock(
@@ -52,6 +64,7 @@ class Driver {
 
   // The weights may move between evaluations, so an overflow in any of them undoes the step.
   GradientCheck step_with_evaluations() {
+    warn_of_wider_state({});
     GradientCheck check = scan();
     if (check.finite) {
       std::vector<std::pair<Master*, at::Tensor>> before;
@@ -103,15 +116,17 @@ class Driver {
   Rules fused_rules() {
     // One launch would update them at the same time.
     const bool fuses = can_fuse(parameters()) && trained_in_shared_memory().empty();
-    Rules rules = fuses ? optimizer_->rules() : Rules();
-    for (size_t i = 0; i < rules.size(); ++i) {
-      const std::optional<kernels::UpdateRule>& rule = rules[i];
-      if (rule && is_16_bit(moment_type(*parameters().at(i))) &&
-          std::ranges::any_of(kernels::moments_of(*rule), &kernels::Moment::needs_fp32)) {
-        return {};
-      }
-    }
-    return rules;
+    return fuses ? optimizer_->rules() : Rules();
+  }
+
+  void warn_of_wider_state(const Rules& rules) {
+    const StateDtype wanted = control_->state_dtype().value_or(StateDtype::fp32);
+    const auto bears_it = [&](const std::optional<kernels::UpdateRule>& rule) {
+      return !rule || kernels::bearable_type(*rule, wanted) == wanted;
+    };
+    const bool is_met = !rules.empty() && std::ranges::all_of(rules, bears_it);
+    if (wanted == StateDtype::fp32 || is_met || !control_->first_to_hear_of_state(member_)) return;
+    warn(rules.empty() ? kOwnStepIsWider : kRuleIsWider);
   }
 
   std::vector<Due> updates_due(const Rules& rules) {
@@ -186,7 +201,21 @@ class Driver {
     return check;
   }
 
-  // State has 16 bits at O3, or if the optimizer made it from weights that had.
+  // State is narrow by mezzo's choice, or because the optimizer made it from 16-bit weights.
+  void widen_state() {
+    std::vector<StateTensor> narrow = optimizer_->state_tensors();
+    std::erase_if(narrow, [](const auto& each) {
+      return !is_16_bit(each.tensor.scalar_type()) && !each.scales.defined();
+    });
+    Unscalings copies;
+    for (auto& [index, name, tensor, scales] : narrow) {
+      tensor = scales.defined() ? decoded(name, {.values = tensor, .scales = scales})
+                                : multiplied_in_fp32({.values = tensor}, copies);
+    }
+    copies.run();
+    optimizer_->replace_state_tensors(narrow);
+  }
+
   void expose_masters(double clip) {
     for (const auto& parameter : trained_in_shared_memory()) {
       if (!is_16_bit(parameter->weight().scalar_type())) continue;
@@ -194,13 +223,7 @@ class Driver {
           "two 16-bit weights of the optimizer share their memory, so one's update would undo the "
           "other's. No step was taken. Tie them before initialize, or use one Parameter for both");
     }
-    std::vector<StateTensor> narrow = optimizer_->state_tensors();
-    std::erase_if(narrow, [](const auto& each) { return !is_16_bit(each.tensor.scalar_type()); });
-    Unscalings copies;
-    for (StateTensor& each : narrow)
-      each.tensor = multiplied_in_fp32({.values = each.tensor}, copies);
-    copies.run();
-    optimizer_->replace_state_tensors(narrow);
+    widen_state();
     Parameters local;
     for (const size_t index : optimizer_->local_parameters())
       local.push_back(parameters().at(index));
@@ -220,16 +243,19 @@ class Driver {
   }
 
   void round_moments() {
-    if (std::ranges::all_of(parameters(), [](auto& each) { return each->master().exact(); }))
-      return;
+    const auto narrows = [&](const std::shared_ptr<Parameter>& parameter) {
+      return wanted_moment_type(*control_, *parameter) != StateDtype::fp32;
+    };
+    if (std::ranges::none_of(parameters(), narrows)) return;
     std::vector<StateTensor> rounded;
     MasterCopies copies;
-    for (const auto& [index, name, wide] : optimizer_->state_tensors()) {
+    for (const auto& [index, name, wide, scales] : optimizer_->state_tensors()) {
       const size_t number = number_among_rounded_moments(name);
-      const at::ScalarType type = moment_type(*parameters().at(index));
-      if (number == 0 || !is_16_bit(type) || wide.scalar_type() == type || wide.is_sparse())
+      if (number == 0 || !narrows(parameters().at(index)) || wide.scalar_type() != at::kFloat ||
+          wide.is_sparse())
         continue;
-      rounded.push_back({.parameter = index, .name = name, .tensor = at::empty_like(wide, type)});
+      rounded.push_back(
+          {.parameter = index, .name = name, .tensor = at::empty_like(wide, at::kBFloat16)});
       round_at_random(wide, rounded.back().tensor,
                       control_->noise_key(member_, index + (number << 32)), copies);
     }

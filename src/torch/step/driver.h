@@ -21,6 +21,7 @@ struct StateTensor {
   std::size_t parameter = 0;
   std::string name;
   at::Tensor tensor;
+  at::Tensor scales;  // Of a moment in 8 bits, which is only ever replaced by a plain tensor.
 };
 
 // What the driver needs of an optimizer, for one step. Its parameters are numbered in the order of

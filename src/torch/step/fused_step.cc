@@ -1,7 +1,6 @@
 #include "torch/step/fused_step.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/full_like.h>
 
 #include <algorithm>
 
@@ -22,10 +21,10 @@ bool can_fuse(const Parameters& parameters) {
   });
 }
 
-at::ScalarType moment_type(Parameter& parameter) {
-  const at::ScalarType type = parameter.weight().scalar_type();
-  const std::optional<Dtype> dtype = find_dtype(type);
-  return dtype ? scalar_type(kernels::moment_type(*dtype, parameter.master().exact())) : type;
+StateDtype wanted_moment_type(const StepControl& control, Parameter& parameter) {
+  const bool is_rounded =
+      is_16_bit(parameter.weight().scalar_type()) && !parameter.master().exact();
+  return control.state_dtype().value_or(is_rounded ? StateDtype::bf16 : StateDtype::fp32);
 }
 
 FusedStep::FusedStep(const StepControl& control, size_t member, GradientCheck check)
@@ -37,27 +36,35 @@ void FusedStep::add(size_t index, const kernels::UpdateRule& rule, Moments& mome
   Parameter& parameter = *control_->parameters(member_).at(index);
   const at::Tensor& weight = parameter.weight();
   kernels::Update update = {
-      .rule = rule, .step = steps + 1, .noise_key = control_->noise_key(member_, index)};
-  const at::ScalarType type = moment_type(parameter);
+      .rule = rule,
+      .moment_type = kernels::bearable_type(rule, wanted_moment_type(*control_, parameter)),
+      .step = steps + 1,
+      .noise_key = control_->noise_key(member_, index)};
   const kernels::MomentList wanted = kernels::moments_of(rule);
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (!wanted.at(i).is_used) continue;
-    at::Tensor& moment = moments.at(i);
-    if (moment.defined() && moment.sizes() != weight.sizes()) {
+    StoredMoment& moment = moments.at(i);
+    if (moment.values.defined() && moment.values.sizes() != weight.sizes()) {
       throw InputError(c10::str("the optimizer's state for parameter ", index, " has shape ",
-                                moment.sizes(), ", but the parameter has ", weight.sizes(),
+                                moment.values.sizes(), ", but the parameter has ", weight.sizes(),
                                 "; after resizing a model, make a new optimizer"));
     }
-    moment = moment.defined() ? laid_out_like(moment, weight, type)
-                              : at::full_like(weight, wanted.at(i).initial_value, type);
-    update.moments.at(i) = mutable_span(moment).data;
+    moment = stored_like(wanted.at(i), moment, weight, update.moment_type);
+    if (moment.scales.defined()) {
+      update.moments.at(i) = moment.values.mutable_data_ptr();
+      update.scales.at(i) = moment.scales.mutable_data_ptr<float>();
+    } else {
+      update.moments.at(i) = mutable_span(moment.values).data;
+    }
   }
   const auto [values, multiplier] = parameter.gradient();
   const at::Tensor gradient = laid_out_like(values, weight, values.scalar_type());
   update.gradient = {.values = const_span(gradient), .multiplier = multiplier * check_.clip};
   if (check_.deferred) update.clip = check_.deferred->clip().const_data_ptr<float>();
   update.weights = parameter.master().for_kernels(update.noise_key);
-  updates_.add(weight.device(), update, {gradient, moments[0], moments[1], moments[2]});
+  updates_.add(weight.device(), update,
+               {gradient, moments[0].values, moments[0].scales, moments[1].values,
+                moments[1].scales, moments[2].values});
 }
 
 void FusedStep::run() { updates_.run(); }

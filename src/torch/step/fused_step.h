@@ -5,6 +5,7 @@
 
 #include "kernels/step/update.h"
 #include "torch/devices.h"
+#include "torch/step/moments.h"
 #include "torch/step/step_control.h"
 
 namespace mezzo {
@@ -12,13 +13,14 @@ namespace mezzo {
 // Whether the kernels can update all of `parameters`; if not, the optimizer's own step has to.
 bool can_fuse(const Parameters& parameters);
 
-// The type of a moment, and of any other state of the weight's shape, between steps.
-at::ScalarType moment_type(Parameter& parameter);
+// The type of a parameter's moments between steps, if they bear it. Unless the user has chosen
+// one, that is bf16 beside a 16-bit weight without a master, and else fp32.
+StateDtype wanted_moment_type(const StepControl& control, Parameter& parameter);
 
 // Collects the updates of one optimizer's step, and applies them in one pass over memory.
 class FusedStep {
  public:
-  using Moments = std::array<at::Tensor, kernels::kMostMoments>;
+  using Moments = std::array<StoredMoment, kernels::kMostMoments>;
 
   FusedStep(const StepControl& control, std::size_t member, GradientCheck check);
 

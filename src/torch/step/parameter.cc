@@ -13,6 +13,20 @@
 #include "torch/tensors.h"
 
 namespace mezzo {
+namespace {
+
+void multiply_gradients(const std::vector<at::Tensor>& tensors, double factor) {
+  const at::NoGradGuard no_grad;
+  const NoAutocast no_autocast;
+  Unscalings queue;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.grad().defined()) continue;
+    multiply_in_place({.values = tensor.grad(), .multiplier = factor}, queue);
+  }
+  queue.run();
+}
+
+}  // namespace
 
 struct Parameter::Queues {
   // Calls `prepare` with each parameter and the queues, and returns the results once these have
@@ -267,6 +281,20 @@ std::vector<at::Tensor> Parameter::unscale(const Parameters& parameters) {
   return Queues::map(parameters, [](Parameter& p, Queues& queues) { return p.unscale(queues); });
 }
 
+void Parameter::clip(const Parameters& parameters, double factor) {
+  Parameters others;
+  for (const auto& p : parameters) {
+    if (!p->gradient().values.defined()) continue;
+    // A CUDA graph's next replay would write a gradient that lacks the new scale.
+    if (p->weight().scalar_type() == at::kHalf && factor > 0 && !p->published() && !p->replayed_) {
+      p->scale_ /= factor;
+    } else {
+      others.push_back(p);
+    }
+  }
+  multiply_gradients(unscale(others), factor);
+}
+
 std::vector<at::Tensor> Parameter::expose_master_params(const Parameters& parameters, double clip) {
   std::vector<at::Tensor> exposed = Queues::map(parameters, [](Parameter& p, Queues& queues) {
     p.discard_master_param();
@@ -277,15 +305,7 @@ std::vector<at::Tensor> Parameter::expose_master_params(const Parameters& parame
     p.exposed_ = true;
     return p.master_param_;
   });
-  if (clip == 1) return exposed;
-  const at::NoGradGuard no_grad;
-  const NoAutocast no_autocast;
-  Unscalings clipping;
-  for (const at::Tensor& tensor : exposed) {
-    if (!tensor.grad().defined()) continue;
-    multiply_in_place({.values = tensor.grad(), .multiplier = clip}, clipping);
-  }
-  clipping.run();
+  if (clip != 1) multiply_gradients(exposed, clip);
   return exposed;
 }
 

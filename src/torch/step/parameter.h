@@ -97,6 +97,10 @@ class Parameter : public std::enable_shared_from_this<Parameter> {
   // *master parameter*, which is an fp32 tensor with the master's values.
   static std::vector<at::Tensor> unscale(const Parameters& parameters);
 
+  // Multiplies the true gradients by `factor`. One in fp16 only gets another scale, where a master
+  // parameter's gradient would take four more bytes for each element.
+  static void clip(const Parameters& parameters, double factor);
+
   // What an optimizer that needs fp32 updates in place of each weight, with the true gradient times
   // `clip`. For a weight that is frozen or does not have 16 bits, the weight itself.
   static std::vector<at::Tensor> expose_master_params(const Parameters& parameters, double clip);

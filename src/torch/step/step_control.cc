@@ -57,6 +57,7 @@ StepControl::StepControl(const Options& options, size_t members)
     : scaler_(scaler_settings(options)),
       max_grad_norm_(options.max_grad_norm.value_or(INFINITY)),
       grad_dtype_(options.grad_dtype),
+      state_dtype_(options.state_dtype),
       members_(members) {}
 
 void StepControl::watch(const Parameters& parameters) const {

@@ -18,7 +18,7 @@
 
 namespace mezzo {
 
-inline constexpr std::int64_t kCheckpointVersion = 1;
+inline constexpr std::int64_t kCheckpointVersion = 2;
 
 // What the first pass over the gradients finds.
 struct GradientCheck {
@@ -95,6 +95,11 @@ class StepControl {
   [[nodiscard]] double scale_in(const c10::Storage& memory) const;
   bool first_to_be_warned() { return !std::exchange(has_warned_, true); }
 
+  [[nodiscard]] std::optional<StateDtype> state_dtype() const { return state_dtype_; }
+  bool first_to_hear_of_state(std::size_t member) {
+    return !std::exchange(members_.at(member).knows_of_state, true);
+  }
+
   // Ends what `Parameter::expose_master_params` began: the master parameters' values go to the
   // weights.
   void copy_back_master_params(std::size_t member) const;
@@ -121,6 +126,7 @@ class StepControl {
     Parameters parameters;
     at::Tensor cleared;   // The true sum of squares. See Note [Gradients put back].
     bool stepped = true;  // On the latest check.
+    bool knows_of_state = false;
   };
 
   void watch(const Parameters& parameters) const;
@@ -138,6 +144,7 @@ class StepControl {
   LossScaler scaler_;
   double max_grad_norm_;
   std::optional<Dtype> grad_dtype_;
+  std::optional<StateDtype> state_dtype_;
   std::vector<Member> members_;
   std::set<std::weak_ptr<Parameter>, std::owner_less<>> bystanders_;
   std::vector<std::shared_ptr<BufferBackup>> backups_;

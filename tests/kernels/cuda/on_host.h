@@ -32,6 +32,10 @@ void run_blocks(const Batch<Job>& batch) {
     const Share share = batch.share_of(block);
     if constexpr (std::is_same_v<Job, Rollback>) {
       batch.jobs[share.job].run();  // Its threads wait for each other, so they cannot take turns.
+    } else if constexpr (kIsCoded<Job>) {
+      for (std::uint32_t first = 0; first < kThreads; first += kWarpThreads) {
+        run_in_warp<kWarpThreads>(batch.jobs[share.job], share, first, std::identity());
+      }
     } else {
       const std::uint32_t threads = busy_threads(share, std::is_same_v<Job, Backup> ? 1 : kLanes);
       for (std::uint32_t i = 0; i < threads; ++i) run_by_thread(batch.jobs[share.job], share, i);

@@ -208,26 +208,53 @@ def what_cannot_work_is_refused():
         step(local_loss(model, 0), optimizer)
 
 
-def zero_resumes_bit_for_bit():
-    model, optimizer = build("zero", ADAM)
+def zero_resumes_bit_for_bit(state_dtype):
+    model, optimizer = build("zero", ADAM, state_dtype=state_dtype)
     train(model, optimizer, range(4))
     optimizer.consolidate_state_dict()
     stored = [None if distributed.get_rank() else [model.state_dict(), optimizer.state_dict()]]
     distributed.broadcast_object_list(stored)
-    other, other_optimizer = build("zero", ADAM, seed=5)
+    other, other_optimizer = build("zero", ADAM, seed=5, state_dtype=state_dtype)
     other.load_state_dict(stored[0][0])
     other_optimizer.load_state_dict(stored[0][1])
     assert train(other, other_optimizer, [4, 5]) == train(model, optimizer, [4, 5])
     assert_identical(masters(other), masters(model))
 
 
-def resumes_bit_for_bit_from_rank_0_alone(kind, dtype):
-    model, optimizer = build(kind, ADAM, dtype=dtype)
+def keeps_its_moments_in_8_bits(kind):
+    model, optimizer = build(kind, ADAM, state_dtype="int8")
+    train(model, optimizer, range(2))
+    local = getattr(optimizer, "optim", optimizer)
+    assert {entry["exp_avg"]["codes"].dtype for entry in local.state.values()} == {torch.uint8}
+    if kind == "zero":
+        inner = model.module
+        del model
+        mezzo.restore(inner, optimizer)
+        assert {entry["exp_avg"].dtype for entry in local.state.values()} == {torch.float32}
+
+
+def an_own_step_rounds_the_moments_of_shards():
+    with pytest.warns(UserWarning, match="runs its own"):
+        follows_one_process("fsdp", NADAM, state_dtype="bf16")
+
+
+def a_flattened_checkpoint_keeps_8_bit_moments():
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    runs = [build("fsdp", ADAM, state_dtype="int8") for _ in range(2)]
+    train(*runs[0], range(2))
+    weights, state = get_state_dict(*runs[0], options=options)
+    get_state_dict(*runs[1], options=options)
+    set_state_dict(*runs[1], model_state_dict=weights, optim_state_dict=state, options=options)
+    assert train(*runs[1], [3, 4]) == train(*runs[0], [3, 4])
+
+
+def resumes_bit_for_bit_from_rank_0_alone(kind, dtype, state_dtype):
+    model, optimizer = build(kind, ADAM, dtype=dtype, state_dtype=state_dtype)
     train(model, optimizer, range(4))
     whole = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights, state = copy.deepcopy(get_state_dict(model, optimizer, options=whole))
     assert bool(state) == (distributed.get_rank() == 0)
-    other, other_optimizer = build(kind, ADAM, seed=5, dtype=dtype)
+    other, other_optimizer = build(kind, ADAM, seed=5, dtype=dtype, state_dtype=state_dtype)
     shared = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_model_state_dict(other, weights, options=shared)
     set_optimizer_state_dict(other, other_optimizer, state, options=shared)
@@ -236,21 +263,24 @@ def resumes_bit_for_bit_from_rank_0_alone(kind, dtype):
     assert mezzo.stats(other_optimizer) == mezzo.stats(optimizer)
 
 
-def saves(kind, dtype):
-    model, optimizer = build(kind, ADAM, dtype=dtype)
+def saves(kind, dtype, state_dtype):
+    model, optimizer = build(kind, ADAM, dtype=dtype, state_dtype=state_dtype)
     train(model, optimizer, range(4))
-    dcp.save(checkpoint(model, optimizer), checkpoint_id=ranks.folder() / f"{kind}-{dtype}")
+    dcp.save(
+        checkpoint(model, optimizer), checkpoint_id=ranks.folder() / f"{kind}-{dtype}-{state_dtype}"
+    )
     ends = [masters(model), train(model, optimizer, [4, 5]), masters(model)]
-    torch.save(ends, ranks.folder() / f"{kind}-{dtype}-{distributed.get_rank()}.pt")
+    torch.save(ends, ranks.folder() / f"{kind}-{dtype}-{state_dtype}-{distributed.get_rank()}.pt")
 
 
-def resumes(kind, dtype):
-    model, optimizer = build("meta" if kind == "fsdp" else kind, ADAM, seed=7, dtype=dtype)
+def resumes(kind, dtype, state_dtype):
+    settings = {"seed": 7, "dtype": dtype, "state_dtype": state_dtype}
+    model, optimizer = build("meta" if kind == "fsdp" else kind, ADAM, **settings)
     state = checkpoint(model, optimizer)
-    dcp.load(state, checkpoint_id=ranks.folder() / f"{kind}-{dtype}")
+    dcp.load(state, checkpoint_id=ranks.folder() / f"{kind}-{dtype}-{state_dtype}")
     stored = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
     set_state_dict(model, optimizer, **stored)
-    start, history, end = torch.load(ranks.folder() / f"{kind}-{dtype}-0.pt")
+    start, history, end = torch.load(ranks.folder() / f"{kind}-{dtype}-{state_dtype}-0.pt")
     assert_identical(masters(model), start)
     assert (mezzo.stats(optimizer).loss_scale, mezzo.stats(optimizer).skipped_steps) == (512, 1)
     losses, norms = train(model, optimizer, [4, 5])
@@ -273,7 +303,11 @@ def named(function, *args, **kwargs):
 TYPES = ("bf16", "fp16")
 UNUSED = {"find_unused_parameters": True}
 VIEWS = UNUSED | {"gradient_as_bucket_view": True}
-RUNS = list(itertools.product(["ddp", "fsdp"], TYPES))
+RUNS = [
+    (kind, *types)
+    for kind in ("ddp", "fsdp")
+    for types in [("bf16", None), ("fp16", None), ("bf16", "int8")]
+]
 LEVELS = {"ddp": ["O0", "O1", "O2", "O3"], "zero": ["O1", "O2", "O3"], "fsdp": ["O0", "O1", "O2"]}
 FIRST = dict(
     [
@@ -303,7 +337,11 @@ FIRST = dict(
         named(fsdp_sums_in_fp32_and_reduces_as_asked),
         named(follows_one_process, "hybrid", dtype="fp16"),
         named(what_cannot_work_is_refused),
-        named(zero_resumes_bit_for_bit),
+        *(named(zero_resumes_bit_for_bit, state) for state in (None, "int8")),
+        *(named(follows_one_process, kind, ADAM, state_dtype="int8") for kind in LEVELS),
+        *(named(keeps_its_moments_in_8_bits, kind) for kind in LEVELS),
+        named(an_own_step_rounds_the_moments_of_shards),
+        named(a_flattened_checkpoint_keeps_8_bit_moments),
         *(named(resumes_bit_for_bit_from_rank_0_alone, *run) for run in RUNS),
         *(named(saves, *run) for run in RUNS),
     ]

@@ -27,6 +27,8 @@ def assert_untouched(model, optimizer):
         ({"dtype": "fp32"}, ValueError, "use level O0"),
         ({"output_dtype": "double"}, ValueError, "unknown output_dtype"),
         ({"grad_dtype": "fp16"}, ValueError, "grad_dtype must be"),
+        ({"state_dtype": "fp16"}, ValueError, 'state_dtype must be "fp32", "bf16", "int8"'),
+        ({"state_dtype": 8}, ValueError, "state_dtype must be"),
         ({"loss_scale": "auto"}, ValueError, '"dynamic"'),
         ({"loss_scale": 0}, ValueError, "positive"),
         ({"loss_scale": float("nan")}, ValueError, "positive"),
@@ -177,7 +179,7 @@ BAD_CHECKPOINTS = {
         k: v for k, v in checkpoint_of(mlp(width=18)).items() if k != "mezzo"
     },
     r"groups of \[2\]": lambda: checkpoint_of(mlp()[:1].append(nn.AdaptiveAvgPool1d(4))),
-    "version 2.*upgrade mezzo": lambda: with_extras(version=2),
+    "version 3.*upgrade mezzo": lambda: with_extras(version=3),
     "loss scaler is damaged": lambda: with_extras(scale=-1.0),
     "entry.* is damaged": lambda: with_extras(masters={0: None}),
     "no such parameter": lambda: with_extras(masters={99: torch.ones(1)}),

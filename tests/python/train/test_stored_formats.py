@@ -92,12 +92,16 @@ def test_a_run_can_go_on_with_other_settings(settings):
 
 
 # The fixtures hold an overflow, then three AdamW steps of 1e-3 from weights and gradients of 1.
+# Version 2 has its moments in 8 bits.
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
-def test_optimizer_checkpoint_version_1_still_opens_whole(name):
-    stored = torch.load(FIXTURES / "checkpoints_v1.pt")[name]
-    model, optimizer = prepared(Weight(torch.zeros(2)), dtype=name, loss_scale="dynamic")
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_each_version_of_an_optimizers_checkpoint_opens_whole(name, version, state_dtype):
+    stored = torch.load(FIXTURES / f"checkpoints_v{version}.pt")[name]
+    settings = {"dtype": name, "loss_scale": "dynamic", "state_dtype": state_dtype}
+    model, optimizer = prepared(Weight(torch.zeros(2)), **settings)
     model.load_state_dict(stored["model"])
     optimizer.load_state_dict(stored["optimizer"])
     stats = mezzo.stats(optimizer)

@@ -63,6 +63,17 @@ def test_clipping_acts_at_once_on_true_gradients(clip, dtype):
     assert relative_error(ours, theirs) < 8 * torch.finfo(dtype).eps
 
 
+def test_clipping_by_norm_makes_no_fp32_copy_of_an_fp16_gradient():
+    accelerator, model, optimizer = accelerated(dtype="fp16", loss_scale=1024)
+    accelerator.backward(loss_of(model))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        accelerator.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+    largest = max(event.nbytes() for event in profile.profiler.kineto_results.events())
+    assert largest < 4 * model[3].weight.numel()
+    assert mezzo.stats(optimizer).grad_norm == pytest.approx(0.01, rel=1e-4)
+
+
 def test_the_masters_may_be_named_for_clipping(dtype):
     accelerator, model, optimizer = accelerated(dtype=dtype, loss_scale=1024)
     accelerator.backward(loss_of(model))

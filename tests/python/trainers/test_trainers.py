@@ -27,6 +27,7 @@ RECIPES = {
     "fp16": {"dtype": "fp16", "loss_scale": mezzo.LossScale(1024, growth_interval=3)},
     "O1 fp16": {"opt_level": "O1", "dtype": "fp16", "loss_scale": 1024},
     "O3": {"opt_level": "O3"},
+    "int8": {"state_dtype": "int8"},
 }
 each_loop = pytest.mark.parametrize("loop", LOOPS)
 
@@ -76,7 +77,7 @@ def test_a_fine_tune_reaches_the_loss_of_fp32(loop, dtype, tmp_path):
 
 
 @each_loop
-@pytest.mark.parametrize("recipe", ["bf16", "fp16", "O3"])
+@pytest.mark.parametrize("recipe", ["bf16", "fp16", "O3", "int8"])
 def test_a_resumed_run_equals_the_unbroken_one(loop, recipe, tmp_path):
     def run(**changes):
         job = Job(gpt2(), TOKENS, tmp_path, RECIPES[recipe], accumulate=2, epochs=2, **changes)
@@ -89,6 +90,7 @@ def test_a_resumed_run_equals_the_unbroken_one(loop, recipe, tmp_path):
     assert (unbroken[0], resumed[0]) == (8, 4)
     assert resumed[1] == unbroken[1]
     assert_identical(resumed[2:], unbroken[2:])
+    assert isinstance(resumed[3][0]["exp_avg"], dict) == (recipe == "int8")
 
 
 def stored_weights(loop, folder):

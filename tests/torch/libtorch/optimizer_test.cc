@@ -168,6 +168,8 @@ TEST(Optimizer, AResumedRunEqualsTheUnbrokenOne) {
   for (const Options& options : std::vector<Options>{
            {},
            {.level = Level::O3},
+           {.state_dtype = StateDtype::bf16},
+           {.state_dtype = StateDtype::int8},
            {.dtype = Dtype::fp16, .loss_scale = LossScale{.growth_interval = 2}}}) {
     Training unbroken(options);
     for (int step = 0; step < 5; ++step) unbroken.step(step);
@@ -185,18 +187,60 @@ TEST(Optimizer, AResumedRunEqualsTheUnbrokenOne) {
   }
 }
 
-// Three AdamW steps of 1e-3 from weights of 1 with gradients of 1, after one overflow.
-TEST(Optimizer, CheckpointVersion1StillOpensWhole) {
+// Three AdamW steps of 1e-3 from weights of 1 with gradients of 1, after one overflow. Version 2
+// has its moments in 8 bits.
+void expect_to_resume_from(const char* fixture, StateDtype state_dtype, at::ScalarType stored) {
   nn::Linear model(nn::LinearOptions(2, 1).bias(false));
   optim::AdamW adamw(model->parameters());
-  Optimizer optimizer(*model, adamw, {.loss_scale = LossScale{}});
+  Optimizer optimizer(*model, adamw, {.loss_scale = LossScale{}, .state_dtype = state_dtype});
   nn::init::constant_(model->weight, 0.997);
-  torch::load(optimizer, MEZZO_FIXTURES "/libtorch_optimizer_v1.pt");
+  torch::load(optimizer, fixture);
   EXPECT_EQ(optimizer.stats().loss_scale, 32768);
   EXPECT_EQ(optimizer.stats().skipped_steps, 1);
   optimizer.scale(model->weight.sum()).backward();
   optimizer.step();
   EXPECT_NEAR(optimizer.fp32_state_dict()["weight"][0][0].item<double>(), 0.996, 1e-6);
+  auto& state = dynamic_cast<optim::AdamWParamState&>(*adamw.state().begin()->second);
+  EXPECT_EQ(state.exp_avg_sq().scalar_type(), stored);
+}
+
+TEST(Optimizer, EachCheckpointVersionOpensWholeWithEitherKindOfState) {
+  for (const char* fixture :
+       {MEZZO_FIXTURES "/libtorch_optimizer_v1.pt", MEZZO_FIXTURES "/libtorch_optimizer_v2.pt"}) {
+    expect_to_resume_from(fixture, StateDtype::fp32, at::kFloat);
+    expect_to_resume_from(fixture, StateDtype::int8, at::kByte);
+  }
+}
+
+TEST(Optimizer, WithMomentsIn8BitsEachOptimizerTrainsAsWithFp32Ones) {
+  for (const MakeOptimizer& make : {maker<optim::SGD>(optim::SGDOptions(0.1).momentum(0.9)),
+                                    maker<optim::Adam>(optim::AdamOptions(1e-2)),
+                                    maker<optim::Adagrad>(optim::AdagradOptions(0.1)),
+                                    maker<optim::RMSprop>(optim::RMSpropOptions(1e-2))}) {
+    Training wide({.level = Level::O0}, 99, make);
+    Training coded({.level = Level::O0, .state_dtype = StateDtype::int8}, 99, make);
+    for (int step = 0; step < 5; ++step) {
+      wide.backward(step);
+      for (size_t i = 0; i < wide.model->parameters().size(); ++i) {
+        coded.model->parameters()[i].mutable_grad() = wide.model->parameters()[i].grad().clone();
+      }
+      wide.optimizer.step();
+      coded.optimizer.step();
+    }
+    const at::Tensor expected = wide.model->parameters()[0];
+    const auto error = (coded.model->parameters()[0] - expected).norm().item<double>();
+    EXPECT_GT(error, 0);
+    EXPECT_LT(error, 0.06 * (expected - make_model(99)->parameters()[0]).norm().item<double>());
+  }
+}
+
+TEST(Optimizer, RefusesCodesThatWereSavedWithoutTheirScales) {
+  Training run({.state_dtype = StateDtype::int8});
+  run.step(0);
+  std::stringstream inner;
+  torch::save(*run.inner, inner);
+  EXPECT_THAT([&] { torch::load(run.optimizer, inner); },
+              ThrowsMessage<InputError>(HasSubstr("save the mezzo::Optimizer")));
 }
 
 TEST(Optimizer, ACheckpointOfAnotherShapeOrANewerFormatChangesNothing) {
@@ -209,7 +253,7 @@ TEST(Optimizer, ACheckpointOfAnotherShapeOrANewerFormatChangesNothing) {
   torch::save(*wide.inner, plain);
   torch::serialize::OutputArchive archive;
   torch::serialize::OutputArchive section(archive.compilation_unit());
-  section.write("version", c10::IValue(2));
+  section.write("version", c10::IValue(3));
   archive.write("mezzo", section);
   archive.save_to(newer);
 

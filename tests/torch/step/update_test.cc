@@ -60,6 +60,7 @@ struct Storage {
   Dtype weights;
   bool has_master;
   Dtype gradients;
+  StateDtype moments = StateDtype::fp32;
 };
 
 struct Outcome {
@@ -78,8 +79,8 @@ Outcome train(const UpdateRule& rule, const Storage& storage, size_t threads = 2
   const bool maximize = std::visit([](const auto& r) { return r.maximize; }, rule);
   const at::Tensor visible = start.to(type, /*non_blocking=*/false, /*copy=*/true);
   const at::Tensor hidden = at::zeros({kSize});
-  const at::Tensor moments =
-      at::zeros({3, kSize}, scalar_type(moment_type(storage.weights, storage.has_master)));
+  const at::Tensor moments = at::zeros({3, kSize});  // Room enough for any type.
+  const at::Tensor scales = at::zeros({2, kSize});
   const Weights weights = {.visible = mutable_span(visible),
                            .master = storage.has_master ? hidden.data_ptr() : nullptr};
   for (int step = 1; step <= kSteps; ++step) {
@@ -93,6 +94,8 @@ Outcome train(const UpdateRule& rule, const Storage& storage, size_t threads = 2
         .weights = weights,
         .gradient = {.values = const_span(scaled), .multiplier = 1.0 / 128},
         .moments = {moments[0].data_ptr(), moments[1].data_ptr(), moments[2].data_ptr()},
+        .moment_type = storage.moments,
+        .scales = {scales[0].data_ptr<float>(), scales[1].data_ptr<float>()},
         .step = step,
         .noise_key = noise_key(step, 0)};
     apply_updates(std::span(&update, 1), real_threads(threads));
@@ -136,8 +139,9 @@ TEST_P(FusedUpdate, MastersFollowTheFp32Optimizer) {
 TEST_P(FusedUpdate, WithoutMastersWeightsFollowItOnAverage) {
   for (const UpdateRule& rule : all_rules()) {
     for (const Dtype dtype : {Dtype::bf16, Dtype::fp16}) {
-      const Outcome outcome =
-          train(rule, {.weights = dtype, .has_master = false, .gradients = dtype});
+      const Outcome outcome = train(
+          rule,
+          {.weights = dtype, .has_master = false, .gradients = dtype, .moments = StateDtype::bf16});
       const auto moved = (outcome.expected - outcome.start).mean().item<double>();
       EXPECT_NEAR((outcome.master - outcome.start).mean().item<double>(), moved,
                   2e-3 * std::abs(moved));
@@ -145,10 +149,30 @@ TEST_P(FusedUpdate, WithoutMastersWeightsFollowItOnAverage) {
   }
 }
 
+TEST_P(FusedUpdate, WithMomentsIn8BitsEachWeightFollowsItRoughlyAndTheirMeanClosely) {
+  using enum Dtype;
+  for (const UpdateRule& rule : all_rules()) {
+    if (bearable_type(rule, StateDtype::int8) != StateDtype::int8) continue;
+    for (const Dtype dtype : {fp32, bf16, fp16}) {
+      const Outcome outcome = train(rule, {.weights = dtype,
+                                           .has_master = dtype != fp32,
+                                           .gradients = dtype,
+                                           .moments = StateDtype::int8});
+      const at::Tensor ratio =
+          (outcome.master - outcome.start) / (outcome.expected - outcome.start);
+      EXPECT_NEAR(ratio.mean().item<double>(), 1, 2e-3);
+      EXPECT_LT(ratio.sub(1).abs().max().item<double>(), 0.25);  // Two levels.
+    }
+  }
+}
+
 TEST_P(FusedUpdate, ResultsDoNotDependOnTheThreads) {
-  const Storage storage = {.weights = Dtype::bf16, .has_master = false, .gradients = Dtype::bf16};
-  EXPECT_TRUE(train(Adam{.lr = 0.01}, storage, 1)
-                  .visible.equal(train(Adam{.lr = 0.01}, storage, 3).visible));
+  for (const StateDtype moments : {StateDtype::bf16, StateDtype::int8}) {
+    const Storage storage = {
+        .weights = Dtype::bf16, .has_master = false, .gradients = Dtype::bf16, .moments = moments};
+    EXPECT_TRUE(train(Adam{.lr = 0.01}, storage, 1)
+                    .visible.equal(train(Adam{.lr = 0.01}, storage, 3).visible));
+  }
 }
 
 // The warning, or nothing if they pass.

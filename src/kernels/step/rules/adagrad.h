@@ -27,8 +27,11 @@ struct Adagrad {
     read("maximize", maximize);
   }
 
-  [[nodiscard]] MomentList moments() const {
-    return {{{.name = "sum", .is_used = true, .initial_value = initial_accumulator_value}}};
+  [[nodiscard]] constexpr MomentList moments() const {
+    return {{{.name = "sum",
+              .is_used = true,
+              .initial_value = initial_accumulator_value,
+              .is_square = true}}};
   }
 
   struct Coefficients {

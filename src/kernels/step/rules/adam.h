@@ -30,10 +30,14 @@ struct Adam {
     read("maximize", maximize);
   }
 
-  [[nodiscard]] MomentList moments() const {
+  // A running maximum keeps the peaks of rounding noise, which in 8 bits are large.
+  [[nodiscard]] constexpr MomentList moments() const {
     return {{{.name = "exp_avg", .is_used = true},
-             {.name = "exp_avg_sq", .is_used = true},
-             {.name = "max_exp_avg_sq", .is_used = amsgrad}}};
+             {.name = "exp_avg_sq", .is_used = true, .is_square = true},
+             {.name = "max_exp_avg_sq",
+              .is_used = amsgrad,
+              .is_square = true,
+              .narrowest = StateDtype::bf16}}};
   }
 
   struct Coefficients {

@@ -8,6 +8,7 @@
 #ifndef MEZZO_KERNELS_RULES_ALL_H
 #define MEZZO_KERNELS_RULES_ALL_H
 
+#include <algorithm>
 #include <variant>
 
 namespace mezzo::kernels {
@@ -25,6 +26,14 @@ void for_each_rule(const Body& body) {
 
 inline MomentList moments_of(const UpdateRule& rule) {
   return std::visit([](const auto& each) { return each.moments(); }, rule);
+}
+
+// `wanted`, or the nearest wider type that all of the rule's moments bear.
+inline StateDtype bearable_type(const UpdateRule& rule, StateDtype wanted) {
+  for (const Moment& moment : moments_of(rule)) {
+    if (moment.is_used) wanted = std::min(wanted, moment.narrowest);
+  }
+  return wanted;
 }
 
 inline bool counts_steps(const UpdateRule& rule) {

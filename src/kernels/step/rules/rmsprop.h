@@ -30,10 +30,10 @@ struct RmsProp {
   }
 
   // The variance is the difference of two moments, and may be far below their rounding in bf16.
-  [[nodiscard]] MomentList moments() const {
-    return {{{.name = "square_avg", .is_used = true},
+  [[nodiscard]] constexpr MomentList moments() const {
+    return {{{.name = "square_avg", .is_used = true, .is_square = true},
              {.name = "momentum_buffer", .is_used = momentum != 0},
-             {.name = "grad_avg", .is_used = centered, .needs_fp32 = centered}}};
+             {.name = "grad_avg", .is_used = centered, .narrowest = StateDtype::fp32}}};
   }
 
   struct Coefficients {

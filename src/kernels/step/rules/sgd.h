@@ -27,7 +27,7 @@ struct Sgd {
     read("maximize", maximize);
   }
 
-  [[nodiscard]] MomentList moments() const {
+  [[nodiscard]] constexpr MomentList moments() const {
     return {{{.name = "momentum_buffer", .is_used = momentum != 0}}};
   }
 
