@@ -93,11 +93,9 @@ HWY_INLINE void run_by_thread(UpdateJob<Rule, false> job, const Share& share,
   const Operands& arrays = job.operands;
   if (!apply_clip(arrays, job.coefficients)) return;
   const bool aligned = is_aligned(arrays);
-  with_types(arrays, [&]<class Storage, class Gradient>(Storage, Gradient) {
-    with_moment_format(arrays, [&]<class Format>(Format) {
-      for_own_vectors<1>(share, thread, aligned, [&](auto at) {
-        update_vector<Storage, Gradient, Format>(job.coefficients, arrays, at);
-      });
+  with_types(arrays, [&]<class Storage, class Gradient, class Format>(Storage, Gradient, Format) {
+    for_own_vectors<1>(share, thread, aligned, [&](auto at) {
+      update_vector<Storage, Gradient, Format>(job.coefficients, arrays, at);
     });
   });
 }
@@ -146,13 +144,13 @@ HWY_INLINE void run_in_warp(UpdateJob<Rule, true> job, const Share& share, std::
       .member = thread % kWarpThreads,
       .aligned = is_aligned(arrays),
       .largest_in_warp = largest_in_warp};
-  with_types(arrays, [&]<class Storage, class Gradient>(Storage, Gradient) {
-    for (; warp.begin < warp.end; warp.begin += kThreads * kLanes) {
-      PendingMoments<Rule, decltype(warp)> pending;
-      update_block<Storage, Gradient>(job.coefficients, arrays, warp, pending);
-      round_block(arrays, warp, pending);
-    }
-  });
+  for (; warp.begin < warp.end; warp.begin += kThreads * kLanes) {
+    PendingMoments<Rule, decltype(warp)> pending;
+    with_storage(arrays.weights, [&]<class Storage>(Storage) {
+      update_block<Storage>(job.coefficients, arrays, warp, pending);
+    });
+    round_block(arrays, warp, pending);
+  }
 }
 
 }  // namespace mezzo::kernels::cuda

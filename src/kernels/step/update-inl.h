@@ -89,11 +89,27 @@ HWY_INLINE Floats true_gradient(const auto& c, Floats weight, Floats gradient) {
 
 namespace mezzo::kernels::HWY_NAMESPACE {
 
+template <class Format>
+struct GradientIn {
+  static HWY_INLINE Floats load(const Operands& operands, auto at) {
+    return Format::load(operands.gradient, at);
+  }
+};
+
+// Costs a branch for each vector, and spares the compiler a second copy of the whole update.
+template <class Storage>
+struct AnyGradient {
+  static HWY_INLINE Floats load(const Operands& operands, auto at) {
+    return operands.gradient_type == Dtype::fp32 ? Fp32::load(operands.gradient, at)
+                                                 : Storage::Visible::load(operands.gradient, at);
+  }
+};
+
 template <class Storage, class Gradient>
 HWY_INLINE void update_weights(const auto& c, const Operands& operands, const auto& moments,
                                auto at) {
   const Floats weight = Storage::load(operands.weights, at);
-  Storage::store(apply_rule(c, weight, Gradient::load(operands.gradient, at), moments),
+  Storage::store(apply_rule(c, weight, Gradient::load(operands, at), moments),
                  Noise(operands.noise_key, at.index), operands.weights, at);
 }
 
@@ -105,14 +121,14 @@ HWY_INLINE void update_vector(const auto& c, const Operands& operands, At at) {
 }
 
 // The first half of a block's update. The weights move by the new moments before those are rounded.
-template <class Storage, class Gradient, class Rule, class Team>
+template <class Storage, class Rule, class Team>
 HWY_INLINE void update_block(const auto& c, const Operands& operands, const Team& team,
                              PendingMoments<Rule, Team>& pending) {
   pending.first.start();
   pending.second.start();
   team.for_own_vectors([&](size_t number, auto at) HWY_ATTR {
     const CodedMoments<Rule, Team, decltype(at)> moments{&operands, &pending, number, at};
-    update_weights<Storage, Gradient>(c, operands, moments, at);
+    update_weights<Storage, AnyGradient<Storage>>(c, operands, moments, at);
   });
   pending.for_each(operands, [&](auto& values, size_t moment)
                                  HWY_ATTR { values.store_scale(operands.codes(moment), team); });
@@ -129,20 +145,18 @@ HWY_INLINE void round_block(const Operands& operands, const Team& team,
   });
 }
 
-// For moments that do not have 8 bits.
-template <class Body>
-HWY_INLINE void with_moment_format(const Operands& operands, const Body& body) {
-  operands.moment_type == StateDtype::bf16 ? body(Bf16{}) : body(Fp32{});
-}
-
-// Calls `body` with the types that describe the weights and the gradient.
+// Calls `body` with the types that describe the weights, the gradient and moments without codes.
 template <class Body>
 HWY_INLINE void with_types(const Operands& operands, const Body& body) {
   with_storage(operands.weights, [&]<class Storage>(Storage storage) HWY_ATTR {
-    if (operands.gradient_type == Dtype::fp32) {
-      body(storage, Fp32{});
+    using Usual = Storage::UsualMoments;
+    constexpr bool kUsuallyWide = std::is_same_v<Usual, Fp32>;
+    if ((operands.moment_type == StateDtype::fp32) != kUsuallyWide) {
+      body(storage, AnyGradient<Storage>{}, std::conditional_t<kUsuallyWide, Bf16, Fp32>{});
+    } else if (operands.gradient_type == Dtype::fp32) {
+      body(storage, GradientIn<Fp32>{}, Usual{});
     } else {
-      body(storage, typename Storage::Visible{});
+      body(storage, GradientIn<typename Storage::Visible>{}, Usual{});
     }
   });
 }

@@ -27,7 +27,7 @@ HWY_NOINLINE HWY_FLATTEN void update_vectors(const auto c, const Operands& given
 
 // Asks for the block that begins at `first`. A CPU's own prefetching falls behind, because each
 // block reads in one burst and then only computes.
-template <class Storage, class Gradient>
+template <class Storage>
 HWY_INLINE void prefetch_block(const Operands& operands, size_t first) {
   const auto prefetch = [first](const void* array, size_t width) {
     for (size_t offset = 0; offset < kCodesPerScale * width; offset += 64) {
@@ -36,7 +36,7 @@ HWY_INLINE void prefetch_block(const Operands& operands, size_t first) {
   };
   prefetch(operands.weights.visible.data, sizeof(typename Storage::Visible::Element));
   prefetch(operands.weights.master, Storage::kMasterBytes);
-  prefetch(operands.gradient, sizeof(typename Gradient::Element));
+  prefetch(operands.gradient, operands.gradient_type == Dtype::fp32 ? 4 : 2);
   if (operands.scales[0] != nullptr) prefetch(operands.moments[0], 1);
   if (operands.scales[1] != nullptr) prefetch(operands.moments[1], 1);
 }
@@ -54,7 +54,7 @@ HWY_NOINLINE HWY_FLATTEN void round_group(const Operands& given, const Chunk chu
   }
 }
 
-template <class Rule, class Storage, class Gradient>
+template <class Rule, class Storage>
 HWY_NOINLINE HWY_FLATTEN void update_blocks(const auto c, const Operands& given,
                                             const Chunk chunk) {
   const Operands operands = given;
@@ -64,9 +64,9 @@ HWY_NOINLINE HWY_FLATTEN void update_blocks(const auto c, const Operands& given,
     const Chunk part = {.begin = first, .end = std::min(first + stride, chunk.end)};
     for (size_t i = 0, begin = first; begin < part.end; ++i, begin += kCodesPerScale) {
       if (begin + stride + kCodesPerScale <= operands.weights.visible.size) {
-        prefetch_block<Storage, Gradient>(operands, begin + stride);
+        prefetch_block<Storage>(operands, begin + stride);
       }
-      update_block<Storage, Gradient>(c, operands, team_at(begin, part), group[i]);
+      update_block<Storage>(c, operands, team_at(begin, part), group[i]);
     }
     round_group<Rule>(given, part, group);
   }
@@ -79,15 +79,14 @@ void update_chunk(const Update& update, const Chunk& chunk) {
     if (rule == nullptr) return;
     auto c = coefficients_of(*rule, update);
     if (!apply_clip(operands, c)) return;
-    with_types(operands, [&]<class Storage, class Gradient>(Storage, Gradient) HWY_ATTR {
-      if (operands.moment_type == StateDtype::int8) {
-        update_blocks<Rule, Storage, Gradient>(c, operands, chunk);
-        return;
-      }
-      with_moment_format(operands, [&]<class Format>(Format) HWY_ATTR {
-        update_vectors<Storage, Gradient, Format>(c, operands, chunk);
+    if (operands.moment_type == StateDtype::int8) {
+      with_storage(operands.weights, [&]<class Storage>(Storage) HWY_ATTR {
+        update_blocks<Rule, Storage>(c, operands, chunk);
       });
-    });
+      return;
+    }
+    with_types(operands, [&]<class... Types>(Types...)
+                             HWY_ATTR { update_vectors<Types...>(c, operands, chunk); });
   });
 }
 

@@ -40,6 +40,7 @@ class Noise {
 template <class Format>
 struct Masterless {
   using Visible = Format;
+  using UsualMoments = std::conditional_t<std::is_same_v<Format, Fp32>, Fp32, Bf16>;
   static constexpr size_t kMasterBytes = 0;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {
@@ -53,6 +54,7 @@ struct Masterless {
 // See Note [The master of a bf16 weight].
 struct Bf16WithRemainder {
   using Visible = Bf16;
+  using UsualMoments = Fp32;
   static constexpr size_t kMasterBytes = 2;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {
@@ -72,6 +74,7 @@ struct Bf16WithRemainder {
 
 struct Fp16WithMaster {
   using Visible = Fp16;
+  using UsualMoments = Fp32;
   static constexpr size_t kMasterBytes = 4;
 
   static HWY_INLINE Floats load(const Weights& weights, auto at) {

@@ -13,13 +13,13 @@ import mezzo
 from toys import (
     Weight,
     assert_identical,
+    assert_resumes,
     backward,
     loss_of,
     mlp,
     prepared,
     snapshot,
     step,
-    through_a_file,
     train,
 )
 
@@ -89,17 +89,7 @@ def test_masters_follow_the_fp32_optimizer(name, opt_level, dtype):
 @pytest.mark.parametrize("opt_level", ["O2", "O3"])
 def test_every_optimizer_resumes_bit_for_bit_and_skips_without_a_trace(name, opt_level, dtype):
     settings = {"opt_level": opt_level, "dtype": dtype, "loss_scale": 256}
-    unbroken = prepared(matrices(), OPTIMIZERS[name], **settings)
-    resumed = prepared(matrices(seed=1), OPTIMIZERS[name], **settings)
-    train(*unbroken, range(3))
-    before = snapshot(*unbroken)
-    step(loss_of(unbroken[0]) * math.inf, unbroken[1])
-    assert_identical(snapshot(*unbroken), before)
-    for source, target in zip(unbroken, resumed, strict=True):
-        target.load_state_dict(through_a_file(source.state_dict()))
-    train(*unbroken, range(3))
-    train(*resumed, range(3))
-    assert_identical(snapshot(*resumed), snapshot(*unbroken))
+    assert_resumes(lambda seed: prepared(matrices(seed), OPTIMIZERS[name], **settings))
 
 
 @pytest.mark.parametrize("optimizer_type", [optim.Adam, CustomAdamW])

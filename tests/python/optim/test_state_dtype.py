@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import math
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import mezzo
 from toys import (
     Weight,
     assert_identical,
+    assert_resumes,
     backward,
     loss_of,
     mlp,
@@ -104,7 +104,9 @@ def test_rare_and_tiny_rows_beside_busy_ones_never_take_a_larger_step():
 
 @pytest.mark.only_on("cpu")
 def test_the_state_is_born_in_8_bits_and_loads_in_them():
-    model, optimizer = prepared(Weight(torch.ones(128 * 999 + 1)), state_dtype="int8")
+    model, optimizer = prepared(
+        Weight(torch.ones(128 * 999 + 1)), opt_level="O1", state_dtype="int8"
+    )
     size = model.weight.numel()
     backward(model(), optimizer)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -132,19 +134,6 @@ def test_clipping_and_accumulation_reach_8_bit_moments(dtype):
     )
     model().backward()
     optimizer.step()
-
-
-def assert_resumes(make):
-    unbroken, resumed = make(seed=0), make(seed=1)
-    train(*unbroken, range(3))
-    before = snapshot(*unbroken)
-    step(loss_of(unbroken[0]) * math.inf, unbroken[1])
-    assert_identical(snapshot(*unbroken), before)
-    for source, target in zip(unbroken, resumed, strict=True):
-        target.load_state_dict(through_a_file(source.state_dict()))
-    train(*unbroken, range(3))
-    train(*resumed, range(3))
-    assert_identical(snapshot(*resumed), snapshot(*unbroken))
 
 
 @pytest.mark.parametrize("name", FUSED)

@@ -82,6 +82,20 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def assert_resumes(make):
+    """Bit for bit, after a skipped step that leaves no trace. `make` prepares a seed's run."""
+    unbroken, resumed = make(seed=0), make(seed=1)
+    train(*unbroken, range(3))
+    before = snapshot(*unbroken)
+    step(loss_of(unbroken[0]) * torch.inf, unbroken[1])
+    assert_identical(snapshot(*unbroken), before)
+    for source, target in zip(unbroken, resumed, strict=True):
+        target.load_state_dict(through_a_file(source.state_dict()))
+    train(*unbroken, range(3))
+    train(*resumed, range(3))
+    assert_identical(snapshot(*resumed), snapshot(*unbroken))
+
+
 def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
