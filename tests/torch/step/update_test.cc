@@ -158,10 +158,11 @@ TEST_P(FusedUpdate, WithMomentsIn8BitsEachWeightFollowsItRoughlyAndTheirMeanClos
                                            .has_master = dtype != fp32,
                                            .gradients = dtype,
                                            .moments = StateDtype::int8});
-      const at::Tensor ratio =
-          (outcome.master - outcome.start) / (outcome.expected - outcome.start);
-      EXPECT_NEAR(ratio.mean().item<double>(), 1, 2e-3);
-      EXPECT_LT(ratio.sub(1).abs().max().item<double>(), 0.25);  // Two levels.
+      // Against the mean move, since weight decay all but cancels that of some weights.
+      const at::Tensor error =
+          (outcome.master - outcome.expected) / (outcome.expected - outcome.start).mean();
+      EXPECT_NEAR(error.mean().item<double>(), 0, 2e-3);
+      EXPECT_LT(error.abs().max().item<double>(), 0.25);  // Two levels.
     }
   }
 }
