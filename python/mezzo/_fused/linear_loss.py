@@ -75,8 +75,8 @@ def linear_loss(
         return loss.of(linear(rows, weight, bias))
     dtype = type_of_logits(rows, weight, linear)
     with _outside_regions():
-        layer = [None if each is None else native.count_use(each) for each in (weight, bias)]
-        result: Tensor = _LinearLoss.apply(rows, *layer, loss, dtype, torch.is_grad_enabled())
+        operands = [t if t is None else native.count_use(t) for t in (rows, weight, bias)]
+        result: Tensor = _LinearLoss.apply(*operands, loss, dtype, torch.is_grad_enabled())
     return result
 
 
