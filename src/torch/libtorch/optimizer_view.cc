@@ -92,7 +92,7 @@ struct Scales {
 };
 
 template <class State>
-struct WithScales final : State, Scales {
+struct WithScales final : State, Scales {  // NOLINT(misc-multiple-inheritance): a mixin.
   explicit WithScales(const State& plain) : State(plain) {}
 };
 

@@ -19,8 +19,8 @@ using Rules = std::vector<std::optional<kernels::UpdateRule>>;
 constexpr const char* kOwnStepIsWider =
     "state_dtype needs the fused step, but this optimizer runs its own, so its state takes more "
     "memory: at best its momentum and Adam's moments have bf16 between steps. Use SGD, Adam, "
-    "AdamW, Adagrad or RMSprop itself, with dense gradients and without capturable=True, or leave "
-    "state_dtype out";
+    "AdamW, Adagrad or RMSprop itself, with dense gradients, without capturable=True and without "
+    "parameters that share memory, or leave state_dtype out";
 constexpr const char* kRuleIsWider =
     "this optimizer's moments would not bear the rounding of state_dtype, so they take more "
     "memory: bf16 with amsgrad=True, and fp32 with centered=True. Turn that option off, or leave "

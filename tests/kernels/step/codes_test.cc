@@ -60,7 +60,8 @@ TEST_P(MomentCodes, EachCodeHasTheValueOfAFloatWithThreeBitsOfMantissa) {
     const int top = of_squares ? 255 : 127;
     for (int code = 0; code < 256; ++code) {
       const int level = code % (top + 1);
-      const double share = std::ldexp(1 + ((level + 1) % 8 / 8.0), (level + 1) / 8 - (top + 1) / 8);
+      const double share =
+          std::ldexp(1 + ((level + 1) % 8 / 8.0), ((level + 1) / 8) - ((top + 1) / 8));
       const double expected = (level == 0 && !of_squares ? 0 : share) * (code < 128 ? 3 : 5);
       EXPECT_EQ(values[code], code > top ? -expected : expected) << code;
     }

@@ -26,6 +26,7 @@ from toys import (
 )
 
 pytestmark = [
+    pytest.mark.filterwarnings("ignore:state_dtype needs the fused step"),
     pytest.mark.parametrize("fail", [interrupt, starve]),
     pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)]),
 ]
@@ -35,6 +36,7 @@ SETTINGS = {
     "O2-bf16": {},
     "O2-fp16": {"dtype": "fp16", "loss_scale": 256},
     "O3": {"opt_level": "O3"},
+    "O2-int8": {"state_dtype": "int8"},
 }
 levels = pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 
