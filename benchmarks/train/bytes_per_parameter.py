@@ -29,7 +29,7 @@ def allocated():
     return info.uordblks + info.hblkhd + native.allocator_bytes_in_use()
 
 
-def measure(opt_level, dtype, state_dtype, micro_batches=1, width=2048):
+def measure(opt_level, dtype, micro_batches=1, width=2048, state_dtype=None):
     """At the fullest moment between ops: after backward, in a step that is not the first."""
 
     def train():
@@ -59,7 +59,7 @@ def main():
     print(f"{'':<14}{'one batch':>12}{'micro-batches':>16}")
     for state_dtype, levels in {None: LEVELS, "bf16": ["O2"], "int8": LEVELS[1:]}.items():
         for opt_level, dtype in itertools.product(levels, ("bf16", "fp16")):
-            single, summed = (measure(opt_level, dtype, state_dtype, n) for n in (1, 2))
+            single, summed = (measure(opt_level, dtype, n, state_dtype=state_dtype) for n in (1, 2))
             name = f"{opt_level} {dtype} {state_dtype or ''}"
             print(f"{name:<14}{single:12.2f}{summed:16.2f}", flush=True)
 

@@ -76,7 +76,7 @@ def linear_loss(
     dtype = type_of_logits(rows, weight, linear)
     with _outside_regions():
         operands = [t if t is None else native.count_use(t) for t in (rows, weight, bias)]
-        result: Tensor = _LinearLoss.apply(*operands, loss, dtype, torch.is_grad_enabled())
+        result: Tensor = _LinearLoss.apply(*operands, loss, dtype, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return result
 
 
@@ -122,7 +122,8 @@ def _run_chunks(
     operands: Sequence[Any], loss: Loss, dtype: torch.dtype, factors: Tensor, needs: Sequence[bool]
 ) -> tuple[Tensor, list[Tensor | None]]:
     """Each row's loss, and in fp32 the needed gradients of their sum under `factors`."""
-    rows, weight, bias = (each if each is None else each.detach().to(dtype) for each in operands)
+    narrow: list[Any] = [each if each is None else each.detach().to(dtype) for each in operands]
+    rows, weight, bias = narrow
     gradients = of_rows, of_weight, of_bias = [
         each.new_empty(each.shape, dtype=torch.float32) if needed else None
         for each, needed in zip(operands, needs, strict=True)

@@ -8,7 +8,7 @@ computes anything else keeps its own code, whatever its name.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +84,7 @@ class _StandIn:
 
 
 @functools.cache
-def _find(kind: type[nn.Module]) -> _StandIn | None:
+def _find(kind: Any) -> _StandIn | None:
     outer = native.leave_regions()
     try:
         found = (op for op, reads in _candidates(kind.__name__) if _agrees(kind, op, reads))
@@ -99,4 +99,4 @@ def stand_in_for(kind: type[nn.Module]) -> Callable[..., Any] | None:
     is_theirs = all(
         getattr(each, "__module__", "").startswith("transformers.") for each in (kind, kind.forward)
     )
-    return _find(kind) if is_theirs else None
+    return _find(cast(Any, kind)) if is_theirs else None

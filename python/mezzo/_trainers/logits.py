@@ -74,7 +74,7 @@ class _PendingLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _DESCRIBING:
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         first = args[0] if args else None
         if isinstance(first, cls) and first.call.logits is None and torch.is_grad_enabled():
             is_loss = func is F.cross_entropy
