@@ -24,7 +24,7 @@ std::vector<float> reduced(Normalization reduction, const std::vector<float>& ro
   std::vector<float> result(row.size());
   normalize_rows(
       reduction,
-      {.from = {.data = row.data()}, .rows = 1, .width = row.size(), .to = result.data()},
+      {.from = {.data = row.data()}, .rows = 1, .columns = row.size(), .to = result.data()},
       kEpsilon);
   return result;
 }
