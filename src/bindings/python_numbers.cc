@@ -42,6 +42,7 @@ bool has_spoilt_number(py::handle data, Dtype dtype, int depth = 0) {
       !(PyList_Check(object) || PyTuple_Check(object) || PyRange_Check(object))) {
     return false;
   }
+  // NOLINTNEXTLINE(modernize-use-ranges): pybind11's iterator is not one for ranges.
   return std::any_of(data.begin(), data.end(),
                      [&](py::handle item) { return has_spoilt_number(item, dtype, depth + 1); });
 }

@@ -107,7 +107,7 @@ def _replace_by_slopes(
     losses = native.replace_by_slopes(logits, target, factors, ignored, smoothing)
     if losses is not None:
         return losses
-    logs, counts = logits.log_softmax(1, dtype=torch.float32), target != ignored
+    logs, counts = logits.float().log_softmax(1), target != ignored
     losses = F.nll_loss(logs, target, ignore_index=ignored, reduction="none")
     if smoothing:
         losses = losses.lerp(-logs.mean(1).where(counts, 0), smoothing)

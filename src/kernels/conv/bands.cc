@@ -202,6 +202,8 @@ void Bands::unfold(const Images& input, const Band& band, size_t channel, size_t
   const size_t width = band.images * across_.outputs;
   std::vector<Reach> downs;
   std::vector<Reach> acrosses;
+  downs.reserve(phases_.size());
+  acrosses.reserve(across_.offsets.size());
   for (const Phase& phase : phases_) {
     downs.emplace_back(static_cast<std::ptrdiff_t>(band.row * down_.step) + phase.offset,
                        down_.step, input.height, band.rows + phase.more_rows);

@@ -95,7 +95,7 @@ void cross_entropy_with_gradient(const CrossEntropy& problem, float* losses,
                                  const float* loss_gradients, Span gradient,
                                  const Threads& threads) {
   for_each_row(threads, problem.targets.size(), problem.classes, [&](size_t row) {
-    Normalizer normalizer = {};
+    Normalizer normalizer = {};  // NOLINT(misc-const-correctness): the next line writes it.
     losses[row] = HWY_DYNAMIC_DISPATCH(loss_of_row)(problem, row, normalizer);
     if (loss_gradients == nullptr) return;
     HWY_DYNAMIC_DISPATCH(gradient_of_row)(problem, row, normalizer, loss_gradients[row], gradient);

@@ -196,7 +196,7 @@ std::optional<at::Tensor> replace_by_slopes(const at::Tensor& logits, const at::
       !std::ranges::all_of(span_of(targets), is_known)) {
     return std::nullopt;
   }
-  const at::Tensor losses = at::empty({logits.size(0)}, at::kFloat);
+  at::Tensor losses = at::empty({logits.size(0)}, at::kFloat);
   kernels::cross_entropy_with_gradient(
       loss_problem(logits, targets, ignored, smoothing), losses.mutable_data_ptr<float>(),
       factors ? factors->const_data_ptr<float>() : nullptr, mutable_span(logits), torch_threads());

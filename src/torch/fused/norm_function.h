@@ -18,7 +18,7 @@ struct NormOperands {
         bias(dense_fp32(tensors[2])) {}
 
   // Makes room for all three, and returns those of the defined tensors once `write` has run.
-  variable_list gradients(at::IntArrayRef weight_shape, const auto& write) const {
+  [[nodiscard]] variable_list gradients(at::IntArrayRef weight_shape, const auto& write) const {
     const variable_list all = {at::empty(input.sizes(), input.options()),
                                at::empty(weight_shape, at::kFloat),
                                at::empty(weight_shape, at::kFloat)};

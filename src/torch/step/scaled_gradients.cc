@@ -95,6 +95,14 @@ bool is_weight(const at::Tensor& tensor) {
   return tensor.defined() && (has_master(tensor) || (tensor.requires_grad() && tensor.is_leaf()));
 }
 
+// Whether the op takes `scale` out of its first operand by hand, as in `gradient / scale`.
+bool undoes(std::string_view op, std::span<c10::IValue> arguments, double scale) {
+  if ((op != "aten::div" && op != "aten::mul") || !arguments[1].isTensor()) return false;
+  const at::Tensor& number = arguments[1].toTensor();
+  if (number.dim() != 0 || !is_on_host(number) || number.is_complex()) return false;
+  return number.item<double>() == (op == "aten::div" ? scale : 1 / scale);
+}
+
 // What the result of an op without a cure carries. Nothing if the op may be an edit.
 Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
   std::vector<at::Tensor> operands;
@@ -114,7 +122,7 @@ Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue>
     result = found;
   }
   result.is_sure = agree;
-  return result;
+  return result.scale != 1 && undoes(schema.name(), arguments, result.scale) ? Scaled{} : result;
 }
 
 // Returns whether it has run the op. The reducers' callbacks copy gradients, and clip none.
