@@ -105,6 +105,14 @@ def test_so_does_what_may_or_may_not_know_of_the_scale(read):
     assert actual.tolist() == read(torch.tensor(gradient.tolist(), dtype=gradient.dtype)).tolist()
 
 
+@pytest.mark.parametrize("unscale", [lambda g: g.float() / 1024, lambda g: g * 2**-10])
+def test_a_copy_that_is_unscaled_by_hand_is_a_true_gradient(unscale):
+    model, optimizer = prepared(Weight(torch.ones(2, 2)), dtype="fp16", loss_scale=1024)
+    backward(model().sum(), optimizer)
+    true = unscale(next(model.parameters()).grad)
+    assert true.clamp(max=true.max().item() / 2).max() == true.max() / 2
+
+
 @levels
 def test_a_gradient_that_was_replaced_and_then_unscaled_is_a_true_one(level):
     def loop(model, optimizer):
