@@ -179,7 +179,10 @@ def from_timm(name):
 
     size = {"img_size": PIXELS} if name.startswith("test_vit") else {}
     model = timm.create_model(name, num_classes=CLASSES, drop_rate=0.0, **size)
-    pixels, labels = seeded(ROWS, 3, PIXELS, PIXELS), torch.arange(ROWS) % CLASSES
+    # On a map of one pixel, linear attention is x / (x + 1e-5). Its slope has spikes that a nudge
+    # of the weights hits or misses in fp32 too, which would make the comparison a lottery.
+    side = 2 * PIXELS if name.startswith("efficientvit") else PIXELS
+    pixels, labels = seeded(ROWS, 3, side, side), torch.arange(ROWS) % CLASSES
     return model, lambda model: F.cross_entropy(model(pixels).float(), labels)
 
 
