@@ -360,7 +360,7 @@ bool run_by_policy(Call& call, const Region& region) {
   if (!has_floats && facts.custom) return false;
   if (InsideOp::active()) {
     // Types that differ are the outer op's mistake, and the inner kernel's to report.
-    if (!run_product_of_cell(call)) run_on_route(call, arrivals.widest);
+    if (!run_part_of_cell(call)) run_on_route(call, arrivals.widest);
     return true;
   }
   note_readers_of_softmax(call);

@@ -26,8 +26,7 @@ auto with_type_of_cell(at::ScalarType type) {
 }  // namespace
 
 bool is_state_of_cell(const Call& call, std::size_t argument) {
-  return argument == 1 && call.facts().values->kind == Kind::gated_cell &&
-         call.device() == at::kCPU;
+  return argument == 1 && call.facts().values->kind == Kind::gated_cell;
 }
 
 void run_cell(Call& call) {
@@ -35,13 +34,19 @@ void run_cell(Call& call) {
   call.run_in_parts();
 }
 
-bool run_product_of_cell(Call& call) {
+bool run_part_of_cell(Call& call) {
   const at::ScalarType type = type_of_cell();
-  if (type == at::ScalarType::Undefined || !call.facts().multiplies) return false;
-  const auto in_product = with_type_of_cell(at::ScalarType::Undefined);
-  cast_arguments(call, type);
+  if (type == at::ScalarType::Undefined) return false;
+  const bool is_gates = call.facts().name.starts_with("aten::_thnn_fused_");
+  if (!is_gates && !call.facts().multiplies) return false;
+  const auto in_part = with_type_of_cell(at::ScalarType::Undefined);
+  cast_arguments(call, is_gates ? at::kFloat : type);
   const Fused& fused = call.facts().fused;
-  if (fused.run == nullptr || !fused.run(call)) run_on_route(call, type);
+  if (is_gates) {
+    call.run();
+  } else if (call.device() != at::kCPU || fused.run == nullptr || !fused.run(call)) {
+    run_on_route(call, type);
+  }
   const NoAutocast no_autocast;
   cast_results(call, at::kFloat);
   return true;

@@ -1,8 +1,8 @@
 #pragma once
 
 // The state of an LSTM's or a GRU's cell is a long sum, and a gate close to 1 says how long it
-// lasts. 16 bits hold neither. So on the CPU only the products inside such a cell have 16 bits, and
-// its gates and its state are fp32.
+// lasts. 16 bits hold neither. So only the products inside such a cell have 16 bits, and its gates
+// and its state are fp32.
 
 #include <cstddef>
 
@@ -15,7 +15,8 @@ bool is_state_of_cell(const Call& call, std::size_t argument);
 
 void run_cell(Call& call);
 
-// For each op inside another. Returns whether it was a cell's product, and has run.
-bool run_product_of_cell(Call& call);
+// For each op inside another. Returns whether it has run, as a cell's product or as the kernel in
+// which a GPU computes the gates.
+bool run_part_of_cell(Call& call);
 
 }  // namespace mezzo

@@ -59,8 +59,8 @@ constexpr auto kRoutes = std::to_array<std::pair<std::string_view, Routes>>({
     {"aten::gru", kRecurrent},
     {"aten::rnn_tanh", kRecurrent},
     {"aten::rnn_relu", kRecurrent},
-    {"aten::lstm_cell", on_cpu(run_cell)},
-    {"aten::gru_cell", on_cpu(run_cell)},
+    {"aten::lstm_cell", on_both(run_cell)},
+    {"aten::gru_cell", on_both(run_cell)},
     // Their kernels would round the weights, or sum their gradients in 16 bits.
     {"aten::layer_norm", on_both(run_in_parts)},
     {"aten::native_layer_norm", on_both(run_layer_norm)},

@@ -213,7 +213,6 @@ def test_the_gradients_of_1000_steps_add_up(name, route):
     assert_close(*gradients, torch.bfloat16, roundings=4)
 
 
-@pytest.mark.only_on("cpu")
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
 def test_a_cell_with_a_long_memory_keeps_its_state(kind, level, dtype, route):
