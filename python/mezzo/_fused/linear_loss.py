@@ -5,9 +5,8 @@ product is repeated. That cannot be done for a loss by row, nor in fp16, where t
 the loss scale. There backward computes the logits again.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mezzo._compat import marks, patching, table
-from mezzo._extension import NARROW, native
+from mezzo._extension import NARROW, native, outside_regions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +73,12 @@ def linear_loss(
     if len(rows) <= _rows_per_chunk(weight):
         return loss.of(linear(rows, weight, bias))
     dtype = type_of_logits(rows, weight, linear)
-    with _outside_regions():
-        operands = [t if t is None else native.count_use(t) for t in (rows, weight, bias)]
-        result: Tensor = _LinearLoss.apply(*operands, loss, dtype, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
+    return outside_regions(_in_chunks, (rows, weight, bias), loss, dtype)
+
+
+def _in_chunks(operands: Sequence[Tensor | None], loss: Loss, dtype: torch.dtype) -> Tensor:
+    counted = [each if each is None else native.count_use(each) for each in operands]
+    result: Tensor = _LinearLoss.apply(*counted, loss, dtype, torch.is_grad_enabled())  # type: ignore[no-untyped-call]
     return result
 
 
@@ -88,15 +90,6 @@ def _rows_per_chunk(weight: Tensor) -> int:
     """Each chunk adds to the whole of the weight's fp32 gradient, which takes rows to repay."""
     width = weight.shape[1]
     return max(min(2 * width, 1024), width // 2, 128)
-
-
-@contextlib.contextmanager
-def _outside_regions() -> Iterator[None]:
-    outer = native.leave_regions()
-    try:
-        yield
-    finally:
-        outer.restore()
 
 
 def _replace_by_slopes(
@@ -171,13 +164,15 @@ class _LinearLoss(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         *operands, _, factors = ctx.saved_tensors
         needs, early, ctx.gradients = ctx.needs_input_grad[:3], ctx.gradients, None
-        with _outside_regions():
+
+        def differentiate() -> list[Tensor | None]:
             if torch.is_grad_enabled() or not native.is_plain(gradient):
-                results = _by_formula(operands, ctx.loss, gradient, needs)
-            elif early is None:
-                results = _run_chunks(operands, ctx.loss, ctx.dtype, factors * gradient, needs)[1]
-            else:
-                results = [each if each is None else each.mul_(gradient) for each in early]
+                return _by_formula(operands, ctx.loss, gradient, needs)
+            if early is None:
+                return _run_chunks(operands, ctx.loss, ctx.dtype, factors * gradient, needs)[1]
+            return [each if each is None else each.mul_(gradient) for each in early]
+
+        results = outside_regions(differentiate)
         if needs[1]:
             native.note_dense_gradient(1)
         # The engine rounds each to the type of its operand.

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mezzo._compat import marks
-from mezzo._extension import NARROW, native
+from mezzo._extension import NARROW, native, outside_regions
 
 _Op = Callable[[Any, Tensor], Tensor | None]  # None for an input that it does not take.
 
@@ -85,13 +85,10 @@ class _StandIn:
 
 @functools.cache
 def _find(kind: Any) -> _StandIn | None:
-    outer = native.leave_regions()
-    try:
-        found = (op for op, reads in _candidates(kind.__name__) if _agrees(kind, op, reads))
-        op = next(found, None)
-    finally:
-        outer.restore()
-    return None if op is None else _StandIn(kind.forward, op)
+    for op, reads in _candidates(kind.__name__):
+        if outside_regions(_agrees, kind, op, reads):
+            return _StandIn(kind.forward, op)
+    return None
 
 
 def stand_in_for(kind: type[nn.Module]) -> Callable[..., Any] | None:

@@ -18,7 +18,7 @@ from mezzo._casting.scopes import join_path
 from mezzo._compat import patching, table
 from mezzo._config.dtypes import parse_16_bit_dtype
 from mezzo._config.settings import Settings
-from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._extension import NARROW, TORCH_DTYPES, native, outside_regions
 from mezzo._masters.weights import (
     is_known,
     is_sharded,
@@ -221,11 +221,7 @@ class _Types:
             self._group._fsdp_params_deferring_grad_upcast = deferring
 
     def unshard(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        caller = native.leave_regions()  # FSDP's own ops are not the model's.
-        try:
-            own(*args, **kwargs)
-        finally:
-            caller.restore()
+        outside_regions(own, *args, **kwargs)  # FSDP's own ops are not the model's.
 
     def wait_for_unshard(self, own: Callable[[], None]) -> None:
         self.unshard(own)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from mezzo._extension import native
+from mezzo._extension import native, outside_regions
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,16 +73,16 @@ class Ranks:
             if meeting.passes != counter.passes:
                 meeting.passes = counter.passes
                 meetings.setdefault(meeting.group, meeting)
-        caller = native.leave_regions()
-        try:
+
+        def add_up() -> torch.Tensor:
             squares = torch.zeros((), dtype=torch.float64, device="cpu")
             for count, alike in by_count.items():
                 squares = squares + count * native.sum_of_squares(alike)
             for meeting in meetings.values():
                 squares = self._mean(squares, meeting)
-        finally:
-            caller.restore()
-        return squares
+            return squares
+
+        return outside_regions(add_up)
 
     def _mean(self, squares: torch.Tensor, meeting: _Meeting) -> torch.Tensor:
         """The same all-reduce finds out whether the processes have one scale. Nothing waits."""

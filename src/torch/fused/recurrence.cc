@@ -334,7 +334,7 @@ bool fuse_recurrence(Call& call) {
   const std::optional<Network> net = network_of(call);
   if (!net || !has_ordinary_shapes(*net, tensors_of(call))) return false;
   const variable_list inputs = tensors_of(call);
-  run_with_functions(call, [&](auto /*arguments*/) {
+  finish_with(call, [&](auto /*arguments*/) {
     return std::ranges::any_of(inputs, records_gradient)
                ? Recurrence::apply(at::TensorList(inputs), &*net, &call)
                : run_layers(*net, inputs, nullptr);
