@@ -96,8 +96,16 @@ void bind_parameter(py::module_& module) {
           }));
   module.def("has_master", &has_master);
   module.def("with_master", &with_master);
-  module.def("mark_scaled", &mark_scaled);
-  module.def("scale_of_running_pass", &scale_of_running_pass);
+  module.def("mark_scaled",
+             [](const at::Tensor& root, double scale, const std::shared_ptr<StepControl>& control) {
+               mark_scaled(root, {.control = control ? control : scale_of_running_pass().control,
+                                  .scale = scale});
+             });
+  module.def("scale_of_running_pass", [] { return scale_of_running_pass().scale; });
+  module.def("run_users_backward", [](std::vector<at::Tensor> gradients, const py::function& run) {
+    run_users_backward(std::move(gradients), [&] { return run().cast<std::vector<at::Tensor>>(); });
+  });
+  module.def("follow_retained_gradient", &follow_retained_gradient);
   module.def("scaled_again", &scaled_again);
   module.def("scales_in", [](const std::vector<at::Tensor>& all) { return scales_in(all); });
   module.def("sweep_masters", &sweep_masters);

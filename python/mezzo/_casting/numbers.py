@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
-from mezzo._compat import marks
+from mezzo._compat import marks, patching, table
 from mezzo._extension import native
 
 _INTEGERS = (torch.int16, torch.int32, torch.int64)
@@ -15,24 +16,34 @@ _INTEGERS = (torch.int16, torch.int32, torch.int64)
 @functools.cache
 def install() -> None:
     """See Note [Numbers that no op sees]."""
+    patching.require(table.NUMBERS)
     native.watch_assignments()
     for function in (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor):
         native.watch_constructor(function)
 
 
 class InputCounts:
-    """Tells positions from masks among a model's inputs on a GPU. See Note [Hints].
+    """Tells positions from masks among a model's inputs and buffers on a GPU. See Note [Hints].
 
-    Reading values waits for the GPU, so each argument is read only when it is first passed.
+    Reading values waits for the GPU, so each argument is read only when it is first passed, and
+    each buffer in the first call after it has moved.
     """
 
     def __init__(self) -> None:
         self._are_counts: dict[tuple[object, ...], bool] = {}
+        self._called: set[str] = set()
+
+    def forget_buffers(self) -> None:
+        self._called.clear()
 
     @marks.starts_no_graph
-    def hint(self, module_path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._hint_among(enumerate(args), (module_path,))
-        self._hint_among(kwargs.items(), (module_path,))
+    def hint(self, module: nn.Module, path: str, args: Any, kwargs: dict[str, Any]) -> None:
+        if path not in self._called:
+            self._called.add(path)
+            tables = ((name, each) for name, each in module.named_buffers() if each.dim() > 1)
+            self._hint_among(tables, (path, "buffers"))
+        self._hint_among(enumerate(args), (path,))
+        self._hint_among(kwargs.items(), (path,))
 
     def _hint_among(self, inputs: Iterable[tuple[object, Any]], place: tuple[object, ...]) -> None:
         for key, value in inputs:

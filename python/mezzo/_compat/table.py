@@ -56,7 +56,8 @@ CLIPPING = Feature(
 GRADIENT_HOOKS = Feature(
     "hooks on gradients under a loss scale",
     patches=(
-        "torch:Tensor.register_hook",
+        *_in("torch:Tensor", "register_hook retain_grad"),
+        *_in("torch.autograd.function", "_HookMixin._register_hook BackwardCFunction.apply"),
         "torch.utils.hooks:BackwardHook.__init__",
         "torch.nn.modules.module:_WrappedHook.__call__",
     ),
@@ -90,6 +91,11 @@ DISTRIBUTIONS = Feature(
         "relaxed_bernoulli.LogitRelaxedBernoulli.rsample Uniform.rsample "
         "relaxed_categorical.ExpRelaxedCategorical.rsample",
     ),
+)
+# src/bindings/python_numbers.cc changes the C pointers behind these, and not the attributes.
+NUMBERS = Feature(
+    "Python's numbers in a region",
+    needs=_in("torch", "tensor as_tensor asarray Tensor.new_tensor Tensor.__setitem__"),
 )
 LINEAR_LOSS = Feature(
     "linear_cross_entropy", patches=("torch.nn.functional:linear_cross_entropy",), optional=True
@@ -198,6 +204,7 @@ TRAINER = Feature(
     object_patches=_in(
         "transformers:Trainer", "save_model compute_loss compute_loss_context_manager log"
     ),
+    needs=("torch.nn.modules.module:_has_any_global_hook",),
 )
 PRETRAINED = Feature(
     "save_pretrained", object_patches=("transformers:PreTrainedModel.save_pretrained",)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._compat import marks, patching, table
 from mezzo._extension import NARROW, native
@@ -14,13 +14,22 @@ from mezzo._masters.weights import widen
 
 
 def differentiate_scaled(
-    differentiate: Callable[..., Any], scale: float, outputs: Any, /, *args: Any, **kwargs: Any
+    differentiate: Callable[..., Any],
+    scale: float,
+    control: native.StepControl | None,
+    outputs: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Runs a backward pass from `outputs` times `scale`, and unscales what that returns."""
+    """Runs a backward pass from `outputs` times `scale`, and unscales what that returns.
+
+    Without a control, it has that of the pass around it.
+    """
 
     def scaled(output: torch.Tensor) -> torch.Tensor:
         root = widen(output) * scale
-        native.mark_scaled(root, scale)
+        native.mark_scaled(root, scale, control)
         return root
 
     with torch.enable_grad():
@@ -40,7 +49,7 @@ class _ScaledPasses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
-            return differentiate_scaled(func, self.scale, *args, **kwargs or {})
+            return differentiate_scaled(func, self.scale, None, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 
@@ -78,13 +87,20 @@ def _scaled_again(edited: Any, gradient: Any, scale: float) -> Any:
 
 @marks.passes_through
 def _run_module_hook(hook: Callable[..., Any], owner: Any, /, *groups: Any, **kwargs: Any) -> Any:
+    if _scale_of_pass() == 1:
+        return hook(owner, *groups, **kwargs)
+    return _run_node_hook(functools.partial(hook, owner, **kwargs), *groups)
+
+
+@marks.passes_through
+def _run_node_hook(hook: Callable[..., Any], /, *groups: Any) -> Any:
     """`groups` are tuples of gradients, of which the hook may replace the first."""
     scale = _scale_of_pass()
     if scale == 1:
-        return hook(owner, *groups, **kwargs)
+        return hook(*groups)
     true = _unscaled(groups, scale)
     with _ScaledPasses(scale):
-        result = hook(owner, *true, **kwargs)
+        result = hook(*true)
     result = true[0] if result is None else result
     if len(result) != len(groups[0]):
         return result  # For torch to report.
@@ -95,6 +111,45 @@ def _register_hook(original: Any, tensor: torch.Tensor, hook: Callable[..., Any]
     """FSDP's hooks only tell the time, and would pay for the arithmetic in each layer."""
     is_timer = str(getattr(hook, "__module__", "")).startswith("torch.distributed")
     return original(tensor, hook if is_timer or isinstance(hook, _Adapter) else _Adapter(hook))
+
+
+def _register_node_hook(original: Any, hooks: Any, hook: Callable[..., Any]) -> Any:
+    """torch's own call the hooks of modules, which are adapted already, or tell the time."""
+    return original(hooks, functools.partial(_run_node_hook, hook) if _is_users(hook) else hook)
+
+
+def _is_users(code: object) -> bool:
+    """Of a hook or of a class. A wrapper may have taken the `__module__` of what it wraps."""
+    function = getattr(code, "func", code)
+    kinds = (function,) if isinstance(function, type) else (function, type(function))
+    modules = (getattr(each, "__module__", "") for each in kinds)
+    return not any(str(each).startswith(("torch.", "mezzo.")) for each in modules)
+
+
+@marks.passes_through
+def _run_backward(original: Any, node: Any, /, *gradients: Any) -> Any:
+    """A function's `backward` counts on the types that it gets, so the scale stays."""
+    if _scale_of_pass() == 1 or not _is_users(node._forward_cls):
+        return original(node, *gradients)
+    results = []
+
+    def run() -> list[torch.Tensor]:
+        results.append(original(node, *gradients))
+        return _tensors_in(results)
+
+    native.run_users_backward(_tensors_in(gradients), run)
+    return results.pop()
+
+
+def _tensors_in(values: object) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, torch.Tensor)]
+
+
+def _retain_grad(original: Any, tensor: torch.Tensor) -> None:
+    retained = tensor.retains_grad
+    original(tensor)
+    if tensor.retains_grad and not retained:
+        native.follow_retained_gradient(tensor)
 
 
 def _take_module_hooks(original: Any, caller: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -109,6 +164,9 @@ def watch_hooks() -> None:
         "register_hook": _register_hook,
         "__init__": _take_module_hooks,
         "__call__": _run_module_hook,
+        "_register_hook": _register_node_hook,
+        "apply": _run_backward,
+        "retain_grad": _retain_grad,
     }
     patching.install(table.GRADIENT_HOOKS, lambda: wrappers, lambda *_: native.current_model())
 

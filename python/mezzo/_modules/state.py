@@ -18,7 +18,7 @@ from mezzo._casting.outputs import cast_outputs
 from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_dtype
 from mezzo._config.settings import Settings
-from mezzo._extension import NARROW, TORCH_DTYPES, native
+from mezzo._extension import NARROW, TORCH_DTYPES, native, outside_regions
 from mezzo._fused.spelled_out import stand_in_for
 from mezzo._masters.averaged_models import follow_averaged_models
 from mezzo._masters.parametrizations import follow_parametrizations
@@ -217,7 +217,7 @@ class ModuleState:
             self.before_training_pass()
         elif guards_buffers:
             self._before_pass_without_graph()
-        self.model.input_counts.hint(self.path, args, kwargs)
+        self.model.input_counts.hint(self.module, self.path, args, kwargs)
         outer = self._enter_outermost()
         try:
             output = function(*args, **kwargs)
@@ -298,11 +298,11 @@ class ModuleState:
         """Replaces `_apply`, so that what belongs to a weight moves with it in `to`."""
         module = self.module
         buffers = own_buffers(module)
-        outer = native.leave_regions()  # Copies in a forward pass would be of the 16-bit values.
         try:
-            return type(module)._apply(module, *args, **kwargs)
+            # Copies in a forward pass would be of the 16-bit values.
+            return outside_regions(type(module)._apply, module, *args, **kwargs)
         finally:
-            outer.restore()
+            self.model.input_counts.forget_buffers()
             for parameter in self.parameters.values():
                 parameter.follow_weight()
             native.sweep_masters()

@@ -131,9 +131,9 @@ def grad(
         (slope,) = mezzo.grad(critic(x).sum(), x, optimizer, create_graph=True)
         penalty = (slope.norm(dim=1) - 1).square().mean()
     """
-    scale = stats(optimizer).loss_scale
-    state_of(optimizer).control.forget_clearing()
-    if scale == 1 and state_of(optimizer).settings.dtype != "fp16":
+    state, scale = state_of(optimizer), stats(optimizer).loss_scale
+    state.control.forget_clearing()
+    if scale == 1 and state.settings.dtype != "fp16":
         return torch.autograd.grad(outputs, inputs, **kwargs)
     on_gpu = any(output.is_cuda for output in tree_leaves(outputs))
     if on_gpu and torch.cuda.is_current_stream_capturing():
@@ -141,5 +141,7 @@ def grad(
             "mezzo.grad cannot be captured in a CUDA graph, where its loss scale would stay "
             "frozen; use bf16, which needs none"
         )
-    state_of(optimizer).synchronize()
-    return differentiate_scaled(torch.autograd.grad, scale, outputs, inputs, **kwargs)
+    state.synchronize()
+    return differentiate_scaled(
+        torch.autograd.grad, scale, state.control, outputs, inputs, **kwargs
+    )

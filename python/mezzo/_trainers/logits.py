@@ -15,7 +15,6 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_map_only
 
 from mezzo._extension import native
@@ -140,7 +139,8 @@ def _output_layer(model: nn.Module) -> nn.Linear | None:
         return None
     path = next(name for name, module in model.named_modules() if module is layer).split(".")
     callers = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-    return layer if all(map(_runs_own_code, callers)) and not _has_any_global_hook() else None
+    has_global_hooks = nn.modules.module._has_any_global_hook()  # type: ignore[no-untyped-call]
+    return layer if all(map(_runs_own_code, callers)) and not has_global_hooks else None
 
 
 def _runs_own_code(module: nn.Module) -> bool:

@@ -77,12 +77,14 @@ bool may_be_epsilon(const c10::IValue& term) {
          term.toTensor().dim() == 0 && !term.toTensor().requires_grad();
 }
 
-// As in `mask * torch.tensor(-1e9)`. Only the host's can be read without waiting.
-bool is_number_past(const c10::IValue& factor, Dtype dtype) {
-  if (!factor.isTensor()) return false;
+// As in `mask * torch.tensor(-1e9)`. Only the host's can be read without waiting. Any other is
+// suspect unless what it multiplies has a gradient, which no mask has.
+bool is_number_past(const c10::IValue& factor, const c10::IValue& other, Dtype dtype) {
+  if (!factor.isTensor() || !other.isTensor()) return false;
   const at::Tensor& tensor = factor.toTensor();
-  return tensor.dim() == 0 && tensor.scalar_type() == at::kFloat && is_on_host(tensor) &&
-         std::abs(*tensor.const_data_ptr<float>()) > largest_finite(dtype);
+  if (tensor.dim() != 0 || tensor.scalar_type() != at::kFloat) return false;
+  if (is_on_host(tensor)) return std::abs(*tensor.const_data_ptr<float>()) > largest_finite(dtype);
+  return has_narrow_range(dtype) && !tensor.requires_grad() && !other.toTensor().requires_grad();
 }
 
 bool is_vector(const at::Tensor& tensor) {
@@ -169,7 +171,7 @@ bool loses_number(const Call& call, Dtype dtype) {
              moves_mask(first, argument.meaning);
     }
     if (argument.meaning == Meaning::factor &&
-        (is_number_past(value, dtype) || is_number_past(first, dtype))) {
+        (is_number_past(value, first, dtype) || is_number_past(first, value, dtype))) {
       return true;
     }
     if (writes) return false;

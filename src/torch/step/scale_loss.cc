@@ -29,7 +29,7 @@ void queue_after_reducers(std::function<void()> callback, int rounds = 2) {
 struct Pass {
   int id = 0;
   std::optional<std::thread::id> thread;  // Of its nested passes. On a GPU those may have any.
-  double scale = 1;
+  Scaled scaled;
 };
 
 struct Passes {
@@ -42,11 +42,13 @@ Passes& passes() {
   return all;
 }
 
-void begin_pass(double scale, bool on_cpu) {
+void begin_pass(const Scaled& scaled, bool on_cpu) {
+  // A GPU's pass runs on a thread of its own.
+  if (const auto control = scaled.control.lock()) note_scaled_loss(control);
   auto pass = std::make_shared<Pass>(
       Pass{.id = torch::autograd::get_current_graph_task_id(),
            .thread = on_cpu ? std::optional(std::this_thread::get_id()) : std::nullopt,
-           .scale = scale});
+           .scaled = scaled});
   {
     const std::scoped_lock lock(passes().mutex);
     std::erase_if(passes().running, [](const auto& each) { return each.expired(); });
@@ -59,25 +61,25 @@ void begin_pass(double scale, bool on_cpu) {
 
 }  // namespace
 
-void mark_scaled(const at::Tensor& root, double scale) {
+void mark_scaled(const at::Tensor& root, const Scaled& scaled) {
   if (!root.requires_grad()) return;
-  root.register_hook([scale, on_cpu = root.is_cpu()](const at::Tensor& /*gradient*/) {
-    begin_pass(scale, on_cpu);
+  root.register_hook([scaled, on_cpu = root.is_cpu()](const at::Tensor& /*gradient*/) {
+    begin_pass(scaled, on_cpu);
   });
 }
 
 // A reentrant checkpoint runs a pass of its own, on the gradients of the pass around it.
-double scale_of_running_pass() {
+Scaled scale_of_running_pass() {
   const int id = torch::autograd::get_current_graph_task_id();
   const std::thread::id thread = std::this_thread::get_id();
-  std::optional<double> around;
+  Scaled around;
   const std::scoped_lock lock(passes().mutex);
   for (const std::weak_ptr<Pass>& each : passes().running) {
     const std::shared_ptr<Pass> pass = each.lock();
-    if (pass && pass->id == id) return pass->scale;
-    if (pass && pass->id < id && pass->thread.value_or(thread) == thread) around = pass->scale;
+    if (pass && pass->id == id) return pass->scaled;
+    if (pass && pass->id < id && pass->thread.value_or(thread) == thread) around = pass->scaled;
   }
-  return around.value_or(1);
+  return around;
 }
 
 at::Tensor scale_loss(const at::Tensor& loss,
@@ -103,7 +105,7 @@ at::Tensor scale_loss(const at::Tensor& loss,
   if (on_gpu && !captured) scaling[0]->prepare_for_graphs();
   at::Tensor scaled = captured ? scaling[0]->scale_in_graph(widen(loss)) : widen(loss).mul(scale);
   if (!scaled.requires_grad()) return scaled;
-  mark_scaled(scaled, scale);
+  mark_scaled(scaled, {.control = controls[0], .scale = scale});
   // A hook and not the caller's word, so that calling backward on `loss` by mistake is noticed.
   const std::vector<std::weak_ptr<StepControl>> targets(controls.begin(), controls.end());
   scaled.register_hook([targets, scale](const at::Tensor& /*gradient*/) {

@@ -1,7 +1,9 @@
 #include "torch/step/scaled_gradients.h"
 
 #include <ATen/ops/where.h>
-#include <torch/csrc/autograd/function.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -59,11 +61,15 @@ std::vector<std::weak_ptr<StepControl>>& controls_of_this_thread() {
   return controls;
 }
 
-struct Scaled {
-  std::weak_ptr<StepControl> control;
-  double scale = 1;
-  bool is_sure = true;
-};
+// The node whose `backward` is the user's code, while this thread runs it.
+const void*& users_node() {
+  thread_local const void* node = nullptr;
+  return node;
+}
+
+bool in_users_backward() {
+  return users_node() != nullptr && users_node() == torch::autograd::get_current_node().get();
+}
 
 // Of what has been computed from scaled gradients.
 using Derived = MemoryNotes<Scaled>;
@@ -78,8 +84,12 @@ Scaled find_scaled(const at::Tensor& tensor) {
   return Derived::instance().find(tensor.storage());
 }
 
+bool takes_note(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.is_floating_point() && is_plain(tensor) && tensor.has_storage();
+}
+
 void note_derived(const at::Tensor& tensor, Scaled scaled) {
-  if (!tensor.is_floating_point() || !is_plain(tensor) || !tensor.has_storage()) return;
+  if (!takes_note(tensor)) return;
   scaled.is_sure = scaled.is_sure && tensor.nbytes() == tensor.storage().nbytes();
   Derived::instance().set(tensor.storage(), std::move(scaled));
 }
@@ -129,7 +139,7 @@ Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue>
 bool run_passing_scale(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
   const c10::FunctionSchema& schema = op.schema();
   if ((schema.is_mutable() && schema.name() != "aten::copy_") ||
-      torch::autograd::get_current_graph_task_id() >= 0) {
+      (torch::autograd::get_current_graph_task_id() >= 0 && !in_users_backward())) {
     return false;
   }
   const Scaled scaled = scale_of_result(schema, std::span(stack).last(schema.arguments().size()));
@@ -146,10 +156,12 @@ void warn_of_scale(std::string_view op, const Scaled& scaled) {
   const std::shared_ptr<StepControl> control = scaled.control.lock();
   if (!control || !control->first_to_be_warned()) return;
   warn(std::format(
-      "{} reads {} that carries the loss scale, and so {} {} times too large. Take the gradients "
-      "from mezzo.master_params(optimizer), or clip with max_grad_norm",
-      op, scaled.is_sure ? "a gradient" : "what was computed from a gradient",
-      scaled.is_sure ? "is" : "may be", scaled.scale));
+      "{} reads {} that carries the loss scale, and so {} {} times too large. {}", op,
+      scaled.is_sure ? "a gradient" : "what was computed from a gradient",
+      scaled.is_sure ? "is" : "may be", scaled.scale,
+      in_users_backward()
+          ? "Do that in a hook from register_hook, which gets the true gradient, or use bf16"
+          : "Take the gradients from mezzo.master_params(optimizer), or clip with max_grad_norm"));
 }
 
 }  // namespace
@@ -163,7 +175,36 @@ void note_scaled_loss(const std::shared_ptr<StepControl>& control) {
 bool may_meet_scaled_gradients() {
   if (controls_of_this_thread().empty() || WithoutMasters::active()) return false;
   const Region* region = current_region();
-  return (region == nullptr || region->model == 0) && !torch::autograd::get_current_node();
+  if (region != nullptr && region->model != 0) return false;
+  const auto node = torch::autograd::get_current_node();
+  return !node || node.get() == users_node() ||
+         dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get()) != nullptr;
+}
+
+void run_users_backward(std::vector<at::Tensor> gradients,
+                        const std::function<std::vector<at::Tensor>()>& backward) {
+  const Scaled scaled = scale_of_running_pass();
+  const void* outer = std::exchange(users_node(), torch::autograd::get_current_node().get());
+  // Autograd goes on with these tensors, and nobody follows what it does to them.
+  const auto forget = c10::make_scope_exit([&] {
+    users_node() = outer;
+    for (const at::Tensor& each : gradients) forget_scale_of(each);
+  });
+  for (const at::Tensor& each : gradients) {
+    if (takes_note(each)) Derived::instance().set(each.storage(), scaled);
+  }
+  std::ranges::move(backward(), std::back_inserter(gradients));
+}
+
+void follow_retained_gradient(const at::Tensor& tensor) {
+  using Weak = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  tensor.register_hook([weak = Weak(tensor.getIntrusivePtr())](const at::Tensor& /*gradient*/) {
+    const Scaled scaled = scale_of_running_pass();
+    if (scaled.scale == 1) return;
+    torch::autograd::Engine::get_default_engine().queue_callback([weak, scaled] {
+      if (auto alive = weak.lock()) note_derived(at::Tensor(std::move(alive)).grad(), scaled);
+    });
+  });
 }
 
 std::vector<double> scales_in(std::span<const at::Tensor> tensors) {

@@ -10,10 +10,14 @@
 // What is computed from such a gradient gets a note on its memory. A copy, a sum or a selection
 // surely has the same scale, and is treated alike. Any other result may be the work of code that
 // divides the scale out, so clamping it gets a warning.
+//
+// A backward pass is left alone, except where the user's code may run: in the `backward` of an
+// autograd function, and after a weight's gradient has been accumulated.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -46,11 +50,24 @@ void doubt_scale_of(const at::Tensor& tensor);
 // For a `.grad` whose scale is about to change, and of which its `Parameter` knows best.
 void forget_scale_of(const at::Tensor& tensor);
 
-// Says that the gradients of each backward pass from `root` carry `scale`.
-void mark_scaled(const at::Tensor& root, double scale);
+struct Scaled {
+  std::weak_ptr<StepControl> control;  // Which gives one warning at most.
+  double scale = 1;
+  bool is_sure = true;
+};
+
+// Says that the gradients of each backward pass from `root` carry that scale.
+void mark_scaled(const at::Tensor& root, const Scaled& scaled);
 
 // For a hook: that scale for the pass that calls it, or for the pass around that one. Otherwise 1.
-double scale_of_running_pass();
+Scaled scale_of_running_pass();
+
+// Runs a user's `backward` in a scaled pass. It gets `gradients`, and returns those that it makes.
+void run_users_backward(std::vector<at::Tensor> gradients,
+                        const std::function<std::vector<at::Tensor>()>& backward);
+
+// Notes the scale of what each pass leaves in the `.grad` of a tensor that retains its gradient.
+void follow_retained_gradient(const at::Tensor& tensor);
 
 // `edited` times `scale`, in the type of the `scaled` gradient that it was made from. An overflow
 // stays, so that the step is still skipped.

@@ -60,6 +60,9 @@ WITH_FP32_MASK = {
     "product with a tensor": lambda s, m: (
         s + (m < 0).to(s.dtype) * torch.tensor(-1e9, device="cpu")
     ),
+    "product with a tensor on the device": lambda s, m: (
+        s + (m < 0).to(s.dtype) * torch.tensor(-1e9)
+    ),
     "two masks": lambda s, m: s + ((m / 4).type_as(s) + (m / 4).type_as(s)),
     "temperature": lambda s, m: s.masked_fill(m < 0, -1e9) / 0.9,
     "temperature in place": lambda s, m: s.masked_fill_(m < 0, -1e9).div_(0.9),

@@ -139,6 +139,21 @@ def test_positions_in_a_weights_type_stay_exact(how, dtype):
     assert_as_in_fp32(*waves(POSITIONS[how]), dtype=dtype)
 
 
+def test_a_table_of_positions_stays_exact_as_a_buffer(dtype):
+    class Converts(torch.nn.Module):
+        def forward(self):
+            return self.positions[:, :3002].to(dtype), self.mask.to(dtype)
+
+    model = Converts()
+    model.register_buffer("positions", torch.arange(4000).repeat(2, 1))
+    model.register_buffer("mask", torch.eye(2, dtype=torch.int64))
+    mezzo.initialize(model, dtype=dtype, output_dtype=None)
+    for _ in range(2):
+        positions, mask = model()
+        assert (positions[1, -1].item(), mask.dtype) == (3001, dtype)
+        model._apply(torch.clone)
+
+
 @pytest.mark.parametrize("passed", ["by place", "by name", "in a dict"])
 def test_a_batch_of_positions_stays_exact_as_an_input(passed, dtype):
     class Converts(torch.nn.Module):

@@ -49,7 +49,39 @@ def with_a_backward_of_its_own(net, x):
     return hooked(x.clone(), lambda gradient: outer.backward(gradient))
 
 
+def on_the_node(register, hook):
+    def place(net, x):
+        result = net.layer(x).tanh()
+        getattr(result.grad_fn, register)(hook)
+        return result
+
+    return place
+
+
+def in_a_function(edit):
+    class Edits(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return edit(gradient)
+
+    return lambda net, x: Edits.apply(net.layer(x))
+
+
+def in_a_checkpoint(place):
+    return lambda net, x: checkpoint(place, net, x, use_reentrant=True)
+
+
 PLACES = {
+    "node": on_the_node("register_hook", lambda inputs, _: (clipped(inputs[0]),)),
+    "before the node": on_the_node("register_prehook", lambda outputs: (clipped(outputs[0]),)),
+    "function": in_a_function(clipped),
+    "function in place": in_a_function(lambda gradient: gradient.neg().clamp_(-BOUND, BOUND)),
+    "function in a checkpoint": in_a_checkpoint(in_a_function(clipped)),
+    "linear function": in_a_function(lambda gradient: gradient * torch.tensor(7.0).clamp(max=2)),
     "activation": lambda net, x: hooked(net.layer(x)),
     "in place": lambda net, x: hooked(net.layer(x), in_place).tanh(),
     "checkpoint": lambda net, x: checkpoint(lambda h: hooked(net.layer(h)), x, use_reentrant=False),
@@ -81,6 +113,39 @@ def test_a_hook_on_an_activation_gets_the_true_gradient(place):
         return PLACES[place](net, net.first(x))
 
     assert_gradients_as_in_fp32(lambda: Formula(forward, first=nn.Linear(16, 16)), scale=2**16)
+
+
+@pytest.mark.parametrize("edit", [lambda g: g / g.norm(), lambda g: clipped(g * 0.5)])
+def test_a_function_that_may_mind_the_scale_gets_a_warning(edit):
+    model, optimizer = prepared(Formula(in_a_function(edit)), dtype="fp16", loss_scale=1024)
+    with pytest.warns(UserWarning, match="1024 times too large. Do that in a hook"):
+        backward(model(seeded(2, 16)).mean(), optimizer)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [lambda w: w.grad.clamp_(-BOUND, BOUND), lambda w: nn.utils.clip_grad_norm_(w, BOUND)],
+)
+def test_a_hook_after_accumulation_clips_the_true_gradient(clip):
+    def hook(weight):
+        clip(weight)
+
+    def make():
+        model = nn.Linear(16, 4)
+        model.weight.register_post_accumulate_grad_hook(hook)
+        return model
+
+    assert_gradients_as_in_fp32(make, scale=1024)
+
+
+def test_a_retained_gradient_is_known_to_be_scaled():
+    model, optimizer = prepared(nn.Linear(16, 2), dtype="fp16", loss_scale=1024)
+    output = model(seeded(2, 16))
+    output.retain_grad()
+    backward(output.sum() * 3, optimizer)
+    assert output.grad.clamp(max=2).eq(2 * 1024).all()
+    with pytest.warns(UserWarning, match="1024 times too large"):
+        output.grad.norm()
 
 
 MODULE_HOOKS = {
