@@ -55,8 +55,8 @@ def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
     has_switches = RegionTracer.of(output).has_switches
     if edits_masters(graph, inputs):
         warnings.warn(
-            "this graph writes to a 16-bit weight, so it runs uncompiled, which keeps the weight's "
-            "master. To compile the rest, put @torch.compiler.disable on the function that writes",
+            "this graph changes a 16-bit weight, so it runs uncompiled, which keeps the weight's "
+            "master. To compile the rest, put @torch.compiler.disable on the function that does",
             stacklevel=2,
         )
         return _leaving_regions(graph.forward)

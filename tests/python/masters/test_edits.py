@@ -1,6 +1,7 @@
 """Code outside the model and the optimizer changes a 16-bit weight as it would an fp32 one."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -171,6 +172,19 @@ ASSIGNMENTS = {
 @pytest.mark.parametrize("formula", FORMULAS)
 @pytest.mark.parametrize("assignment", ASSIGNMENTS)
 def test_an_average_that_autograd_records_follows_its_goal(formula, assignment, dtype):
+    assert_follows_its_goal(formula, assignment, dtype, lambda model: model)
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.filterwarnings("ignore:this graph changes a 16-bit", "ignore:The .grad attribute")
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_so_does_one_that_a_compiled_graph_returns(formula):
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    assert_follows_its_goal(formula, "parameter", torch.bfloat16, compiled)
+
+
+def assert_follows_its_goal(formula, assignment, dtype, wrap):
     class Codebook(Weight):
         def forward(self, x):
             goal = x.to(self.weight.dtype)
@@ -179,7 +193,7 @@ def test_an_average_that_autograd_records_follows_its_goal(formula, assignment, 
     plain, model = (Codebook(torch.ones(4, 8)) for _ in "ab")
     mezzo.initialize(model, dtype=dtype)
     goal = (1 + seeded(4, 8) / 8).to(dtype).float().requires_grad_()
-    for each in (plain, model) * 20:
+    for each in (plain, wrap(model)) * 20:
         each(goal)
     moved = mezzo.fp32_state_dict(model)["weight"] - 1
     assert relative_error(moved, plain.weight - 1) < 0.02
