@@ -139,7 +139,7 @@ def _output_layer(model: nn.Module) -> nn.Linear | None:
         return None
     path = next(name for name, module in model.named_modules() if module is layer).split(".")
     callers = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-    has_global_hooks = nn.modules.module._has_any_global_hook()  # type: ignore[no-untyped-call]
+    has_global_hooks = nn.modules.module._has_any_global_hook()
     return layer if all(map(_runs_own_code, callers)) and not has_global_hooks else None
 
 
