@@ -49,9 +49,14 @@ inline StoredMoment moment_from(const py::object& value) {
   if (!py::isinstance<py::dict>(value)) return {.values = value.cast<at::Tensor>()};
   const py::object get = value.attr("get");
   StoredMoment moment = {.values = tensor(get("codes")), .scales = tensor(get("scales"))};
-  if (moment.values.defined() && moment.scales.defined()) return moment;
+  if (!moment.values.defined() || !moment.scales.defined()) {
+    throw py::value_error(
+        R"(an 8-bit moment lacks the tensor "codes" or "scales"; load another checkpoint)");
+  }
+  if (py::len(value) == 2) return moment;
   throw py::value_error(
-      R"(an 8-bit moment lacks the tensor "codes" or "scales"; load another checkpoint)");
+      "an 8-bit moment is a dict of codes and scales, but was assigned to by index like a tensor; "
+      R"(replace the whole moment by a tensor, or use state_dtype="bf16")");
 }
 
 inline py::object to_python(const StoredMoment& moment) {
@@ -103,6 +108,12 @@ class PythonOptimizer final : public OptimizerView {
       // With `fused=True` a checkpoint puts it on the GPU, where each look at it would wait.
       counters_.at(parameter) = counter.cpu();
       state.steps = counters_[parameter].item<std::int64_t>();
+      // A loop that zeroes each tensor of the state passes over the dicts. Adagrad's sum may start
+      // above zero.
+      for (size_t i = 0; state.steps == 0 && i < wanted.size(); ++i) {
+        StoredMoment& moment = state.moments.at(i);
+        if (moment.scales.defined() && std::string_view(wanted.at(i).name) != "sum") moment = {};
+      }
     }
     return state;
   }

@@ -274,3 +274,24 @@ def test_codes_that_a_plain_optimizer_has_loaded_are_never_taken_for_moments():
     mezzo.initialize(model, optimizer, state_dtype="int8")
     with pytest.raises(ValueError, match="load it after the optimizer has been initialized"):
         train(model, optimizer, range(1))
+
+
+def test_zeroing_each_tensor_of_the_state_resets_8_bit_moments_too():
+    model, optimizer = prepared(mlp(), state_dtype="int8")
+    train(model, optimizer, range(3))
+    for entry in optimizer.state.values():
+        for value in filter(torch.is_tensor, entry.values()):
+            value.zero_()
+    backward(loss_of(model, 7), optimizer)
+    gradient = model[0].weight.grad.float()
+    optimizer.step()
+    mezzo.restore(model, optimizer)
+    assert relative_error(optimizer.state[model[0].weight]["exp_avg"], 0.1 * gradient) < 0.05
+
+
+def test_assigning_to_rows_of_an_8_bit_moment_is_refused():
+    model, optimizer = prepared(mlp(), state_dtype="int8")
+    train(model, optimizer, [0])
+    optimizer.state[model[0].weight]["exp_avg"][torch.tensor([0, 1])] = 0
+    with pytest.raises(ValueError, match="replace the whole moment by a tensor"):
+        train(model, optimizer, [1])
