@@ -1,6 +1,9 @@
 """A user's hooks on gradients, which were written for true gradients in fp32."""
 
 import functools
+import re
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from mezzo._compat import marks, patching, table
 from mezzo._extension import NARROW, native
 from mezzo._masters.weights import widen
+
+_looked_at: weakref.WeakSet[type] = weakref.WeakSet()  # Reading a value waits for a GPU.
 
 
 def differentiate_scaled(
@@ -119,26 +124,41 @@ def _register_node_hook(original: Any, hooks: Any, hook: Callable[..., Any]) -> 
 
 
 def _is_users(code: object) -> bool:
-    """Of a hook or of a class. A wrapper may have taken the `__module__` of what it wraps."""
+    """A wrapper may have taken the `__module__` of what it wraps. `torch.library` calls users'."""
     function = getattr(code, "func", code)
-    kinds = (function,) if isinstance(function, type) else (function, type(function))
-    modules = (getattr(each, "__module__", "") for each in kinds)
-    return not any(str(each).startswith(("torch.", "mezzo.")) for each in modules)
+    modules = (str(getattr(each, "__module__", "")) for each in (function, type(function)))
+    return not any(re.match(r"mezzo\.|torch\.(?!_library)", each) for each in modules)
 
 
 @marks.passes_through
 def _run_backward(original: Any, node: Any, /, *gradients: Any) -> Any:
     """A function's `backward` counts on the types that it gets, so the scale stays."""
-    if _scale_of_pass() == 1 or not _is_users(node._forward_cls):
+    if _scale_of_pass() == 1 or not _is_users(node._forward_cls.backward):
         return original(node, *gradients)
     results = []
 
     def run() -> list[torch.Tensor]:
         results.append(original(node, *gradients))
+        _look_for_constants(node._forward_cls, _tensors_in(results))
         return _tensors_in(results)
 
     native.run_users_backward(_tensors_in(gradients), run)
     return results.pop()
+
+
+def _look_for_constants(function: type, gradients: list[torch.Tensor]) -> None:
+    """Some mixtures of experts train an auxiliary loss by returning 1 as its gradient."""
+    if function in _looked_at:
+        return
+    _looked_at.add(function)
+    numbers = [each for each in gradients if each.numel() == 1 and native.can_read(each)]
+    pairs = zip(numbers, native.scales_in(numbers), strict=True)
+    if any(scale == 1 and number.item() == 1 for number, scale in pairs):
+        warnings.warn(
+            f"{function.__name__}.backward returns a gradient of 1, which lacks the loss scale and "
+            f"so is {_scale_of_pass():g} times too small. Add that term to the loss, or use bf16",
+            stacklevel=1,
+        )
 
 
 def _tensors_in(values: object) -> list[torch.Tensor]:

@@ -32,6 +32,18 @@ void visit_tensors(const Argument& argument, const Visit& visit) {
   }
 }
 
+// `is_edit` casts doubt on the scale of what the op writes to, so it is asked last.
+void run_boxed(Edit edit, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+               c10::Stack& stack, bool may_be_scaled, c10::function_ref<bool()> is_edit) {
+  const auto try_as_edit = [&] {
+    const bool edits = is_edit();
+    if (edits) run_edit(edit, op, keys, stack);
+    return edits;
+  };
+  if (may_be_scaled && run_on_true_gradient(op, keys, stack, try_as_edit)) return;
+  if (!try_as_edit()) op.redispatchBoxed(keys, &stack);
+}
+
 // For the ops that every step is full of, where boxing the arguments would cost more than the test.
 template <Edit kEdit, class Op, class Schema = Op::schema>
 struct Unboxed;
@@ -51,9 +63,7 @@ struct Unboxed<kEdit, Op, Result(Arguments...)> {
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     c10::Stack stack = c10::impl::boxArgs<Arguments...>(arguments...);
-    if (!may_be_scaled || !run_on_true_gradient(op, keys & kLater, stack)) {
-      edits ? run_edit(kEdit, op, keys & kLater, stack) : op.redispatchBoxed(keys & kLater, &stack);
-    }
+    run_boxed(kEdit, op, keys & kLater, stack, may_be_scaled, [&] { return edits; });
     if constexpr (std::is_reference_v<Result>) {
       return std::get<0>(std::tie(arguments...));
     } else {
@@ -109,12 +119,11 @@ class Boxed final : public c10::OperatorKernel {
     for (const c10::IValue& argument : arguments) {
       for_each_tensor(argument, [&](const at::Tensor& each) { suspect |= may_have_master(each); });
     }
-    if ((minds_scale_ || suspect) && may_meet_scaled_gradients() &&
-        run_on_true_gradient(op, keys & kLater, *stack))
-      return;
-    const bool edits = edit_ == Edit::factorization ? can_have_master(arguments[0].toTensor())
-                                                    : suspect && is_edit(op, arguments);
-    edits ? run_edit(edit_, op, keys & kLater, *stack) : op.redispatchBoxed(keys & kLater, stack);
+    const bool may_be_scaled = (minds_scale_ || suspect) && may_meet_scaled_gradients();
+    run_boxed(edit_, op, keys & kLater, *stack, may_be_scaled, [&] {
+      return edit_ == Edit::factorization ? can_have_master(arguments[0].toTensor())
+                                          : suspect && is_edit(op, arguments);
+    });
   }
 
  private:

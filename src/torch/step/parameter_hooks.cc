@@ -1,12 +1,15 @@
 // The hooks by which a weight's gradients reach its `Parameter`.
 
+#include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <mutex>
 
+#include "torch/cast/memory_notes.h"
 #include "torch/step/parameter.h"
+#include "torch/step/scaled_gradients.h"
 
 namespace mezzo {
 
@@ -28,20 +31,36 @@ bool has_hook(const std::vector<std::unique_ptr<autograd::FunctionPreHook>>& hoo
   });
 }
 
+// A hook after the accumulation reads `.grad` before the pass has ended, so its memory must be
+// `is_watched` by then. The accumulator keeps a fresh tensor as it is. See Note [Clipping by hand].
+at::Tensor watched_early(const at::Tensor& weight, at::Tensor arriving) {
+  struct Watch {};
+  if (!weight.grad().defined() && arriving.defined() && is_plain(arriving)) {
+    arriving = at::empty_like(weight, arriving.options()).copy_(arriving);
+  }
+  const at::Tensor& kept = weight.grad().defined() ? weight.grad() : arriving;
+  if (kept.has_storage()) MemoryNotes<Watch>::instance().set(kept.storage(), {});
+  return arriving;
+}
+
 // On the accumulating node and not on the tensor, so that `autograd.grad` does not reach it.
 struct Hook final : autograd::FunctionPreHook {
   Hook(std::weak_ptr<Parameter> owner, autograd::Node& accumulator)
-      : owner(std::move(owner)), mutex(&NodeMutex::of(accumulator)) {}
+      : owner(std::move(owner)), accumulator(&accumulator) {}
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
     const std::shared_ptr<Parameter> parameter = owner.lock();
     if (!parameter || !parameter->watched() || !gradients[0].defined()) return gradients;
-    const std::scoped_lock lock(*mutex);
-    return {parameter->receive(gradients[0])};
+    const std::scoped_lock lock(NodeMutex::of(*accumulator));
+    at::Tensor arriving = parameter->receive(gradients[0]);
+    if (accumulator->tensor_post_acc_grad_hooks() && scale_of_running_pass().scale != 1) {
+      arriving = watched_early(parameter->weight(), std::move(arriving));
+    }
+    return {std::move(arriving)};
   }
 
   std::weak_ptr<Parameter> owner;
-  std::mutex* mutex;
+  autograd::Node* accumulator;
 };
 
 // On the tensor. It puts a `Hook` on the accumulating node just before that node's hooks run.

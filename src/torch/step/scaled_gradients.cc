@@ -3,7 +3,7 @@
 #include <ATen/ops/where.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 
 #include "torch/cast/call.h"
 #include "torch/cast/memory_notes.h"
+#include "torch/cast/numbers.h"
 #include "torch/cast/region.h"
 #include "torch/step/step_control.h"
 #include "torch/warnings.h"
@@ -24,6 +25,7 @@ enum class Cure : std::uint8_t {
   unscale_for_weight,  // Only if the second argument is a weight, as in decay by hand.
   one_by_one,          // A `_foreach_` op, whose single op has a cure.
   warn,
+  warn_in_backward,  // Elsewhere its result is mostly only logged, or is meant to lack a scale.
 };
 
 constexpr auto kCures = std::to_array<std::pair<std::string_view, Cure>>({
@@ -43,6 +45,18 @@ constexpr auto kCures = std::to_array<std::pair<std::string_view, Cure>>({
     {"aten::norm", Cure::warn},
     {"aten::_foreach_norm", Cure::warn},
     {"aten::pow", Cure::warn},
+    {"aten::sign", Cure::warn_in_backward},
+    {"aten::tanh", Cure::warn_in_backward},
+    {"aten::minimum", Cure::warn_in_backward},
+    {"aten::maximum", Cure::warn_in_backward},
+    {"aten::gt", Cure::warn_in_backward},
+    {"aten::ge", Cure::warn_in_backward},
+    {"aten::lt", Cure::warn_in_backward},
+    {"aten::le", Cure::warn_in_backward},
+    {"aten::max", Cure::warn_in_backward},
+    {"aten::amax", Cure::warn_in_backward},
+    {"aten::std", Cure::warn_in_backward},
+    {"aten::var", Cure::warn_in_backward},
 });
 
 // Their result has the scale that all their floating operands have.
@@ -101,8 +115,39 @@ at::Tensor first_tensor(const c10::IValue& argument) {
   return first;
 }
 
+// The `.data` of an fp32 weight is known only by its memory.
 bool is_weight(const at::Tensor& tensor) {
-  return tensor.defined() && (has_master(tensor) || (tensor.requires_grad() && tensor.is_leaf()));
+  if (!tensor.defined()) return false;
+  if (has_master(tensor) || (tensor.requires_grad() && tensor.is_leaf())) return true;
+  return tensor.has_storage() && tensor.scalar_type() == at::kFloat &&
+         tensor.storage().use_count() > 1 &&
+         std::ranges::any_of(controls_of_this_thread(), [&](const auto& each) {
+           const std::shared_ptr<StepControl> control = each.lock();
+           return control && control->has_weight_in(tensor.storage());
+         });
+}
+
+// As in `gradient > 0` or `gradient.clamp(min=0)`, which hold at any scale.
+bool is_bounded_by_zero(std::string_view op, std::span<c10::IValue> arguments) {
+  const auto is_zero = [](const c10::IValue& each) { return finite_number(each) == 0.0; };
+  const auto is_no_bound = [&](const c10::IValue& each) { return each.isNone() || is_zero(each); };
+  const bool has_bounds = op.starts_with("aten::clamp") || op == "aten::gt" || op == "aten::ge" ||
+                          op == "aten::lt" || op == "aten::le";
+  return has_bounds && std::ranges::all_of(arguments.subspan(1), is_no_bound);
+}
+
+std::optional<Cure> cure_for(const c10::FunctionSchema& schema, std::span<c10::IValue> arguments) {
+  const auto* const row = find_cure(schema.name());
+  if (row == kCures.end()) return std::nullopt;
+  if (in_users_backward() && is_bounded_by_zero(schema.name(), arguments)) return std::nullopt;
+  if (row->second == Cure::warn_in_backward) {
+    return in_users_backward() ? std::optional(Cure::warn) : std::nullopt;
+  }
+  // The derivative of a recorded op has saved its bounds, and would compare scaled values with
+  // them.
+  const bool is_recorded = in_users_backward() && row->second == Cure::unscale &&
+                           first_tensor(arguments[0]).requires_grad();
+  return schema.arguments().back().is_out() || is_recorded ? Cure::warn : row->second;
 }
 
 // Whether the op takes `scale` out of its first operand by hand, as in `gradient / scale`.
@@ -119,7 +164,7 @@ Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue>
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& each) { operands.push_back(each); });
   }
-  if (std::ranges::any_of(operands, has_master)) return {};
+  if (!in_users_backward() && std::ranges::any_of(operands, has_master)) return {};
   Scaled result;
   bool agree = std::ranges::count(kKeepers, schema.name()) > 0;
   for (const at::Tensor& operand : std::span(operands).subspan(schema.is_mutable() ? 1 : 0)) {
@@ -136,16 +181,18 @@ Scaled scale_of_result(const c10::FunctionSchema& schema, std::span<c10::IValue>
 }
 
 // Returns whether it has run the op. The reducers' callbacks copy gradients, and clip none.
-bool run_passing_scale(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack) {
+bool run_passing_scale(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack& stack,
+                       c10::function_ref<bool()> try_as_edit) {
   const c10::FunctionSchema& schema = op.schema();
-  if ((schema.is_mutable() && schema.name() != "aten::copy_") ||
-      (torch::autograd::get_current_graph_task_id() >= 0 && !in_users_backward())) {
-    return false;
-  }
+  const bool is_callback =
+      torch::autograd::get_current_graph_task_id() >= 0 && !torch::autograd::get_current_node();
+  if ((schema.is_mutable() && schema.name() != "aten::copy_") || is_callback) return false;
   const Scaled scaled = scale_of_result(schema, std::span(stack).last(schema.arguments().size()));
   if (scaled.scale == 1) return false;
-  const WithoutMasters without_masters;
-  op.redispatchBoxed(keys, &stack);
+  if (!try_as_edit()) {
+    const WithoutMasters without_masters;
+    op.redispatchBoxed(keys, &stack);
+  }
   for (const c10::IValue& result : std::span(stack).last(schema.returns().size())) {
     for_each_tensor(result, [&](const at::Tensor& each) { note_derived(each, scaled); });
   }
@@ -161,7 +208,8 @@ void warn_of_scale(std::string_view op, const Scaled& scaled) {
       scaled.is_sure ? "is" : "may be", scaled.scale,
       in_users_backward()
           ? "Do that in a hook from register_hook, which gets the true gradient, or use bf16"
-          : "Take the gradients from mezzo.master_params(optimizer), or clip with max_grad_norm"));
+          : "Take the gradients from mezzo.master_params(optimizer), clip with max_grad_norm, or "
+            "divide by mezzo.stats(optimizer).loss_scale"));
 }
 
 }  // namespace
@@ -177,14 +225,14 @@ bool may_meet_scaled_gradients() {
   const Region* region = current_region();
   if (region != nullptr && region->model != 0) return false;
   const auto node = torch::autograd::get_current_node();
-  return !node || node.get() == users_node() ||
-         dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get()) != nullptr;
+  return !node || node.get() == users_node() || node->tensor_post_acc_grad_hooks() != nullptr;
 }
 
 void run_users_backward(std::vector<at::Tensor> gradients,
                         const std::function<std::vector<at::Tensor>()>& backward) {
-  const Scaled scaled = scale_of_running_pass();
+  Scaled scaled = scale_of_running_pass();
   const void* outer = std::exchange(users_node(), torch::autograd::get_current_node().get());
+  scaled.is_sure = outer == nullptr;  // A pass that user's code starts need not have the scale.
   // Autograd goes on with these tensors, and nobody follows what it does to them.
   const auto forget = c10::make_scope_exit([&] {
     users_node() = outer;
@@ -237,14 +285,14 @@ void forget_scale_of(const at::Tensor& tensor) {
 }
 
 bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                          c10::Stack& stack) {
+                          c10::Stack& stack, c10::function_ref<bool()> try_as_edit) {
   const c10::FunctionSchema& schema = op.schema();
-  if (!minds_scale(schema.name())) return run_passing_scale(op, keys, stack);
   const std::span<c10::IValue> arguments = std::span(stack).last(schema.arguments().size());
-  const Cure cure =
-      schema.arguments().back().is_out() ? Cure::warn : find_cure(schema.name())->second;
-  if (cure == Cure::unscale_for_weight && !is_weight(first_tensor(arguments[1]))) return false;
+  const std::optional<Cure> found = cure_for(schema, arguments);
+  if (!found) return run_passing_scale(op, keys, stack, try_as_edit);
+  const Cure cure = *found;
   const at::Tensor gradient = first_tensor(arguments[0]);
+  if (cure == Cure::unscale_for_weight && !is_weight(first_tensor(arguments[1]))) return false;
   const Scaled scaled = find_scaled(gradient);
   if (scaled.scale == 1 || (cure == Cure::warn && !scaled.is_sure)) return false;
   if (cure == Cure::warn || !scaled.is_sure) {

@@ -16,6 +16,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
 
 #include <functional>
 #include <memory>
@@ -40,9 +41,10 @@ std::vector<double> scales_in(std::span<const at::Tensor> tensors);
 bool minds_scale(std::string_view op);
 
 // For such an op, or for any op that reads a tensor which `is_watched`, as a scaled gradient is.
-// Returns whether it has run it. `keys` are those after BackendSelect.
+// Returns whether it has run it. `keys` are those after BackendSelect. `try_as_edit` runs it on
+// the masters if it is an edit, and returns whether it has.
 bool run_on_true_gradient(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                          c10::Stack& stack);
+                          c10::Stack& stack, c10::function_ref<bool()> try_as_edit);
 
 // For a tensor that an op is about to write to.
 void doubt_scale_of(const at::Tensor& tensor);

@@ -150,6 +150,14 @@ double StepControl::scale_in(const c10::Storage& memory) const {
   return scale_among(living_bystanders());
 }
 
+bool StepControl::has_weight_in(const c10::Storage& memory) const {
+  return std::ranges::any_of(members_, [&](const Member& member) {
+    return std::ranges::any_of(member.parameters, [&](const auto& parameter) {
+      return parameter->weight().has_storage() && parameter->weight().storage().is_alias_of(memory);
+    });
+  });
+}
+
 Parameters StepControl::reduced_parameters() {
   const std::scoped_lock lock(mutex_);
   Parameters reduced;

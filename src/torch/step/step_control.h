@@ -93,6 +93,7 @@ class StepControl {
 
   // For Note [Clipping by hand]. The scale of a waiting gradient in `memory`, or 1.
   [[nodiscard]] double scale_in(const c10::Storage& memory) const;
+  [[nodiscard]] bool has_weight_in(const c10::Storage& memory) const;
   bool first_to_be_warned() { return !std::exchange(has_warned_, true); }
 
   [[nodiscard]] std::optional<StateDtype> state_dtype() const { return state_dtype_; }

@@ -81,7 +81,17 @@ def clipped():
     nn.utils.clip_grad_norm_(model.parameters(), 1)
 
 
+def hooked():
+    def hook(layer, inputs, output):
+        output.register_hook(lambda gradient: None)
+
+    model = Layer()
+    model.register_forward_hook(hook)
+    mezzo.initialize(model, torch.optim.SGD(model.parameters()), dtype="fp16")[0](X)
+
+
 USES = {
+    "GRADIENT_HOOKS": hooked,
     "CLIPPING": clipped,
     "CHECKPOINTING": checkpointed,
     "COMPILE": lambda: torch.compile(train()[0], backend="eager")(X),

@@ -1,6 +1,7 @@
 """Under a loss scale, a hook sees and changes the gradients that it would in fp32."""
 
 import threading
+import warnings
 
 import pytest
 import torch
@@ -81,6 +82,10 @@ PLACES = {
     "function": in_a_function(clipped),
     "function in place": in_a_function(lambda gradient: gradient.neg().clamp_(-BOUND, BOUND)),
     "function in a checkpoint": in_a_checkpoint(in_a_function(clipped)),
+    "guided function": in_a_function(lambda gradient: (gradient * 2).clamp(min=0)),
+    "function with a weight": lambda net, x: in_a_function(
+        lambda gradient: (gradient.float() @ net.layer.weight).to(gradient.dtype)
+    )(net, x),
     "linear function": in_a_function(lambda gradient: gradient * torch.tensor(7.0).clamp(max=2)),
     "activation": lambda net, x: hooked(net.layer(x)),
     "in place": lambda net, x: hooked(net.layer(x), in_place).tanh(),
@@ -115,24 +120,86 @@ def test_a_hook_on_an_activation_gets_the_true_gradient(place):
     assert_gradients_as_in_fp32(lambda: Formula(forward, first=nn.Linear(16, 16)), scale=2**16)
 
 
-@pytest.mark.parametrize("edit", [lambda g: g / g.norm(), lambda g: clipped(g * 0.5)])
+MINDING = {
+    "norm": lambda g: g / g.norm(),
+    "product": lambda g: clipped(g * 0.5),
+    "sign": torch.sign,
+    "tanh": torch.tanh,
+    "minimum": lambda g: g.minimum(torch.tensor(BOUND)),
+    "comparison": lambda g: g.where(g.abs() > BOUND, 0),
+    "largest": lambda g: g / g.abs().max(),
+    "deviation": lambda g: g / g.std(),
+}
+
+
+@pytest.mark.parametrize("edit", MINDING.values(), ids=MINDING)
 def test_a_function_that_may_mind_the_scale_gets_a_warning(edit):
     model, optimizer = prepared(Formula(in_a_function(edit)), dtype="fp16", loss_scale=1024)
     with pytest.warns(UserWarning, match="1024 times too large. Do that in a hook"):
         backward(model(seeded(2, 16)).mean(), optimizer)
 
 
+def test_so_does_one_that_clamps_a_product_with_a_weight():
+    model = Formula(lambda net, x: in_a_function(lambda g: clipped(g @ net.layer.weight))(net, x))
+    model, optimizer = prepared(model, dtype="fp16", loss_scale=1024)
+    with pytest.warns(UserWarning, match="may be 1024 times too large"):
+        backward(model(seeded(2, 16)).mean(), optimizer)
+
+
+def test_so_does_one_whose_clamp_is_differentiated_again():
+    model, optimizer = prepared(Formula(in_a_function(clipped)), dtype="fp16", loss_scale=1024)
+    x = seeded(2, 16).requires_grad_()
+    with pytest.warns(UserWarning, match="1024 times too large"):
+        mezzo.grad(model(x).square().mean(), x, optimizer, create_graph=True)
+
+
+def test_so_does_one_that_returns_a_constant_gradient():
+    class AddsLoss(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, loss):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, torch.ones((), device=gradient.device)
+
+    model, optimizer = prepared(nn.Linear(16, 2), dtype="fp16", loss_scale=1024)
+    output = model(seeded(2, 16))
+    with pytest.warns(UserWarning, match="AddsLoss.backward returns a gradient of 1"):
+        backward(AddsLoss.apply(output, output.var()).mean(), optimizer)
+
+
+def test_a_custom_ops_backward_clips_the_true_gradient():
+    op = torch.library.custom_op(
+        "hooks::clips", lambda x: x.clone(), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_autograd(lambda _, gradient: clipped(gradient))
+
+    def make():
+        return Formula(lambda net, x: op(net.layer(x)))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "hooks::clips is in no list")
+        assert_gradients_as_in_fp32(make, scale=1024)
+
+
 @pytest.mark.parametrize(
     "clip",
-    [lambda w: w.grad.clamp_(-BOUND, BOUND), lambda w: nn.utils.clip_grad_norm_(w, BOUND)],
+    [
+        lambda w: w.grad.clamp_(-BOUND, BOUND),
+        lambda w: w.grad.copy_(clipped(w.grad.float())),
+        lambda w: w.grad.data.add_(w.data, alpha=0.1),
+        lambda w: nn.utils.clip_grad_norm_(w, BOUND),
+    ],
 )
 def test_a_hook_after_accumulation_clips_the_true_gradient(clip):
     def hook(weight):
         clip(weight)
 
     def make():
-        model = nn.Linear(16, 4)
-        model.weight.register_post_accumulate_grad_hook(hook)
+        model = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 4))  # The norm's weight is fp32.
+        for layer in model:
+            layer.weight.register_post_accumulate_grad_hook(hook)
         return model
 
     assert_gradients_as_in_fp32(make, scale=1024)
