@@ -24,8 +24,8 @@ class Metric:
     ) -> None: ...
 
 class _Options:
-    data: Path
-    onnxruntime: Path
+    data: str
+    onnxruntime: str
     metrics: list[Metric]
     provider: str
     def set_target(self, name: str, /) -> None: ...

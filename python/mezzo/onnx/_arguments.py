@@ -118,10 +118,10 @@ def running(
     options.metrics = metrics_of(metric)
     options.provider = "" if provider is None else str(provider)
     if library := _runtime_library():
-        options.onnxruntime = library
+        options.onnxruntime = str(library)  # pybind11 would turn Ctrl-C in a Path into a TypeError.
     samples = None
     if isinstance(data, str | os.PathLike):
-        options.data = Path(path_of(data, "the data"))
+        options.data = path_of(data, "the data")
     elif data is not None:
         samples = [_sample(feed) for feed in ([data] if isinstance(data, Mapping) else data)]
         if not samples:
