@@ -30,6 +30,7 @@ OPS = {
         "convolution",
     ),
     "gelu": (F.gelu, [(3, 101, 70)], "activation"),
+    "pool": (lambda x: F.max_pool2d(x, (3, 2), 2, (1, 0)), [(3, 4, 9, 8)], "max_pool"),
     "embedding": (lambda table: F.embedding(TOKENS % 4, table, 1), [(7, 6)], "embedding_backward"),
     "loss": (
         lambda logits: F.cross_entropy(logits.float().view(-1, 40), TOKENS.repeat(len(logits))),
