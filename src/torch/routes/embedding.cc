@@ -3,6 +3,7 @@
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/_unique2.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_dense_backward.h>
 
@@ -23,19 +24,26 @@ std::pair<at::Tensor, at::Tensor> sum_rows(const at::Tensor& gradient, const at:
   return {rows, sums.to(gradient.scalar_type())};
 }
 
-at::Tensor embedding_backward(const at::Tensor& gradient, const at::Tensor& indices,
-                              c10::SymInt size, int64_t padding, bool by_frequency) {
+// The sums, padded with rows of zeros to a size that a graph can know, and for each row of the
+// table its place among them. A graph looks them up in the loop that adds a tied layer's gradient.
+std::tuple<at::Tensor, at::Tensor> embedding_backward(const at::Tensor& gradient,
+                                                      const at::Tensor& indices, c10::SymInt size,
+                                                      int64_t padding, bool by_frequency) {
   const NoAutocast no_autocast;
-  at::Tensor table = gradient.new_empty_symint({std::move(size), gradient.sym_size(-1)});
-  if (table.is_meta()) return table;
+  at::Tensor padded = gradient.new_empty_symint({indices.sym_numel() + 1, gradient.sym_size(-1)});
+  at::Tensor places = indices.new_empty_symint({std::move(size)}, at::kLong);
+  if (padded.is_meta()) return {padded, places};
   const auto [rows, sums] = sum_rows(gradient, indices, padding, by_frequency);
-  return table.zero_().index_copy_(0, rows, sums);
+  const int64_t count = rows.size(0);
+  padded.narrow(0, 0, count).copy_(sums);
+  padded.slice(0, count).zero_();
+  return {padded, places.fill_(count).index_copy_(0, rows, at::arange(count, rows.options()))};
 }
 
 TORCH_LIBRARY_FRAGMENT(mezzo, library) {
   define_graph_op(library,
                   "embedding_backward(Tensor gradient, Tensor indices, SymInt size, int padding, "
-                  "bool by_frequency) -> Tensor",
+                  "bool by_frequency) -> (Tensor, Tensor)",
                   torch::CppFunction(embedding_backward));
 }
 
@@ -54,14 +62,19 @@ struct Embedding : Function<Embedding> {
     const at::Tensor& gradient = gradients[0];
     const at::Tensor indices = context->get_saved_variables()[0];
     variable_list results(4);
+    if (is_traced(gradient)) {
+      const auto [sums, places] = call_graph_op<embedding_backward>(
+          "mezzo::embedding_backward", gradient, indices, size, padding, by_frequency);
+      results[0] = sums.index_select(0, places);
+      return results;
+    }
+    const auto [rows, sums] = sum_rows(gradient, indices, padding, by_frequency);
     if (!needs_formula(gradients) && has_dense_gradient(0)) {
-      const auto [rows, sums] = sum_rows(gradient, indices, padding, by_frequency);
       results[0] = at::_sparse_coo_tensor_unsafe_symint(
           rows.unsqueeze(0), sums, {size, sums.size(1)}, sums.options().layout(at::kSparse),
           /*is_coalesced=*/true);
     } else {
-      results[0] = call_graph_op<embedding_backward>("mezzo::embedding_backward", gradient, indices,
-                                                     size, padding, by_frequency);
+      results[0] = sums.new_zeros_symint({size, sums.size(1)}).index_copy_(0, rows, sums);
     }
     return results;
   }
