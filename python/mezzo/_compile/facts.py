@@ -44,7 +44,8 @@ def scope() -> str:
 
 
 def cache_tag() -> str:
-    """The version stands for the built-in policy and the routes."""
+    """The hashes of mezzo's files stand for its policy, routes and ops, as no version does."""
+    build = importlib.metadata.distribution("mezzo").read_text("RECORD")
     in_model = bool(native.current_model())
-    facts = (importlib.metadata.version("mezzo"), region(), in_model, routes())
+    facts = (importlib.metadata.version("mezzo"), build, region(), in_model, routes())
     return f"mezzo-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
