@@ -163,6 +163,10 @@ void bind_buffer_backup(py::module_& module) {
              backup.snapshot(buffers);
            })
       .def("mend_statistics", [](BufferBackup& backup) { backup.end_step(/*skipped=*/false, {}); })
+      .def("end_step",
+           [](BufferBackup& backup, bool skipped, const std::optional<at::Tensor>& clip) {
+             backup.end_step(skipped, clip.value_or(at::Tensor()));
+           })
       .def("clear", &BufferBackup::clear);
 }
 
@@ -198,7 +202,12 @@ StepControl::State state_from_dict(const py::dict& stored) {
 
 void bind_step_control(py::module_& module) {
   py::class_<GradientCheck>(module, "GradientCheck")
+      .def(py::init([](bool finite) { return GradientCheck{.finite = finite}; }), py::arg("finite"))
       .def_readonly("finite", &GradientCheck::finite)
+      .def_property_readonly("deferred_clip",
+                             [](const GradientCheck& v) {
+                               return v.deferred ? std::optional(v.deferred->clip()) : std::nullopt;
+                             })
       .def_property_readonly("is_deferred",
                              [](const GradientCheck& v) { return v.deferred != nullptr; });
   py::class_<Stats>(module, "Stats")
