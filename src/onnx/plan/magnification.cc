@@ -27,9 +27,11 @@ constexpr Kinds kLarge = 1U << 5U;      // Far larger than their differences: ph
 constexpr Kinds kMasked = 1U << 6U;     // Scores with the caller's numbers added.
 constexpr Kinds kFaint = 1U << 7U;      // From weights of which some are below the type's range.
 constexpr Kinds kComputed = 1U << 8U;   // Any result of elementwise arithmetic.
+constexpr Kinds kSquares = 1U << 9U;    // Squares of anything, and their sums.
+constexpr Kinds kProduct = 1U << 10U;   // The result of a product, such as a cosine.
 
 // Arithmetic keeps the first kinds if all its data has them, and the second if any has.
-constexpr Kinds kOfAll = kRaw | kFiltered | kPower | kSaturated | kWhole;
+constexpr Kinds kOfAll = kRaw | kFiltered | kPower | kSaturated | kWhole | kSquares | kProduct;
 constexpr Kinds kOfAny = kLarge | kMasked | kFaint;
 
 constexpr double kLargeConstant = 16;
@@ -47,17 +49,17 @@ bool saturates(const Node& node) {
 // The kinds of input from which the node makes results of these kinds.
 Kinds inherited(const Node& node, Kinds kinds) {
   if (saturates(node) || in_families(node, "round")) return 0;
-  if (is_product(node)) kinds &= kPower | kFiltered;
+  if (is_product(node)) kinds &= kPower | kFiltered | kSquares;
   if ((kinds & kPower) != 0) kinds |= kFiltered;
   if ((kinds & (kFiltered | kMasked)) != 0) kinds |= kRaw;
   return kinds;
 }
 
-enum class When : std::uint8_t { always, all_data, uneven_gain, tiny_variance };
+enum class When : std::uint8_t { always, all_data, expanded_square, uneven_gain, tiny_variance };
 
 struct Magnifier {
   Words ops;
-  std::size_t input;  // With `all_data`, every input counts.
+  std::size_t input;  // With `all_data` and `expanded_square`, every input counts.
   Kinds kinds;
   std::string_view reason;
   When when = When::always;
@@ -78,12 +80,13 @@ constexpr auto kMagnifiers = std::to_array<Magnifier>({
     {"Log Log1p", 0, kSaturated | kPower | kRaw, kByPole},
     {"Reciprocal", 0, kSaturated | kRaw, kByPole},
     {"Div", 1, kSaturated | kRaw, kByPole},
-    {"Acos Asin Acosh Atanh", 0, kComputed | kSaturated, kByPole},
+    {"Acos Asin Acosh Atanh", 0, kComputed | kSaturated | kProduct, kByPole},
     {"TopK ArgMax ArgMin Hardmax Unique", 0, kSaturated | kRaw | kWhole | kLarge, kByRank},
     {"NonMaxSuppression", 1, kSaturated, kByRank},
     {"Equal Greater GreaterOrEqual Less LessOrEqual", 0, kSaturated | kRaw | kWhole | kLarge,
      kByRank, When::all_data},
     {"Sub", 0, kSaturated | kLarge | kWhole, kByDifference, When::all_data},
+    {"Add Sub", 0, kSquares | kProduct | kPower, kByDifference, When::expanded_square},
     {"Add Sub Mul Div", 0, kRaw, kByInput, When::all_data},
     {"BatchNormalization GroupNormalization InstanceNormalization LayerNormalization", 0, kRaw,
      kByInput},
@@ -131,8 +134,10 @@ class Magnification {
     if (node.role != Role::op) return;
     for (const Magnifier& magnifier : kMagnifiers) {
       if (!is_any_of(node, magnifier.ops)) continue;
-      const bool all = magnifier.when == When::all_data;
-      const Kinds kinds = magnifier.kinds & (all ? data_of(node).all : at(node, magnifier.input));
+      const bool all = magnifier.when == When::all_data || magnifier.when == When::expanded_square;
+      const Data data = data_of(node);
+      const Kinds of_data = magnifier.when == When::all_data ? data.all : data.any;
+      const Kinds kinds = magnifier.kinds & (all ? of_data : at(node, magnifier.input));
       if (!applies(magnifier, node, kinds)) continue;
       constrain(id, magnifier.reason);
       for (std::size_t i = 0; i < node.inputs.size(); ++i) {
@@ -189,6 +194,13 @@ class Magnification {
       return has_narrow_range(dtype_) && variance.constant &&
              variance.low + number_of(node, "epsilon").value_or(0) < kTinyVariance;
     }
+    if (magnifier.when == When::expanded_square) {
+      // As in a variance from the mean of squares, or a distance from two norms and a product.
+      const auto fits = [&](std::size_t i) { return (at(node, i) & (kSquares | kProduct)) != 0; };
+      const Kinds needed = is_any_of(node, "Add") ? kSquares | kProduct : kSquares;
+      const bool adds_alike = is_any_of(node, "Add") && (at(node, 0) & at(node, 1) & needed) != 0;
+      return (kinds & needed) == needed && !adds_alike && fits(0) && fits(1);
+    }
     if (kinds == 0 || magnifier.when != When::uneven_gain) return kinds != 0;
     return any_constant(node, [](double least, double most) {
       return most >= kLargeGain && most >= least * kLargeGain;
@@ -199,6 +211,7 @@ class Magnification {
     Kinds kinds = kComputed | (data.all & kOfAll) | (data.any & kOfAny);
     if ((kinds & (kRaw | kFiltered)) != 0 && (squares_itself(node) || is_any_of(node, "Abs")))
       kinds = (kinds & ~kFiltered) | kPower;
+    if (squares_itself(node)) kinds = (kinds & ~kProduct) | kSquares;
     if (data.count > 1 && is_any_of(node, "Add Sub Sum")) {
       if ((data.any & ~data.all & kRaw) != 0) kinds |= kMasked;
       if ((data.any & ~data.all & kWhole) != 0) kinds |= kLarge;
@@ -209,11 +222,15 @@ class Magnification {
   }
 
   [[nodiscard]] Kinds kinds_of_product(const Node& node, const Data& data) const {
-    if (data.count != 1 || !in_families(node, "matmul conv fft")) return 0;
+    if (!in_families(node, "matmul conv fft")) return 0;
+    if (data.count != 1) return kProduct;
     const auto is_faint = [&](double least, double) {
       return least > 0 && least < smallest_normal(dtype_);
     };
-    return (data.all & kPower) | ((data.all & (kRaw | kFiltered)) != 0 ? kFiltered : 0) |
+    const auto is_large = [](double, double most) { return most >= kLargeConstant; };
+    const bool makes_phases = (data.all & kRaw) != 0 && any_constant(node, is_large);
+    return kProduct | (makes_phases ? kLarge : 0) | (data.all & (kPower | kSquares)) |
+           ((data.all & (kRaw | kFiltered)) != 0 ? kFiltered : 0) |
            (has_narrow_range(dtype_) && any_constant(node, is_faint) ? kFaint : 0);
   }
 
@@ -232,12 +249,14 @@ class Magnification {
         is_any_of(node, "ReduceMax ReduceMin TopK")) {
       return data.any;
     }
-    if (is_any_of(node, "Relu LeakyRelu PRelu")) return data.any & ~(kFiltered | kComputed);
+    if (is_any_of(node, "Relu LeakyRelu PRelu"))
+      return data.any & ~(kFiltered | kComputed | kProduct);
     if (in_families(node, "round")) return kWhole;
     if (in_families(node, "sum mean")) return data.all & kOfAll;
     if (is_any_of(node, "CumSum")) return kLarge | (data.all & kOfAll);
     const bool squares = is_any_of(node, "ReduceSumSquare ReduceL2");
-    return squares && (data.all & (kRaw | kFiltered)) != 0 ? kPower : 0;
+    return (squares && (data.all & (kRaw | kFiltered)) != 0 ? kPower : 0) |
+           (is_any_of(node, "ReduceSumSquare") ? kSquares : 0);
   }
 
   void constrain(NodeId id, std::string_view reason) {

@@ -27,6 +27,7 @@ PICKS = np.array([0, 1])
 STEPS = (np.random.default_rng(0).permutation(64).reshape(64, 1) / 8 + 3).astype(F)
 FAR = F([60, 45, 1]) + normal(64, 3, scale=0.02)
 EIGHTHS = np.round(X * 8) / 8  # Exact in 16 bits, and so is its product with EYE.
+CENTRES = normal(16, 8, mean=2, scale=0.05)
 
 
 def phase(step):
@@ -66,6 +67,35 @@ BOTH_TYPES = {
     "a resized phase": lambda: phase('f = Resize<mode = "linear">(p, , scales)'),
     "a high frequency": lambda: model_for(
         "h = MatMul(x, w) a = Mul(h, k) s = Cos(a) y = MatMul(s, w)", EIGHTHS, w=EYE, k=F(777.7)
+    ),
+    "Fourier features": lambda: model_for(
+        "p = Conv(x, b) s = Sin(p) y = Conv(s, w)",
+        normal(1, 2, 64),
+        b=normal(16, 2, 1, scale=60),
+        w=normal(3, 16, 1),
+    ),
+    "a variance from the mean of squares": lambda: model_for(
+        "m = Conv(x, k) q = Mul(x, x) e = Conv(q, k) mm = Mul(m, m) v = Sub(e, mm) y = Conv(v, k)",
+        normal(1, 1, 64, mean=0.6, scale=0.03),
+        k=np.full((1, 1, 7), 1 / 7, F),
+    ),
+    **{
+        f"distances by {last}": lambda last=last, k=k: model_for(
+            "h = MatMul(x, w) z = Relu(h) n = ReduceSumSquare(z, axis) p = MatMul(z, centres)"
+            f" t = Mul(p, k) d = {last}(n, t) y = Add(d, norms)",
+            EIGHTHS / 4 + 2,
+            w=EYE,
+            axis=np.array([1]),
+            centres=CENTRES,
+            k=F(k),
+            norms=np.square(CENTRES).sum(0),
+        )
+        for last, k in [("Sub", 2), ("Add", -2)]
+    },
+    "a small angle": lambda: model_for(
+        "n = LpNormalization(x) c = MatMul(n, w) y = Acos(c)",
+        EIGHTHS / 32 + 1,
+        w=np.full((16, 1), 0.25, F),
     ),
     "one minus a probability": lambda: model_for(
         "h = MatMul(x, w) p = Sigmoid(h) g = Min(p, top) r = Sub(one, g) z = Log(r)"
