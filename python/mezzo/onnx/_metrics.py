@@ -9,6 +9,8 @@ Function: TypeAlias = Callable[[Any, Any], float]
 MetricLike: TypeAlias = str | Function | Sequence[str] | Mapping[str, str | Function] | None
 _Outputs: TypeAlias = dict[str, list[_onnx.Array]]
 
+_ROUNDING = 1e-3  # One minus a similarity may come out just below zero.
+
 
 def metrics_of(metric: MetricLike) -> list[_onnx.Metric]:
     if metric is None:
@@ -34,21 +36,32 @@ def _for_output(output: str, metric: str | Function) -> _onnx.Metric:
     def worst(expected: dict[str, Any], actual: dict[str, Any]) -> float:
         import numpy as np
 
-        return float(np.max([metric(expected[name], actual[name]) for name in expected]))
+        return float(np.max([_as_error(metric(expected[name], actual[name])) for name in expected]))
 
     return _own(output, metric, worst)
 
 
 def _own(outputs: str, named: object, function: Function) -> _onnx.Metric:
     def measure(expected: _Outputs, actual: _Outputs) -> float:
-        error = function(_as_arrays(expected), _as_arrays(actual))
-        try:
-            return float(error)
-        except (TypeError, ValueError):
-            raise TypeError(f"a metric returns one number, but got {error!r}") from None
+        return _as_error(function(_as_arrays(expected), _as_arrays(actual)))
 
     name = getattr(named, "__name__", "")
     return _onnx.Metric(name if name.isidentifier() else "", outputs, measure)
+
+
+def _as_error(value: Any) -> float:
+    """False and a negated score would both pass any tolerance."""
+    try:
+        error = float(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"a metric returns one number, but got {value!r}") from None
+    is_verdict = isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+    if is_verdict or error < -_ROUNDING:
+        raise ValueError(
+            f"a metric returns an error, which is 0 for equal outputs and grows as they differ, "
+            f"but got {value!r}"
+        )
+    return error
 
 
 def _as_arrays(outputs: _Outputs) -> dict[str, Any]:

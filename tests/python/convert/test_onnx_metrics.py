@@ -153,6 +153,9 @@ def test_a_function_sees_the_outputs_as_arrays_and_its_errors_come_through():
         mezzo.onnx.verify(*models, data={}, metric=lambda expected, _: expected["boxes"])
     with pytest.raises(TypeError, match="returns one number"):
         mezzo.onnx.verify(*models, data={}, metric=lambda *_: None)
+    for no_error in (lambda *_: -5.0, {"y": np.allclose}, lambda *_: np.False_):
+        with pytest.raises(ValueError, match="0 for equal outputs"):
+            mezzo.onnx.verify(*models, data={}, metric=no_error)
 
 
 def test_the_search_goes_by_the_metric():
