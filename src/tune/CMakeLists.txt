@@ -32,6 +32,7 @@ mezzo_add_library(tune
   search/node_names.cc
   search/search.cc
   search/tuning.cc
+  sums/formulas.cc
   sums/narrow_sums.cc
   sums/products.cc
   sums/reductions.cc

@@ -90,7 +90,7 @@ std::vector<std::string> moved_by_data(const Graph& graph, const Pins& before, c
       "no plan with 16 bits {} {} within {:g}; the closest has an error of {:.3g}. Raise the {}{}",
       out_of_time ? "was found in time that keeps" : "keeps", report.model,
       verification.tolerance.value_or(0), verification.error,
-      out_of_time ? "time limit or the tolerance" : "tolerance",
+      out_of_time ? "time limit or the tolerance" : "tolerance, or keep this model in fp32",
       options.low_io.empty() ? "" : ", or keep the inputs and outputs in fp32");
   if (!options.report.empty()) report.save(options.report);
   throw ToleranceError(message, std::move(report));

@@ -13,7 +13,8 @@ from benchmarks.common.webgpu import on_webgpu
 from graphs import ALL_LOW, PROGRAM, convert, error, session
 from sums import GROUPED, LOW_SUMS, OTHERS, PRODUCTS, model_for, normal
 
-SUMS = PRODUCTS | GROUPED | OTHERS
+SOFTMAX = {"odd softmax": lambda: model_for("y = Softmax(x)", normal(2, 30001, scale=0.02))}
+SUMS = PRODUCTS | GROUPED | OTHERS | SOFTMAX
 
 
 def real_error(original, converted, feed):
@@ -43,6 +44,9 @@ TRAPS = {
     "a long transposed convolution": lambda: between_convs(
         "b = ConvTranspose<strides = [2]>(a, w)", normal(1, 4, 2000), w=normal(4, 4, 4)
     ),
+    "a small softplus": lambda: between_convs(
+        "b = Softplus(a)", normal(1, 4, 64, mean=-68, scale=2).round() / 8
+    ),
     "a thresholded relu": lambda: between_convs(
         "t = ThresholdedRelu(a) b = Add(t, a)", normal(1, 4, 8).round()
     ),
@@ -70,6 +74,29 @@ def test_the_emulated_error_of_a_sum_is_the_real_one(name):
     converted = convert(model, target="webgpu", policy=LOW_SUMS)
     emulated = mezzo.onnx.verify(model, converted, data=feed, metric="l2").verification.error
     assert 0.6 < emulated / real_error(model, converted, feed) < 1.6
+
+
+@pytest.mark.parametrize(
+    ("op", "mean", "scale"),
+    [
+        *((op, 0, 0.01) for op in ("Asinh", "Atanh", "Elu<alpha = 2.0>", "Erf", "Sinh", "Tanh")),
+        *((op, -6, 0.3) for op in ("Mish", "Softplus")),
+        *((op, -3, 0.3) for op in ("Gelu", 'Gelu<approximate = "tanh">')),
+    ],
+)
+def test_the_emulated_error_of_an_activation_is_the_real_one(op, mean, scale):
+    model, feed = model_for(f"y = {op}(x)", normal(2048, mean=mean, scale=scale), opset=21)
+    converted = convert(model, target="webgpu", policy=ALL_LOW)
+    emulated = mezzo.onnx.verify(model, converted, data=feed, metric="l2").verification.error
+    assert emulated > 3e-3
+    assert 0.6 < emulated / real_error(model, converted, feed) < 1.6
+
+
+def test_the_search_moves_a_tanh_of_small_values():
+    model, feed = between_convs("b = Tanh(a)", normal(1, 4, 256, scale=0.002))
+    assert real_error(model, convert(model, target="webgpu"), feed) > 0.02
+    converted = convert(model, target="webgpu", data=feed, tolerance=0.01)
+    assert real_error(model, converted, feed) < 2e-3
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -109,11 +136,13 @@ def test_verify_judges_the_providers_own_results(name):
 
 
 def test_the_search_meets_its_tolerance_in_the_provider():
-    weights = {"v": normal(1024, 1024, scale=0.03), "w": normal(1024, 32)}
-    model, feed = model_for("h = MatMul(x, v) y = MatMul(h, w)", normal(8, 1024), **weights)
-    converted = convert(model, target="webgpu", data=feed, tolerance=5.5e-3, provider="webgpu")
-    assert real_error(model, convert(model, target="webgpu"), feed) > 5.5e-3
-    assert 1e-3 < real_error(model, converted, feed) <= 5.5e-3
+    square = normal(1024, 1024, scale=0.03)
+    weights = {"u": square, "v": square.T.copy()[::-1], "w": normal(1024, 32)}
+    body = "g = MatMul(x, u) h = MatMul(g, v) y = MatMul(h, w)"
+    model, feed = model_for(body, normal(8, 1024), **weights)
+    converted = convert(model, target="webgpu", data=feed, tolerance=7.2e-3, provider="webgpu")
+    assert real_error(model, convert(model, target="webgpu"), feed) > 7.2e-3
+    assert 1e-3 < real_error(model, converted, feed) <= 0.75 * 7.2e-3
     assert converted.ByteSize() < 0.51 * model.ByteSize()
 
 

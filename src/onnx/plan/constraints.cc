@@ -223,6 +223,10 @@ class ConstraintFinder {
   }
 
   void constrain_sum(const Node& node, const Decision& decision, NodeConstraint& constraint) {
+    if (loses_digits(options_.target, node, options_.dtype) &&
+        constraint.required != RequiredType::low && constraint.required != RequiredType::fp32) {
+      keep(constraint, "the target's 16-bit kernel loses the digits of small results");
+    }
     const auto summation = narrow_sum_of(options_.target, node, options_.dtype);
     if (!summation || constraint.required == RequiredType::fp32) return;
     if (decision.accumulate == Width::low) {

@@ -97,7 +97,8 @@ std::optional<int> parts_for_safety(const Graph& graph, const Node& node,
     const bool safe = *length <= (is_any_of(node, "Softmax") ? kLongestSoftmax : kLongestMean);
     return safe ? std::optional(1) : std::nullopt;
   }
-  const std::int64_t roundings = *length / summation.step;
+  // A part need not have whole vectors.
+  const std::int64_t roundings = *length / (summation.vectorized ? 1 : summation.step);
   if (roundings <= kLongestProduct) return 1;
   const std::int64_t parts = (roundings + kPartOfProduct - 1) / kPartOfProduct;
   const auto axes = axes_of_sum(graph, node);

@@ -57,6 +57,12 @@ struct NarrowSum {
   std::string_view flag;  // If set, the row holds only where this attribute is.
 };
 
+struct Formulas {
+  Target target;
+  Words ops;
+  bool lose_digits;
+};
+
 struct InnerRange {
   Target target;
   Words ops;
@@ -105,7 +111,7 @@ constexpr auto kFaults = std::to_array<Fault>({
 
 // In fp16. The first row that matches holds.
 constexpr auto kNarrowSums = std::to_array<NarrowSum>({
-    {webgpu, "Gemm", {.step = 4}, "transB"},
+    {webgpu, "Gemm", {.step = 4, .vectorized = true}, "transB"},
     {webgpu,
      "Conv ConvTranspose CumSum Einsum Gemm MatMul com.microsoft::Attention "
      "com.microsoft::FusedConv com.microsoft::GroupQueryAttention "
@@ -115,12 +121,18 @@ constexpr auto kNarrowSums = std::to_array<NarrowSum>({
     {webgpu,
      "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMean ReduceSum ReduceSumSquare",
      {.lanes = 64}},
-    {webgpu, "Softmax", {.lanes = 256}},
+    {webgpu, "Softmax", {.lanes = 64, .vectorized = true}},
     {cuda, "CumSum", {}},
     // It sums in fp32, but may store the sum in fp16 before it divides.
     {cuda, "ReduceMean", {.step = std::numeric_limits<int>::max()}},
     // The builder is free to choose a kernel that sums in the type of its inputs.
     {tensorrt, "Conv ConvTranspose Einsum Gemm MatMul", {.step = 16}},
+});
+
+// In fp16.
+constexpr auto kFormulas = std::to_array<Formulas>({
+    {webgpu, "Asinh Atanh Sinh Softplus", true},
+    {webgpu, "Elu Erf Gelu Mish Tanh", false},
 });
 
 // In fp16, for kernels that compute an op as its formula is written.
@@ -172,6 +184,18 @@ std::optional<Summation> narrow_sum_of(Target target, const Node& node, Dtype dt
     }
   }
   return std::nullopt;
+}
+
+bool rounds_each_step(Target target, const Node& node, Dtype dtype) {
+  return dtype == fp16 && std::ranges::any_of(kFormulas, [&](const Formulas& row) {
+           return row.target == target && is_any_of(node, row.ops);
+         });
+}
+
+bool loses_digits(Target target, const Node& node, Dtype dtype) {
+  return dtype == fp16 && std::ranges::any_of(kFormulas, [&](const Formulas& row) {
+           return row.target == target && row.lose_digits && is_any_of(node, row.ops);
+         });
 }
 
 double largest_input(Target target, const Node& node, Dtype dtype) {

@@ -17,6 +17,9 @@ namespace mezzo::onnx {
 struct Summation {
   int step = 1;
   int lanes = 1;
+  // It reads vectors of up to four, as the length allows. Only whole vectors make a `step`, and
+  // each of a softmax's lanes is such a vector.
+  bool vectorized = false;
 };
 
 // The cheapest way to a sum in fp32, for a node whose own fp16 kernel will not do.
@@ -49,6 +52,13 @@ Support support_of(Target target, const Graph& graph, const Node& node, Dtype dt
 
 // Nothing if the node sums in fp32, or sums nothing.
 std::optional<Summation> narrow_sum_of(Target target, const Node& node, Dtype dtype);
+
+// Whether the node's kernel computes its op's formula in fp16, step by step, and so loses the
+// digits of a small result.
+bool rounds_each_step(Target target, const Node& node, Dtype dtype);
+
+// Whether that costs several percent on everyday inputs.
+bool loses_digits(Target target, const Node& node, Dtype dtype);
 
 // The largest input that the node's kernel takes without an overflow inside it.
 double largest_input(Target target, const Node& node, Dtype dtype);

@@ -180,6 +180,8 @@ Verdict Judge::emulate_run(Model& model, const Graph& graph, Target target, std:
   Verdict verdict = {.verification = {.samples = static_cast<std::int64_t>(samples)}};
   const Interface interface(graph);
   std::vector<SumSite> sums = sums_to_emulate(graph, target, verdict);
+  if (target == options_.target)
+    std::ranges::copy(find_narrow_formulas(graph, target), std::back_inserter(sums));
   for (const SumSite& sum : sums) verdict.sum_errors.emplace_back(0, name_of(graph, *sum.node));
   const Sites sites = emulate(model, graph, std::move(sums));
   const auto session = in_runtime("load", model.name, [&] {

@@ -106,9 +106,11 @@ void add_built_in(const Runtime& runtime, OrtSessionOptions& options, const std:
     if (closest(provider, {{std::string(cure.provider)}})) names.emplace_back(cure.provider);
   }
   const std::string_view cure = cure_for(provider).if_missing;
-  throw InputError(std::format(R"(ONNX Runtime {} has no provider "{}"; {})",
-                               runtime.base->GetVersionString(), provider,
-                               cure.empty() ? suggest(provider, names) : std::string(cure)));
+  throw InputError(std::format(
+      R"(ONNX Runtime {} has no provider "{}"; {})", runtime.base->GetVersionString(), provider,
+      cure.empty()
+          ? suggest(provider, names)
+          : std::format("{}, or give the program another ONNX Runtime with --onnxruntime", cure)));
 }
 
 }  // namespace

@@ -21,6 +21,10 @@ using Clock = std::chrono::steady_clock;
 // Other inputs than the samples will reach further.
 constexpr double kHeadroom = 2;
 
+// Sums in 16 bits err by chance, so other inputs fare worse than those that a search has fitted.
+// This is the share of the room above the floor that it uses for them.
+constexpr double kAimOfSums = 0.7;
+
 constexpr std::string_view kMoved = "the search moved it to meet the tolerance";
 
 struct Errors {
@@ -158,7 +162,7 @@ class Tuner {
     Tuned tuned = evaluate(pins, std::move(plan));
     const double error = tuned.verdict.excess;
     const double best = best_.verdict.excess;
-    if (best > 1 ? error < best : error <= 1 && low_work(tuned.plan) > low_work(best_.plan)) {
+    if (best > aim_ ? error < best : error <= aim_ && low_work(tuned.plan) > low_work(best_.plan)) {
       best_ = std::move(tuned);
       judge_.set_best_error(best_.verdict.verification.error);
     }
@@ -216,6 +220,12 @@ class Tuner {
     move_until_met(pins, NodeType::fp32, 0);
   }
 
+  [[nodiscard]] bool has_narrow_products() const {
+    return std::ranges::any_of(graph_.nodes, [&](const Node& node) {
+      return is_product(node) && narrow_sum_of(constraints_.target, node, constraints_.dtype);
+    });
+  }
+
   // `floor` is the error that remains when all have moved.
   void move_until_met(const Pins& base, NodeType type, double floor) {
     const std::vector<NodeId> nodes = movable(base, type);
@@ -239,7 +249,9 @@ class Tuner {
     // The worst sample is too much a matter of chance to tell a region's share by.
     const Errors errors = propose(base);
     const double spread = std::isfinite(errors.worst) ? errors.worst / errors.typical : 1;
-    search(units, above_floor(errors.worst), 1, runs_left(),
+    const double aim = type == NodeType::fp32_sums && has_narrow_products() ? kAimOfSums : 1;
+    aim_ = std::hypot(floor, aim * std::sqrt(1 - (floor * floor)));
+    search(units, above_floor(errors.worst), aim, runs_left(),
            {.measure =
                 [&](const auto& low) { return above_floor(spread * try_with(low, true).typical); },
             .propose = [&](const auto& low) { return above_floor(try_with(low, false).worst); },
@@ -253,6 +265,7 @@ class Tuner {
   Judge& judge_;
   std::optional<Deadline> deadline_;
   bool widens_weights_;
+  double aim_ = 1;  // The error below which less work in fp32 counts for more than less error.
   std::vector<double> work_;
   std::map<std::vector<NodeType>, Errors> errors_;
   std::vector<bool> suspects_;                // For each node, by the last run.

@@ -24,6 +24,7 @@ constexpr auto kEmulators = std::to_array<Emulator>({
      emulate_reduction},
     {"Softmax", emulate_softmax},
     {"CumSum", emulate_running_sum},
+    {"Asinh Atanh Elu Erf Gelu Mish Sinh Softplus Tanh", emulate_formula},
 });
 // NOLINTEND(modernize-use-designated-initializers)
 

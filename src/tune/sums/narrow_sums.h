@@ -47,5 +47,6 @@ void emulate_pool(const SumJob& job);
 void emulate_reduction(const SumJob& job);
 void emulate_softmax(const SumJob& job);
 void emulate_running_sum(const SumJob& job);
+void emulate_formula(const SumJob& job);
 
 }  // namespace mezzo::onnx

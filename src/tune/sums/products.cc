@@ -26,6 +26,8 @@ struct Products {
 
 void multiply(const Products& products, const SumJob& job) {
   const Index panels = (products.columns + kWidth - 1) / kWidth;
+  const bool is_ragged = job.summation.vectorized && products.depth % job.summation.step != 0;
+  const int step = is_ragged ? 1 : job.summation.step;
   kernels::for_each_task(job.threads, products.count * panels, [&](std::size_t task) {
     const Index product = static_cast<Index>(task) / panels;
     const Index first = static_cast<Index>(task) % panels * kWidth;
@@ -35,8 +37,8 @@ void multiply(const Products& products, const SumJob& job) {
     float* sums = panel + (products.depth * kWidth);
     if (width < kWidth) std::fill(panel, sums, 0.0F);
     products.gather(product, first, width, panel);
-    kernels::multiply_in_fp16(products.left(product), products.rows, panel, products.depth,
-                              job.summation.step, sums);
+    kernels::multiply_in_fp16(products.left(product), products.rows, panel, products.depth, step,
+                              sums);
     float* results = job.result + (product * products.rows * products.columns) + first;
     for (Index row = 0; row < products.rows; ++row)
       std::copy_n(sums + (row * kWidth), width, results + (row * products.columns));

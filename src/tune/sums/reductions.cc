@@ -108,11 +108,16 @@ void emulate_softmax(const SumJob& job) {
   const auto axes =
       spans_later_axes(*job.node) ? axes_from(axis, job.operands.first.shape) : std::vector{axis};
   for_each_line(job, axes, [&](std::size_t, Index start, const auto& offsets, auto terms) {
+    Summation summation = job.summation;
+    if (summation.vectorized) {
+      const bool is_alone = std::ssize(terms) == count_of(job.operands.first.shape);
+      summation.lanes *= static_cast<int>(std::gcd(terms.size(), 4U)) * (is_alone ? 4 : 1);
+    }
     float* results = job.result + start;
     for (std::size_t i = 0; i < terms.size(); ++i) terms[i] = results[offsets[i]];
     const float largest = std::ranges::max(terms);
     for (float& term : terms) term /= largest;
-    const float factor = 1 / (largest * add_up(terms, job.summation));
+    const float factor = 1 / (largest * add_up(terms, summation));
     for (const Index offset : offsets) results[offset] *= factor;
   });
 }

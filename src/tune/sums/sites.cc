@@ -30,6 +30,15 @@ std::vector<SumSite> find_narrow_sums(const Graph& graph, Target target) {
   return sums;
 }
 
+std::vector<SumSite> find_narrow_formulas(const Graph& graph, Target target) {
+  std::vector<SumSite> formulas;
+  for (const Node& node : graph.nodes) {
+    const auto dtype = narrow_type_of(graph, node);
+    if (dtype && rounds_each_step(target, node, *dtype)) formulas.push_back({.node = &node});
+  }
+  return formulas;
+}
+
 const Node* first_without_kernel(const Graph& graph, Target target) {
   for (const Node& node : graph.nodes) {
     const auto dtype = narrow_type_of(graph, node);

@@ -36,6 +36,9 @@ PRODUCTS = {
         "y = Gemm<transA = 1, alpha = 0.5, beta = 8.0>(x, w, b)", (2048, 9), (2048, 20), b=(20,)
     ),
     "linear": lambda: _product("y = Gemm<transB = 1>(x, w, b)", (8, 5000), (24, 5000), b=(8, 1)),
+    "odd linear": lambda: model_for(
+        "y = Gemm<transB = 1>(x, w)", abs(normal(4, 3675)), w=abs(normal(8, 3675))
+    ),
     "conv": lambda: _product(
         "y = Conv<pads = [1, 0, 2, 1], strides = [2, 1], dilations = [1, 2]>(x, w, b)",
         (2, 130, 7, 9),
