@@ -10,6 +10,7 @@ from mezzo._config.policy import Policy
 
 if TYPE_CHECKING:
     from mezzo import allocator as allocator
+    from mezzo import amp as amp
     from mezzo import apex as apex
     from mezzo import hf as hf
     from mezzo import lightning as lightning
@@ -40,7 +41,7 @@ __all__ = [
     "stats",
 ]
 
-_SUBMODULES = ("allocator", "apex", "hf", "lightning", "onnx")
+_SUBMODULES = ("allocator", "amp", "apex", "hf", "lightning", "onnx")
 
 # These need torch, which is imported when one of them is first asked for.
 _MODULE_OF = {

@@ -19,6 +19,16 @@ def module_paths(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
 
 
+def without_wrappers(root: nn.Module) -> nn.Module:
+    """Those of DDP, DataParallel and `torch.compile`."""
+    while True:
+        is_parallel = isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        inner = root._modules.get("module" if is_parallel else "_orig_mod")
+        if inner is None:
+            return root
+        root = inner
+
+
 def join_path(module_path: str, name: str) -> str:
     return f"{module_path}.{name}" if module_path else name
 
@@ -33,7 +43,8 @@ _thread = _Thread()
 class ScopeTracker:
     """Follows the calls of modules that were never initialized, and so do not know their paths."""
 
-    def __init__(self, paths: dict[nn.Module, str] | None = None) -> None:
+    def __init__(self, paths: dict[nn.Module, str] | None = None, skips_ddp: bool = False) -> None:
+        self._skips_ddp = skips_ddp  # Whether the paths start inside its wrapper.
         self._paths = paths or {}  # Of the model that is running; empty between models.
         self._outer: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
 
@@ -44,7 +55,10 @@ class ScopeTracker:
     @classmethod
     def snapshot(cls) -> "ScopeTracker | None":
         """A tracker that takes up where this thread's one stands, if there is one."""
-        return None if _thread.tracker is None else cls(_thread.tracker._paths)
+        return None if _thread.tracker is None else _thread.tracker._copy()
+
+    def _copy(self) -> "ScopeTracker":
+        return ScopeTracker(self._paths, self._skips_ddp)
 
     @classmethod
     def inherited_or_new(cls) -> "ScopeTracker":
@@ -56,7 +70,9 @@ class ScopeTracker:
 
     def enter(self, module: nn.Module) -> None:
         self._outer.append((native.ThreadState.capture(), self._paths))
-        self._paths = self._paths or {child: path for path, child in module_paths(module)}
+        if not self._paths:
+            root = without_wrappers(module) if self._skips_ddp else module
+            self._paths = {child: path for path, child in module_paths(root)}
         if module in self._paths and not native.current_model():
             native.enter_scope(self._paths[module])
 
@@ -68,7 +84,7 @@ class ScopeTracker:
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:
         """Meanwhile a copy is this thread's tracker."""
-        outer, _thread.tracker = _thread.tracker, ScopeTracker(self._paths)
+        outer, _thread.tracker = _thread.tracker, self._copy()
         try:
             yield
         finally:

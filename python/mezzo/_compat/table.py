@@ -191,6 +191,34 @@ DIAGNOSE = Feature(
         "torch._C._functorch:is_functorch_wrapped_tensor",
     ),
 )
+AMP = Feature(
+    "mezzo.amp",
+    patches=_in("torch.amp:autocast", "__enter__ __exit__"),
+    needs=("torch.amp:_enter_autocast",),
+)
+AMP_MODELS = Feature(
+    AMP.name,
+    patches=("torch.nn:Module.__call__",),
+    needs=(
+        *_in("torch._C", "_are_functorch_transforms_active _current_graph_task_id"),
+        "torch._guards:CompileContext.try_get",
+        "torch.nn.modules.module:_has_any_global_hook",
+    ),
+)
+AMP_SCALER = Feature(
+    AMP.name,
+    patches=_in("torch.amp:GradScaler", "scale step update"),
+    needs=("torch.amp:GradScaler._found_inf_per_device",),
+)
+AMP_STEPS = Feature(AMP.name, needs=("torch.optim:Optimizer.profile_hook_step",))
+AMP_BACKWARD = Feature(
+    AMP.name,
+    patches=(
+        *_in("torch.autograd", "backward grad"),
+        "torch:Tensor.retain_grad",
+        "torch.optim:Optimizer.add_param_group",
+    ),
+)
 ACCELERATE = Feature(
     "Accelerate",
     object_patches=_in(

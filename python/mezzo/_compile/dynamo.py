@@ -21,6 +21,8 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from mezzo._casting.ambient import ambient
+from mezzo._casting.outputs import cast_outputs
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
 from mezzo._compile import facts, switches
@@ -52,7 +54,7 @@ def _end_frame(original: Any, output: Any, tx: Any, values: Any, code: Any, *res
 
 
 def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
-    has_switches = RegionTracer.of(output).has_switches
+    has_switches = RegionTracer.of(output).has_switches or _has_ambient_regions(graph)
     if edits_masters(graph, inputs):
         warnings.warn(
             "this graph changes a 16-bit weight, so it runs uncompiled, which keeps the weight's "
@@ -82,6 +84,13 @@ def _call_backend(original: Any, output: Any, graph: Any, inputs: Any) -> Any:
     return _leaving_regions(compiled) if runs_switches else compiled
 
 
+def _has_ambient_regions(graph: torch.fx.GraphModule) -> bool:
+    """Under `mezzo.amp`, the nodes of `torch.autocast` enter and leave regions too."""
+    parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
+    nodes = (node for part in parts for node in part.graph.nodes)
+    return ambient.policy is not None and any(n.target is torch.amp._enter_autocast for n in nodes)
+
+
 def _is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is FunctionalTensor
 
@@ -100,6 +109,15 @@ def _leaving_regions(graph: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    if ambient.policy and ambient.dtype and ambient.needs_region(variable.value):
+        tracer = RegionTracer.of(tx.output)
+        tracer.enter_autocast(ambient.dtype, ambient.policy._native)
+        try:
+            output = _call_module(original, variable, tx, args, kwargs)
+        finally:
+            tracer.leave()
+        wide = ConstantVariable.create(torch.float32)
+        return UserFunctionVariable(cast_outputs).call_function(tx, [output, wide], {})
     tracker = ScopeTracker.active()
     if tracker is None or native.current_model() or _is_initialized(variable.value):
         return original(variable, tx, args, kwargs)

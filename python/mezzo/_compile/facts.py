@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 from typing import Any
 
+from mezzo._casting.ambient import ambient
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._core import Dtype
 from mezzo._extension import native
@@ -29,9 +30,9 @@ def surroundings() -> tuple[Any, ...]:
     """`region`, and what decides the regions that a graph enters itself."""
     around = region()
     if not around:
-        return around
+        return ambient.facts()
     tracker = ScopeTracker.active()
-    return (*around, bool(native.current_model()), tracker and id(tracker.root))
+    return (*around, bool(native.current_model()), tracker and id(tracker.root), ambient.facts())
 
 
 def routes() -> tuple[bool, bool]:
@@ -45,7 +46,8 @@ def scope() -> str:
 
 def cache_tag() -> str:
     """The hashes of mezzo's files stand for its policy, routes and ops, as no version does."""
-    build = importlib.metadata.distribution("mezzo").read_text("RECORD")
+    package = importlib.metadata.distribution("mezzo")
+    build = package.version, package.read_text("RECORD")
     in_model = bool(native.current_model())
-    facts = (importlib.metadata.version("mezzo"), build, region(), in_model, routes())
+    facts = (build, region(), in_model, routes(), ambient.facts())
     return f"mezzo-{hashlib.sha256(repr(facts).encode()).hexdigest()}"

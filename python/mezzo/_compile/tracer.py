@@ -22,7 +22,7 @@ from mezzo._casting.entry import Entry
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat.marks import starts_no_graph
 from mezzo._compile import facts, switches
-from mezzo._core import Dtype
+from mezzo._core import Dtype, Policy
 from mezzo._extension import native
 
 ModuleState: TypeAlias = Any  # Its module imports this package.
@@ -120,7 +120,10 @@ class RegionTracer:
             self._switch(switches.to_fp32)
             return
         _guard_value(AttrSource(AttrSource(_source_of(policy_variable), "_native"), "toml"))
-        policy = policy_variable.value._native
+        self.enter_autocast(dtype, policy_variable.value._native)
+
+    def enter_autocast(self, dtype: Dtype, policy: Policy) -> None:
+        """Unlike the others, it takes values, on which the caller has a guard."""
         exits = self._open()
         if policy.has_scopes:
             # It tells apart scopes that were alike so far.

@@ -15,6 +15,7 @@ from mezzo._compat import marks, patching, table
 from mezzo._extension import NARROW, native
 from mezzo._masters.weights import widen
 
+_SCALED = "_mezzo_scaled"
 _looked_at: weakref.WeakSet[type] = weakref.WeakSet()  # Reading a value waits for a GPU.
 
 
@@ -35,11 +36,16 @@ def differentiate_scaled(
     def scaled(output: torch.Tensor) -> torch.Tensor:
         root = widen(output) * scale
         native.mark_scaled(root, scale, control)
+        vars(root)[_SCALED] = True
         return root
 
     with torch.enable_grad():
         roots = tree_map_only(torch.Tensor, scaled, outputs)
     return _unscaled(differentiate(roots, *args, **kwargs), scale)
+
+
+def is_scaled_root(root: object) -> bool:
+    return hasattr(root, _SCALED)
 
 
 def _unscaled(gradients: Any, scale: float) -> Any:

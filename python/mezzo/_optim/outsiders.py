@@ -6,11 +6,12 @@ of a loss scale.
 
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import optim
+from torch.autograd.graph import Node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mezzo._extension import NARROW, native
@@ -58,15 +59,20 @@ def _has_backward_hooks(module: torch.nn.Module | None) -> bool:
 
 
 def _leaves_behind(loss: torch.Tensor) -> Iterator[torch.Tensor]:
-    waiting, seen = [loss.grad_fn], set()
+    leaves = (leaf for _, leaf in accumulators_behind([loss.grad_fn]))
+    return (leaf for leaf in leaves if type(leaf) in {torch.Tensor, torch.nn.Parameter})
+
+
+def accumulators_behind(nodes: Iterable[Node | None]) -> Iterator[tuple[Node, torch.Tensor]]:
+    """The nodes that add to a `.grad`, each with its leaf."""
+    waiting, seen = list(nodes), set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
             seen.add(node)
             waiting.extend(earlier for earlier, _ in node.next_functions)
-            leaf: Any = getattr(node, "variable", None)
-            if type(leaf) in {torch.Tensor, torch.nn.Parameter}:
-                yield leaf
+            if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
+                yield node, leaf
 
 
 @functools.cache
@@ -75,7 +81,7 @@ def watch_outsiders() -> None:
 
 
 def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or _leads_to_mezzo(optimizer):
+    if torch.compiler.is_compiling() or leads_to_mezzo(optimizer):
         return
     known = [p for p in map(find_parameter, weights_of(optimizer)) if p is not None]
     name = type(optimizer).__name__
@@ -101,7 +107,7 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         _give_masters(optimizer.state.get(parameter.weight))
 
 
-def _leads_to_mezzo(optimizer: optim.Optimizer) -> bool:
+def leads_to_mezzo(optimizer: optim.Optimizer) -> bool:
     """Whether it is initialized, or wraps one that is, as Lookahead and SAM may."""
     inner = (value for value in vars(optimizer).values() if isinstance(value, optim.Optimizer))
     return "_mezzo" in vars(optimizer) or any("_mezzo" in vars(each) for each in inner)

@@ -1,0 +1,53 @@
+"""What `mezzo.amp.install` has asked for, on behalf of code that knows nothing of mezzo."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from mezzo._compat import marks
+from mezzo._config.policy import Policy
+from mezzo._core import Dtype
+from mezzo._extension import native
+
+
+@dataclasses.dataclass
+class Ambient:
+    policy: Policy | None = None  # If there is one, `torch.autocast` enters a region with it.
+    dtype: Dtype | None = None  # In place of the script's own.
+    has_autocast: bool = False  # Whether the script has turned mixed precision on by itself.
+
+    def facts(self) -> tuple[object, ...]:
+        """What a compiled graph depends on."""
+        if self.policy is None:
+            return ()
+        if self.dtype is None:
+            return (self.policy._native.toml,)
+        return (self.policy._native.toml, self.dtype.name, self.has_autocast)
+
+    @marks.starts_no_graph
+    def needs_region(self, module: nn.Module) -> bool:
+        """Whether a call of `module` that is made now has to turn mixed precision on."""
+        return (
+            self.dtype is not None
+            and not self.has_autocast
+            and native.current_region() is None
+            and not (marks.is_exporting() or torch.jit.is_tracing())
+            and not isinstance(module, torch.jit.ScriptModule)
+            and "_mezzo" not in vars(module)
+            and any(weight.dtype == torch.float32 for weight in nn.Module.parameters(module))
+        )
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before = dict(vars(self))
+        self.policy = self.dtype = None
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+ambient = Ambient()
