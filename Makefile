@@ -73,6 +73,7 @@ bench-training: .env/.peers
 	python -m benchmarks.train.optimizer_step
 	python -m benchmarks.train.training_step
 	python -m benchmarks.train.training_memory
+	python -m benchmarks.train.drop_in
 	python -m benchmarks.train.inference
 	python -m benchmarks.train.bytes_per_parameter
 	python -m benchmarks.train.convergence

@@ -1,5 +1,6 @@
 """mezzo in plain virtual environments, beside the packages of PyPI. Run by `make check-package`."""
 
+import json
 import re
 import shutil
 import zipfile
@@ -11,7 +12,9 @@ from venvs import GIT_URL, MODEL, REPOSITORY
 
 ALL_JOBS = Path(__file__).with_name("all_jobs.py")
 TRAINING = "import mezzo; mezzo.initialize"
+AMP_SCRIPT = REPOSITORY / "tests/fixtures/amp_scripts/gpt.py"
 LEANING = [
+    "amp_drop_in",
     "casting/test_checkpointing.py",
     "casting/test_policy.py",
     "compat/test_patches.py",
@@ -37,7 +40,20 @@ def check_conversion(venv, also=()):
         venv.run("python", ALL_JOBS, MODEL, *order)
 
 
+def check_drop_in(venv):
+    def result(*command):
+        output = venv.run("python", *command)
+        return json.loads(re.search(r"^{.*", output, re.MULTILINE)[0]), output
+
+    expected, _ = result(AMP_SCRIPT, "--dtype=fp32")
+    for name in ("bf16", "fp16"):
+        found, output = result("-m", "mezzo.amp", AMP_SCRIPT, f"--dtype={name}")
+        assert found["loss"] == pytest.approx(expected["loss"], rel=0.01)
+        assert f"mezzo: computed in {name}" in output
+
+
 def check_everything(venv):
+    check_drop_in(venv)
     assert "mezzo O2 bf16" in venv.run("python", "-m", "mezzo.demo", "--steps", "3")
     venv.python("import mezzo.apex; mezzo.apex.install(); from apex import amp; amp.initialize")
     check_conversion(venv, also=["torch", "mezzo.allocator"])
