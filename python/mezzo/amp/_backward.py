@@ -127,8 +127,14 @@ def _require_tensors(roots: list[Any]) -> None:
 
 
 @marks.breaks_graph
-def _backward(original: Any, /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-    roots = [tensors] if isinstance(tensors, Tensor | torch.autograd.graph.GradientEdge) else list(tensors)
+def _backward(
+    original: Any, /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    roots = (
+        [tensors]
+        if isinstance(tensors, Tensor | torch.autograd.graph.GradientEdge)
+        else list(tensors)
+    )
     outer_scale = native.scale_of_running_pass()
     if not native.in_backward() and grad_tensors is None:
         witness.before_backward(roots)
@@ -139,7 +145,9 @@ def _backward(original: Any, /, tensors: Any, grad_tensors: Any = None, *args: A
     # A reentrant checkpoint runs a pass on scaled gradients, and hands those of its inputs on.
     is_continued = outer_scale != 1 and grad_tensors is not None
     is_scaled = is_continued or all(map(is_scaled_root, roots))
-    unscaling = _Unscaling(outer_scale if is_scaled else own_scale.begin_pass(), own_scale.held_weights())
+    unscaling = _Unscaling(
+        outer_scale if is_scaled else own_scale.begin_pass(), own_scale.held_weights()
+    )
     leaves = [
         (node, leaf)
         for node, leaf in _leaves_behind(roots)
@@ -169,7 +177,11 @@ def _hooked(leaves: list[tuple[Node, Tensor]], unscaling: _Unscaling) -> Iterato
         for node, leaf in leaves:
             hooks = node.metadata.setdefault(__name__, [])
             hooks.append(unscaling.hook_for(leaf))
-            handle = None if len(hooks) > 1 else node.register_prehook(functools.partial(_run_last, hooks))
+            handle = (
+                None
+                if len(hooks) > 1
+                else node.register_prehook(functools.partial(_run_last, hooks))
+            )
             added.append((hooks, handle))
         yield
     finally:
@@ -212,7 +224,9 @@ def _report_loss(scale: float) -> None:
 
 
 @marks.breaks_graph
-def _grad(original: Any, /, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _grad(
+    original: Any, /, outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     roots = tree_leaves(outputs)
     is_inner = native.scale_of_running_pass() != 1 and grad_outputs is not None
     # As under vmap, or while a graph is compiled.
@@ -232,7 +246,7 @@ def _grad(original: Any, /, outputs: Any, inputs: Any, grad_outputs: Any = None,
 
 
 _OPTIONS_OF_GRAD = (
-    "retain_graph create_graph only_inputs allow_unused is_grads_batched materialize_grads".split()
+    ["retain_graph", "create_graph", "only_inputs", "allow_unused", "is_grads_batched", "materialize_grads"]
 )
 
 

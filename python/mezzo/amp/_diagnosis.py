@@ -147,7 +147,9 @@ class Witness:
             return
         files = f"{self.report} and the policy {self.report.with_suffix('.toml')}"
         tally.diagnosis = f"; the diagnosis is in {files}"
-        verdict = "" if diagnosis.findings else "The model is sound, so look at the loss's own code. "
+        verdict = (
+            "" if diagnosis.findings else "The model is sound, so look at the loss's own code. "
+        )
         sys.stderr.write(f"mezzo: {cause}. {verdict}The diagnosis is in {files}.\n")
 
 

@@ -65,9 +65,9 @@ def test_a_healthy_run_writes_nothing(device, tmp_path):
 
 def test_a_fault_in_the_loss_leaves_the_policy_as_it_is(device, tmp_path):
     train(device, (1, 1), torch.nan, diagnose=tmp_path / "report.html")
-    assert mezzo.Policy.load(tmp_path / "report.toml").explain("aten::linear", "fp16", scope="up") == (
-        mezzo.Policy().explain("aten::linear", "fp16", scope="up")
-    )
+    assert mezzo.Policy.load(tmp_path / "report.toml").explain(
+        "aten::linear", "fp16", scope="up"
+    ) == (mezzo.Policy().explain("aten::linear", "fp16", scope="up"))
 
 
 @apart
@@ -75,6 +75,9 @@ def test_a_diagnosis_that_fails_only_warns(device, tmp_path):
     amp.install(diagnose=tmp_path / "report.html")
     model = Magnifier(300, 1).to(device)
     model.stream = (line for line in ())
-    with pytest.warns(UserWarning, match="could not diagnose it"), torch.autocast(device, torch.half):
+    with (
+        pytest.warns(UserWarning, match="could not diagnose it"),
+        torch.autocast(device, torch.half),
+    ):
         model(torch.full((1, 8), 300.0, device=device))
     assert list(tmp_path.iterdir()) == []

@@ -8,8 +8,8 @@ import subprocess
 import sys
 
 import pytest
-
 from test_amp_scripts import run
+
 from toys import FIXTURES
 
 

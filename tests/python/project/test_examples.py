@@ -54,7 +54,9 @@ def test_an_image_classifier_is_trained(run, tmp_path):
             Image.fromarray(pixels + 150 * shade).save(tmp_path / name / f"{number}.png")
 
     weights = tmp_path / "weights.pt"
-    assert run("train_images.py", tmp_path, weights, "--size=8", "--epochs=6", "--batch=8")[1] == 100
+    assert (
+        run("train_images.py", tmp_path, weights, "--size=8", "--epochs=6", "--batch=8")[1] == 100
+    )
     model = torchvision.models.resnet18(num_classes=2).eval()
     model.load_state_dict(torch.load(weights))
     images = torch.from_numpy(noise[:, 0] + np.uint8([0, 150])[:, None, None, None]) / 255

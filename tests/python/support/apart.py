@@ -28,7 +28,9 @@ def _run(module, name, arguments):
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:
-        return getattr(importlib.import_module(module), name).__wrapped__(*arguments[0], **arguments[1]), None
+        return getattr(importlib.import_module(module), name).__wrapped__(
+            *arguments[0], **arguments[1]
+        ), None
     except (Exception, pytest.fail.Exception):
         return None, traceback.format_exc()
 
