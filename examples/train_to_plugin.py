@@ -51,7 +51,8 @@ for _ in range(args.steps):
 
 # Export the masters, as a file that any runtime can load.
 x, _ = tones(64)
-mezzo.export(model, x, plain, casts=False, input_names=["x"], dynamic_shapes=({0: "batch"},))
+inputs = {"input_names": ["x"], "dynamic_shapes": ({0: "batch"},)}
+mezzo.export(model, x, plain, casts=False, opset_version=22, **inputs)
 
 # Convert it. Where bf16 would cost more than 2% on this data, nodes stay in fp32.
 mezzo.onnx.convert_file(plain, small, "bf16", data={"x": x}, tolerance=0.02)

@@ -1,6 +1,6 @@
 """A GPT script for torch.amp, run by `python` and by `python -m mezzo.amp`, in turns.
 
-The baseline is the script's own autocast on a CPU with bf16 arithmetic, and its fp32 on one without.
+The baseline is the script's autocast on a CPU with bf16 arithmetic, and its fp32 on one without.
 """
 
 import argparse

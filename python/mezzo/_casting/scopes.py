@@ -43,8 +43,11 @@ _thread = _Thread()
 class ScopeTracker:
     """Follows the calls of modules that were never initialized, and so do not know their paths."""
 
-    def __init__(self, paths: dict[nn.Module, str] | None = None, skips_ddp: bool = False) -> None:
-        self._skips_ddp = skips_ddp  # Whether the paths start inside its wrapper.
+    def __init__(
+        self, paths: dict[nn.Module, str] | None = None, for_drop_in: bool = False
+    ) -> None:
+        # Then `mezzo.amp` reports the calls, with no hooks, and paths start inside DDP's wrapper.
+        self.for_drop_in = for_drop_in
         self._paths = paths or {}  # Of the model that is running; empty between models.
         self._outer: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
 
@@ -58,24 +61,26 @@ class ScopeTracker:
         return None if _thread.tracker is None else _thread.tracker._copy()
 
     def _copy(self) -> "ScopeTracker":
-        return ScopeTracker(self._paths, self._skips_ddp)
+        return ScopeTracker(self._paths, self.for_drop_in)
 
     @classmethod
     def inherited_or_new(cls) -> "ScopeTracker":
-        return cls.snapshot() or cls()
+        return cls(_thread.tracker._paths if _thread.tracker else None)
 
     @property
     def root(self) -> nn.Module | None:
         return next(iter(self._paths), None)
 
+    @marks.starts_no_graph
     def enter(self, module: nn.Module) -> None:
         self._outer.append((native.ThreadState.capture(), self._paths))
         if not self._paths:
-            root = without_wrappers(module) if self._skips_ddp else module
+            root = without_wrappers(module) if self.for_drop_in else module
             self._paths = {child: path for path, child in module_paths(root)}
         if module in self._paths and not native.current_model():
             native.enter_scope(self._paths[module])
 
+    @marks.starts_no_graph
     def leave(self) -> None:
         if self._outer:
             state, self._paths = self._outer.pop()
@@ -92,13 +97,17 @@ class ScopeTracker:
 
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
-        with self.activated(), _hooks.installed():
+        with self.activated(), contextlib.nullcontext() if self.for_drop_in else _hooks.installed():
             yield
 
 
-def _is_subgraph(module: nn.Module) -> bool:
-    """A part of a compiled graph, which has its scopes in it already."""
-    return "torchdynamo_force_dynamic" in vars(module)
+@marks.starts_no_graph
+def tracker_of(module: nn.Module, for_drop_in: bool) -> ScopeTracker | None:
+    """None for a part of a compiled graph, which has its scopes in it already."""
+    tracker = _thread.tracker
+    if tracker is None or tracker.for_drop_in != for_drop_in:
+        return None
+    return None if "torchdynamo_force_dynamic" in vars(module) else tracker
 
 
 # Where Dynamo inlines these two, it calls the tracker itself.
@@ -106,14 +115,14 @@ def _is_subgraph(module: nn.Module) -> bool:
 
 @marks.starts_no_graph
 def _before_module(module: nn.Module, args: object) -> None:
-    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
-        _thread.tracker.enter(module)
+    if not torch.compiler.is_dynamo_compiling() and (tracker := tracker_of(module, False)):
+        tracker.enter(module)
 
 
 @marks.starts_no_graph
 def _after_module(module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_dynamo_compiling() and _thread.tracker and not _is_subgraph(module):
-        _thread.tracker.leave()
+    if not torch.compiler.is_dynamo_compiling() and (tracker := tracker_of(module, False)):
+        tracker.leave()
 
 
 class _Hooks:

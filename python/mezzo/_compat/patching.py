@@ -104,22 +104,37 @@ def _patch_all(
 
     for name in feature.patches:
         if target := find(name):
-            _wrap(
-                target, refusal if lacking else wrappers[attribute_in(name)], feature.wraps_getters
-            )
+            _wrap(target, refusal if lacking else wrappers[attribute_in(name)], feature)
 
 
-def _wrap(target: Target, wrapper: Wrapper, wraps_getter: bool) -> None:
+@marks.starts_no_graph
+def hide_own_frames(error: BaseException) -> None:
+    """Before a bare `raise`. An error that has come from mezzo itself keeps them."""
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__", "").startswith("mezzo."):
+        entry = entry.tb_next
+    error.__traceback__ = entry or error.__traceback__
+
+
+def _wrap(target: Target, wrapper: Wrapper, feature: Feature) -> None:
+    wraps_getter = feature.wraps_getters
     stored = inspect.getattr_static(*target)
     original: Any = getattr(*target)
     if isinstance(stored, property):
         original = stored.fget if wraps_getter else stored.fset
 
-    @functools.wraps(original)
-    @marks.passes_through
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    def call_unseen(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return wrapper(original, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    chosen = call_unseen if feature.hides_frames else call
+    patched = functools.wraps(original)(marks.passes_through(chosen))
     if isinstance(stored, property):
         setattr(*target, stored.getter(patched) if wraps_getter else stored.setter(patched))
     else:

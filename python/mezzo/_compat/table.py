@@ -18,6 +18,7 @@ class Feature:
     # Only read, called or written to.
     needs: tuple[str, ...] = ()
     wraps_getters: bool = False  # Of the properties among its patches. Otherwise their setters.
+    hides_frames: bool = False  # Its patches leave themselves out of tracebacks.
     optional: bool = False  # Older libraries lack it, and so need no patch.
 
     @property
@@ -199,6 +200,7 @@ AMP = Feature(
 AMP_MODELS = Feature(
     AMP.name,
     patches=("torch.nn:Module.__call__",),
+    hides_frames=True,
     needs=(
         *_in("torch._C", "_are_functorch_transforms_active _current_graph_task_id"),
         "torch._guards:CompileContext.try_get",
@@ -209,6 +211,7 @@ AMP_SCALER = Feature(
     AMP.name,
     patches=_in("torch.amp:GradScaler", "scale step update"),
     needs=("torch.amp:GradScaler._found_inf_per_device",),
+    hides_frames=True,
 )
 AMP_STEPS = Feature(AMP.name, needs=("torch.optim:Optimizer.profile_hook_step",))
 AMP_BACKWARD = Feature(
@@ -218,6 +221,7 @@ AMP_BACKWARD = Feature(
         "torch:Tensor.retain_grad",
         "torch.optim:Optimizer.add_param_group",
     ),
+    hides_frames=True,
 )
 ACCELERATE = Feature(
     "Accelerate",

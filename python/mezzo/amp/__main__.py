@@ -14,7 +14,7 @@ from mezzo.amp._options import Options
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m mezzo.amp",
-        usage="%(prog)s [--policy FILE] [--dtype TYPE] [--diagnose REPORT] [-m] SCRIPT [ARGUMENT ...]",
+        usage="%(prog)s [OPTION ...] [-m] SCRIPT [ARGUMENT ...]",
         description=__doc__,
         allow_abbrev=False,
     )

@@ -127,7 +127,8 @@ def _type_of_region(device: str, dtype: torch.dtype | None, enabled: bool) -> st
         return None
     _require_served(device)
     _models.install()
-    in_graph = _has_region() and _models.is_traced()
+    # Elsewhere the block may be entered long after it is made, and looks for a region then.
+    in_graph = _has_region() and torch._guards.CompileContext.try_get() is not None
     return None if in_graph else parse_16_bit_dtype(context.fast_dtype).name
 
 

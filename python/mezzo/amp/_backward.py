@@ -46,7 +46,12 @@ class _OwnScale:
 
     @property
     def is_on(self) -> bool:
-        return ambient.dtype == Dtype.fp16 and Dtype.fp16 in tally.types and not self.has_scaler
+        return ambient.dtype == Dtype.fp16 and not self.has_scaler
+
+    @property
+    def is_needed(self) -> bool:
+        """A step may begin before the first region, which its closure then enters."""
+        return self.is_on and Dtype.fp16 in tally.types
 
     @property
     def value(self) -> float:
@@ -138,7 +143,7 @@ def _backward(
     outer_scale = native.scale_of_running_pass()
     if not native.in_backward() and grad_tensors is None:
         witness.before_backward(roots)
-    if not own_scale.is_on:
+    if not own_scale.is_needed:
         original(roots, grad_tensors, *args, **kwargs)
         return
     _require_tensors(roots)
@@ -231,23 +236,19 @@ def _grad(
     is_inner = native.scale_of_running_pass() != 1 and grad_outputs is not None
     # As under vmap, or while a graph is compiled.
     is_traced = any(isinstance(root, Tensor) and not native.is_plain(root) for root in roots)
-    if not own_scale.is_on or is_inner or is_traced or any(map(is_scaled_root, roots)):
+    if not own_scale.is_needed or is_inner or is_traced or any(map(is_scaled_root, roots)):
         return original(outputs, inputs, grad_outputs, *args, **kwargs)
     _require_tensors(roots)
     # The script takes the result as it comes, so an overflow means another try.
-    rest = dict(zip(_OPTIONS_OF_GRAD, args, strict=False)) | kwargs | {"retain_graph": True}
+    rest = (outputs, inputs, grad_outputs, True, *args[1:])
+    kwargs.pop("retain_graph", None)
     scale = own_scale.value
     while True:
-        result = differentiate_scaled(original, scale, None, outputs, inputs, grad_outputs, **rest)
+        result = differentiate_scaled(original, scale, None, *rest, **kwargs)
         found = (each for each in tree_leaves(result) if each is not None)
         if scale <= _DEFAULTS.min_scale or all(each.sum().isfinite() for each in found):
             return result
         scale *= _DEFAULTS.backoff_factor**4
-
-
-_OPTIONS_OF_GRAD = (
-    ["retain_graph", "create_graph", "only_inputs", "allow_unused", "is_grads_batched", "materialize_grads"]
-)
 
 
 def _retain_grad(original: Any, tensor: Tensor) -> None:

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._casting.ambient import ambient
 from mezzo._casting.scopes import without_wrappers
+from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
 from mezzo._diagnose import diagnose
@@ -27,6 +28,7 @@ from mezzo._diagnose.report import Diagnosis
 from mezzo._extension import native, outside_regions
 from mezzo.amp._summary import tally
 
+_FLOOR = LossScale().min_scale
 _MOST_CALLS = 16  # Each keeps its inputs alive.
 
 
@@ -46,7 +48,7 @@ class Call:
             self.gradients[index] = gradient.detach()
 
     def loss(self, scale: float, model: nn.Module) -> Tensor:
-        """Gives each output the gradient that it had. Its value is 1, unless an output is broken."""
+        """Gives each output the gradient that it had. It is 1, unless an output is broken."""
         torch.set_rng_state(self.random_states[0])
         for gpu, state in zip(self.gpus, self.random_states[1:], strict=True):
             torch.cuda.set_rng_state(state, gpu)
@@ -83,7 +85,8 @@ class Witness:
     def __init__(self) -> None:
         self.report: Path | None = None
         self._calls: collections.deque[Call] = collections.deque(maxlen=_MOST_CALLS)
-        self._first = threading.Lock()  # Taken for good.
+        self._first = threading.Lock()  # Taken for good by the batch that gets the report.
+        self._suspect_scale = 1.0  # An overflow at a higher one is a scaler's daily business.
 
     @property
     def is_waiting(self) -> bool:
@@ -120,10 +123,13 @@ class Witness:
         if self.is_waiting and not all(each.isfinite().all() for each in tensors):
             self._diagnose(list(self._calls), 1, "the loss was not finite")
 
-    def after_step(self, *, skipped: bool, scale: float, hooks_see_scale: bool = True) -> None:
-        if self.is_waiting and skipped and scale <= 1:
-            cause = "the gradients overflowed even without a loss scale"
-            self._diagnose(list(self._calls), scale if hooks_see_scale else 1, cause)
+    def after_step(
+        self, *, skipped: bool, scale: float, can_fall: bool = True, hooks_see_scale: bool = True
+    ) -> None:
+        if self.is_waiting and skipped and scale <= self._suspect_scale:
+            cause = f"the gradients overflowed at the loss scale {scale:g}"
+            may_fall = can_fall and scale > _FLOOR
+            self._diagnose(list(self._calls), scale if hooks_see_scale else 1, cause, may_fall)
         waiting = [call for call in self._calls if not call.is_spent]
         self.forget_calls()
         self._calls.extend(waiting)
@@ -131,7 +137,9 @@ class Witness:
     def forget_calls(self) -> None:
         self._calls.clear()
 
-    def _diagnose(self, calls: list[Call], scale: float, cause: str) -> None:
+    def _diagnose(
+        self, calls: list[Call], scale: float, cause: str, may_fall: bool = False
+    ) -> None:
         """Whatever goes wrong in here, the script goes on."""
         if self.report is None or not self._first.acquire(blocking=False):
             return
@@ -140,6 +148,10 @@ class Witness:
         try:
             with ambient.paused():
                 diagnosis = outside_regions(_first_finding, calls, scale, policy)
+            if may_fall and _needs_only_a_scale(diagnosis, policy):
+                self._suspect_scale = _FLOOR
+                self._first.release()
+                return
             diagnosis.save_html(self.report)
             diagnosis.policy.save(self.report.with_suffix(".toml"))
         except Exception as error:
@@ -151,6 +163,12 @@ class Witness:
             "" if diagnosis.findings else "The model is sound, so look at the loss's own code. "
         )
         sys.stderr.write(f"mezzo: {cause}. {verdict}The diagnosis is in {files}.\n")
+
+
+def _needs_only_a_scale(diagnosis: Diagnosis, given: Policy | None) -> bool:
+    scales = diagnosis.loss_scales
+    fits = scales is not None and _FLOOR <= scales[1] < 1
+    return fits and diagnosis.passed and diagnosis.policy == given
 
 
 def _first_finding(calls: list[Call], scale: float, policy: Policy | None) -> Diagnosis:

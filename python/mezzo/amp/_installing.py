@@ -1,6 +1,9 @@
 """Puts the parts of the drop-in into torch."""
 
+import sys
 from pathlib import Path
+
+import torch
 
 from mezzo import _core
 from mezzo._casting.ambient import ambient
@@ -22,6 +25,8 @@ def apply(options: Options) -> None:
     if options.dtype == "fp16" or options.report:
         _backward.install(scales=options.dtype == "fp16")
     tally.has_policy = bool(options.policy)
+    if ambient.policy is None and "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # Earlier graphs have torch's own casts, and may lack mezzo's guard.
     ambient.policy = policy
     ambient.dtype = None if options.dtype is None else getattr(_core.Dtype, options.dtype)
     witness.report = None if options.report is None else Path(options.report)

@@ -13,7 +13,7 @@ from torch.nn.modules import module as modules
 
 from mezzo._casting.ambient import ambient
 from mezzo._casting.outputs import cast_outputs
-from mezzo._casting.scopes import ScopeTracker
+from mezzo._casting.scopes import ScopeTracker, tracker_of
 from mezzo._compat import marks, patching, table
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
@@ -37,11 +37,6 @@ _waiting: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary
 _stand_in_for = functools.lru_cache(maxsize=1024)(stand_in_for)
 
 
-def is_traced() -> bool:
-    """For code that Dynamo runs for real while it makes a graph."""
-    return torch._guards.CompileContext.try_get() is not None
-
-
 def has_own_region() -> bool:
     return bool(_own_regions)
 
@@ -52,20 +47,30 @@ def enter_region(dtype: Dtype, policy: Policy, exits: contextlib.ExitStack) -> N
     _thread.regions += 1
     tally.note_region(dtype)
     if policy._native.has_scopes:
-        tracker = ScopeTracker(skips_ddp=True)
-        exits.enter_context(tracker.activated() if is_traced() else tracker.tracking())
+        exits.enter_context(ScopeTracker(for_drop_in=True).activated())
 
 
 @marks.passes_through
 def _call(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
         return original(module, *args, **kwargs)
-    if _thread.in_model:
-        return (_stand_in(module) or original)(module, *args, **kwargs)
-    if not _is_model(module):
-        return original(module, *args, **kwargs)
+    if _thread.in_model or not _is_model(module):
+        return _call_in_scope(original, module, args, kwargs)
     with _Pass(module, args, kwargs) as begun:
-        return begun.finish(original(module, *args, **kwargs))
+        return begun.finish(_call_in_scope(original, module, args, kwargs))
+
+
+@marks.passes_through
+def _call_in_scope(original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    call = (_thread.in_model and _stand_in(module)) or original
+    tracker = tracker_of(module, True)
+    if tracker is None:
+        return call(module, *args, **kwargs)
+    tracker.enter(module)
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        tracker.leave()
 
 
 @marks.starts_no_graph

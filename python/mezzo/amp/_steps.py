@@ -87,8 +87,17 @@ def can_fuse(optimizer: Optimizer) -> bool:
 
 @marks.passes_through
 def _step(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not _is_ours(optimizer):
-        return own_step(optimizer, *args, **kwargs)
+    try:
+        if torch.compiler.is_compiling() or not _is_ours(optimizer):
+            return own_step(optimizer, *args, **kwargs)
+        return _outermost_step(own_step, optimizer, *args, **kwargs)
+    except BaseException as error:
+        patching.hide_own_frames(error)
+        raise
+
+
+@marks.passes_through
+def _outermost_step(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
     _thread.in_step = True
     try:
         if _needs_engine(optimizer):
@@ -149,7 +158,7 @@ def _step_on_engine(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs
         state.control.restore(native.ControlState(state.control.state()))
         own_scale.update(check, state.parameters)
     elif _thread.scaler is None or not _thread.scaler.is_enabled():
-        witness.after_step(skipped=not check.finite, scale=1)
+        witness.after_step(skipped=not check.finite, scale=1, can_fall=False)
     return view.loss
 
 

@@ -65,7 +65,7 @@ class Tally:
             casts = f"computed in {names} by {'your' if self.has_policy else 'the built-in'} policy"
         else:
             casts = "computed nothing in 16 bits, which --dtype bf16 would turn on"
-        return f"{casts}, and used the fused step {self.fused} times"
+        return f"{casts}, with the fused update in {self.fused} of {self.steps} steps"
 
     def _skips(self) -> str:
         skipped = self.skipped + sum(map(int, self.skipped_on_gpus.values()))

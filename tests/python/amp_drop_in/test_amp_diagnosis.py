@@ -48,7 +48,7 @@ def train(device, sizes, loss_factor=1, scales=True, **options):
 
 @pytest.mark.parametrize("scales", [True, False])
 @pytest.mark.parametrize(
-    ("sizes", "factor"), [((300, 1e-3), 1), ((1e-2, 3e4), 2000)], ids=["forward", "backward"]
+    ("sizes", "factor"), [((300, 1e-3), 1), ((1e-2, 3e4), 6e6)], ids=["forward", "backward"]
 )
 def test_the_policy_cures_the_script(device, tmp_path, sizes, factor, scales):
     report, options = tmp_path / "report.html", {"scales": scales, "dtype": "fp16"}
@@ -60,6 +60,12 @@ def test_the_policy_cures_the_script(device, tmp_path, sizes, factor, scales):
 
 def test_a_healthy_run_writes_nothing(device, tmp_path):
     assert train(device, (1, 1), diagnose=tmp_path / "report.html")[0] == 4
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_overflow_that_a_lower_scale_cures_gets_no_report(device, tmp_path):
+    options = {"scales": False, "dtype": "fp16", "diagnose": tmp_path / "report.html"}
+    assert train(device, (1e-2, 3e4), 2000, **options)[0] == 1
     assert list(tmp_path.iterdir()) == []
 
 

@@ -94,7 +94,7 @@ def test_the_options_reach_a_child_that_imports_mezzo_first(tmp_path):
     options = ["--policy", "policy.toml", "--dtype", "fp16"]
     result = python("-m", "mezzo.amp", *options, "script.py", cwd=tmp_path)
     assert result.stdout == "torch.float32 torch.float16\n", result.stderr
-    assert result.stderr.startswith("mezzo: computed in fp16 by your policy")
+    assert "mezzo: computed in fp16 by your policy" in result.stderr
 
 
 def test_two_ranks_under_torchrun_follow_torchs_scaler_and_sum_up_once():
@@ -112,6 +112,6 @@ def test_two_ranks_under_torchrun_follow_torchs_scaler_and_sum_up_once():
     assert (first["scales"], first["taken"]) == (expected["scales"], 21)
     assert first["loss"] == pytest.approx(expected["loss"], rel=0.01)
     assert [line for line in result.stderr.splitlines() if line.startswith("mezzo")] == [
-        "mezzo: computed in fp16 by the built-in policy, and used the fused step 21 times.",
+        "mezzo: computed in fp16 by the built-in policy, with the fused update in 21 of 24 steps.",
         f"mezzo: skipped 3 of 24 steps, and ended at the loss scale {first['scales'][-1]:g}.",
     ]

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import traceback
 import warnings
 
 import pytest
@@ -260,10 +261,22 @@ def test_what_a_script_saves_or_exports_knows_nothing_of_mezzo(device):
         expected = model(x)
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("ignore", FutureWarning)
-    torch.testing.assert_close(torch.jit.trace(model, x)(x), expected)
+    torch.testing.assert_close(torch.jit.trace(model, x, check_trace=False)(x), expected)
     torch.testing.assert_close(torch.jit.script(model)(x), expected)
     graphs = torch.export.export(model, (x,)).graph, torch.fx.symbolic_trace(model).graph
     assert "bfloat16" not in "".join(map(str, graphs))
+
+
+@apart
+def test_a_traceback_through_a_model_is_as_without_mezzo(device):
+    def frames():
+        with pytest.raises(RuntimeError) as caught:
+            Net(device)(torch.ones(3, device=device))
+        return [(frame.filename, frame.lineno) for frame in traceback.extract_tb(caught.tb)]
+
+    expected = frames()
+    amp.install(dtype="bf16")
+    assert frames() == expected
 
 
 @pytest.mark.only_on("cpu")

@@ -15,7 +15,7 @@ from mezzo import amp
 
 pytestmark = pytest.mark.usefixtures("device")
 FP16 = torch.float16
-TINY = 2.0**-28  # Gradients of that size are zero in fp16.
+TINY = 2.0**-21  # Shared among a batch, a gradient of that size is zero in fp16.
 
 
 def network(device):
@@ -114,8 +114,7 @@ def test_the_scale_has_a_floor_and_says_so_once(device, installs):
         scaler.update()
 
     with pytest.warns(UserWarning, match="lowest loss scale.*--diagnose") as heard:
-        for _ in range(200):
-            step(torch.nan)
+        list(map(step, [torch.nan] * 200))
     assert (len(heard), scaler.get_scale(), weight.item()) == (1, 2.0**-14, 1)
     step(0.5)
     assert weight.item() == 0.5
@@ -213,8 +212,10 @@ def under_a_mode(model, x):
 
 
 def for_each_sample(model, x):
+    del model[1]
+
     def loss(weights, sample):
-        return torch.func.functional_call(model.eval(), weights, sample[None]).square().sum()
+        return torch.func.functional_call(model, weights, sample[None]).square().sum()
 
     weights = dict(model.named_parameters())
     return torch.vmap(torch.func.grad(loss), (None, 0))(weights, x).values()

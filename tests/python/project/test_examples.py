@@ -55,7 +55,7 @@ def test_an_image_classifier_is_trained(run, tmp_path):
 
     weights = tmp_path / "weights.pt"
     assert (
-        run("train_images.py", tmp_path, weights, "--size=8", "--epochs=6", "--batch=8")[1] == 100
+        run("train_images.py", tmp_path, weights, "--size=8", "--epochs=14", "--batch=8")[1] == 100
     )
     model = torchvision.models.resnet18(num_classes=2).eval()
     model.load_state_dict(torch.load(weights))

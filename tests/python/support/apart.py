@@ -26,6 +26,7 @@ def _run(module, name, arguments):
     torch.manual_seed(0)
     warnings.simplefilter("error")
     warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
+    warnings.filterwarnings("ignore", "PyTorch has no fast")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     try:
         return getattr(importlib.import_module(module), name).__wrapped__(
