@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,12 @@ from mezzo._compat import marks
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
 from mezzo._extension import native
+
+
+def is_recorded() -> bool:
+    """Whether the ops go into a graph that will run without mezzo."""
+    jit: Any = torch.jit
+    return marks.is_exporting() or bool(jit.is_tracing())
 
 
 @dataclasses.dataclass
@@ -34,7 +41,7 @@ class Ambient:
             self.dtype is not None
             and not self.has_autocast
             and native.current_region() is None
-            and not (marks.is_exporting() or torch.jit.is_tracing())
+            and not is_recorded()
             and not isinstance(module, torch.jit.ScriptModule)
             and "_mezzo" not in vars(module)
             and any(weight.dtype == torch.float32 for weight in nn.Module.parameters(module))

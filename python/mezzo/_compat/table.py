@@ -195,7 +195,7 @@ DIAGNOSE = Feature(
 AMP = Feature(
     "mezzo.amp",
     patches=_in("torch.amp:autocast", "__enter__ __exit__"),
-    needs=("torch.amp:_enter_autocast",),
+    needs=("torch.amp.autocast_mode:_enter_autocast",),
 )
 AMP_MODELS = Feature(
     AMP.name,

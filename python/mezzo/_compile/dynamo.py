@@ -20,6 +20,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.ctx_manager import GenericContextWrappingVariable
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.amp.autocast_mode import _enter_autocast
 
 from mezzo._casting.ambient import ambient
 from mezzo._casting.outputs import cast_outputs
@@ -88,7 +89,7 @@ def _has_ambient_regions(graph: torch.fx.GraphModule) -> bool:
     """Under `mezzo.amp`, the nodes of `torch.autocast` enter and leave regions too."""
     parts = (part for part in graph.modules() if isinstance(part, torch.fx.GraphModule))
     nodes = (node for part in parts for node in part.graph.nodes)
-    return ambient.policy is not None and any(n.target is torch.amp._enter_autocast for n in nodes)
+    return ambient.policy is not None and any(n.target is _enter_autocast for n in nodes)
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:
@@ -117,7 +118,8 @@ def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) 
         finally:
             tracer.leave()
         wide = ConstantVariable.create(torch.float32)
-        return UserFunctionVariable(cast_outputs).call_function(tx, [output, wide], {})
+        cast: Any = cast_outputs
+        return UserFunctionVariable(cast).call_function(tx, [output, wide], {})
     tracker = ScopeTracker.active()
     if tracker is None or native.current_model() or _is_initialized(variable.value):
         return original(variable, tx, args, kwargs)

@@ -14,7 +14,7 @@ import torch
 from torch.amp import custom_fwd as custom_fwd
 
 from mezzo import _regions
-from mezzo._casting.ambient import ambient
+from mezzo._casting.ambient import ambient, is_recorded
 from mezzo._compat import marks, patching, table
 from mezzo._config.dtypes import parse_16_bit_dtype
 from mezzo._config.policy import Policy, with_rules
@@ -68,9 +68,8 @@ def _require_served(device: str) -> None:
 
 @marks.starts_no_graph
 def _enter(original: Any, context: Any) -> Any:
-    is_recorded = marks.is_exporting() or torch.jit.is_tracing()
     narrows = context._enabled and context.fast_dtype in NARROW
-    if ambient.policy is None or not narrows or is_recorded:
+    if ambient.policy is None or not narrows or is_recorded():
         original(context)
         _thread.entries.append((context, None))
         return context
@@ -112,8 +111,7 @@ class _RegionOnDevice(_regions.autocast):
 
     def _enter(self, exits: contextlib.ExitStack) -> None:
         dtype = getattr(Dtype, self._dtype)
-        is_recorded = marks.is_exporting() or torch.jit.is_tracing()
-        if _has_region() or is_recorded or ambient.policy is not None:
+        if _has_region() or is_recorded() or ambient.policy is not None:
             exits.enter_context(torch.autocast(self._device, TORCH_DTYPES[dtype]))
         else:
             _enter_on(self._device, dtype, self._policy, exits)

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,82 +19,18 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mezzo._casting.ambient import ambient
 from mezzo._compat import marks, patching, table
 from mezzo._config.loss_scale import LossScale
-from mezzo._config.policy import as_policy
-from mezzo._config.settings import Settings
-from mezzo._core import Dtype
-from mezzo._extension import NARROW, native
+from mezzo._extension import native
 from mezzo._masters.gradient_hooks import differentiate_scaled, is_scaled_root, watch_hooks
-from mezzo._masters.weights import weights_of
 from mezzo._optim.outsiders import accumulators_behind
 from mezzo.amp._diagnosis import witness
-from mezzo.amp._summary import tally
+from mezzo.amp._own_scale import own_scale
 
 _DEFAULTS = LossScale()
 
 
-class _OwnScale:
-    def __init__(self) -> None:
-        settings = Settings("O1", "fp16", as_policy(None), None, None, None, None)
-        self._control = native.StepControl(settings.options(), 1)
-        self._has_moved = True  # Since the last pass, which several optimizers may share.
-        self.has_scaler = False
-        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-    @property
-    def is_on(self) -> bool:
-        return ambient.dtype == Dtype.fp16 and not self.has_scaler
-
-    @property
-    def is_needed(self) -> bool:
-        """A step may begin before the first region, which its closure then enters."""
-        return self.is_on and Dtype.fp16 in tally.types
-
-    @property
-    def value(self) -> float:
-        return self._control.stats().loss_scale
-
-    def begin_pass(self) -> float:
-        self._has_moved = False
-        return self.value
-
-    def update(self, check: native.GradientCheck, parameters: list[native.Parameter]) -> None:
-        witness.after_step(skipped=not check.finite, scale=self.value, hooks_see_scale=False)
-        if self._has_moved and (check.finite or self._control.stats().skipped):
-            return
-        self._has_moved = True
-        # After a run of overflows the engine names the parameters at fault.
-        self._control.set_parameters(0, [] if check.finite else parameters)
-        self._control.update_scale(0, check)
-        self._control.set_parameters(0, [])
-        tally.scale = self.value
-        self._control.end_step(0)
-
-    def held_weights(self) -> set[int]:
-        held = set()
-        for optimizer in list(self.optimizers):
-            for weight in weights_of(optimizer):
-                _require_scalable(optimizer, weight)
-                held.add(id(weight))
-        return held
-
-
-own_scale = _OwnScale()
 _retaining = WeakIdKeyDictionary()  # Tensors that are no leaves, but keep their `.grad`.
-
-
-def _require_scalable(optimizer: Optimizer, weight: Tensor) -> None:
-    if not weight.requires_grad:
-        return
-    is_sharded = type(weight).__name__ == "DTensor" or hasattr(weight, "_is_flat_param")
-    if is_sharded or weight.dtype in NARROW:
-        kind = "are sharded, as by FSDP" if is_sharded else "have 16 bits"
-        raise RuntimeError(
-            f"mezzo.amp cannot scale the loss for fp16 by itself, because the weights of this "
-            f"{type(optimizer).__name__} optimizer {kind}; use bf16, or mezzo.initialize"
-        )
 
 
 @dataclasses.dataclass
@@ -135,7 +70,7 @@ def _require_tensors(roots: list[Any]) -> None:
 def _backward(
     original: Any, /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    roots = (
+    roots: list[Any] = (
         [tensors]
         if isinstance(tensors, Tensor | torch.autograd.graph.GradientEdge)
         else list(tensors)
@@ -180,7 +115,8 @@ def _hooked(leaves: list[tuple[Node, Tensor]], unscaling: _Unscaling) -> Iterato
     added = []
     try:
         for node, leaf in leaves:
-            hooks = node.metadata.setdefault(__name__, [])
+            notes: Any = node.metadata
+            hooks = notes.setdefault(__name__, [])
             hooks.append(unscaling.hook_for(leaf))
             handle = (
                 None

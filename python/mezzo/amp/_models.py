@@ -34,7 +34,7 @@ _own_regions: list[None] = []  # One entry for each that `--dtype` holds open, o
 _backups: weakref.WeakKeyDictionary[nn.Module, native.BufferBackup] = weakref.WeakKeyDictionary()
 # The models that have made a training pass since their last step, in the order of those passes.
 _waiting: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
-_stand_in_for = functools.lru_cache(maxsize=1024)(stand_in_for)
+_stand_in_for: Callable[..., Any] = functools.lru_cache(maxsize=1024)(stand_in_for)
 
 
 def has_own_region() -> bool:

@@ -14,8 +14,8 @@ from mezzo._config.loss_scale import LossScale
 from mezzo._masters.weights import weights_of
 from mezzo._pickles import public_in
 from mezzo.amp import _models, _steps
-from mezzo.amp._backward import own_scale
 from mezzo.amp._diagnosis import witness
+from mezzo.amp._own_scale import own_scale
 from mezzo.amp._summary import tally
 
 _FLOOR = LossScale().min_scale

@@ -30,8 +30,8 @@ from mezzo._optim.state import OptimizerState
 from mezzo._optim.view import OptimizerView
 from mezzo._parallel.ranks import Ranks
 from mezzo.amp import _models
-from mezzo.amp._backward import own_scale
 from mezzo.amp._diagnosis import witness
+from mezzo.amp._own_scale import own_scale
 from mezzo.amp._summary import tally
 
 _WRAPPER = Optimizer.profile_hook_step(print).__code__

@@ -58,6 +58,7 @@ def test_importing_all_of_mezzo_patches_nothing():
 
         before = found()
         import mezzo.apex.amp, mezzo.hf, mezzo.lightning
+        from mezzo.amp import *
         from mezzo import *
         assert found() == before
         initialize(sys.modules["torch"].nn.Linear(1, 1))
