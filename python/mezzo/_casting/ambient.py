@@ -8,16 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from mezzo._casting.roots import weights_in
 from mezzo._compat import marks
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 
 
 def is_recorded() -> bool:
     """Whether the ops go into a graph that will run without mezzo."""
     jit: Any = torch.jit
     return marks.is_exporting() or bool(jit.is_tracing())
+
+
+def _is_in_fp32(model: nn.Module) -> bool:
+    """One with 16-bit weights has chosen its types, and its caller counts on them."""
+    dtypes = {weight.dtype for weight in weights_in(model)}
+    return torch.float32 in dtypes and dtypes.isdisjoint(NARROW)
 
 
 @dataclasses.dataclass
@@ -44,7 +51,7 @@ class Ambient:
             and not is_recorded()
             and not isinstance(module, torch.jit.ScriptModule)
             and "_mezzo" not in vars(module)
-            and any(weight.dtype == torch.float32 for weight in nn.Module.parameters(module))
+            and _is_in_fp32(module)
         )
 
     @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -26,30 +27,41 @@ def cast_outputs(value: Any, dtype: torch.dtype) -> Any:
     return value if cast is None else cast
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+@marks.starts_no_graph
+def widen_outputs(value: Any) -> Any:
+    """For a script that expects nothing but fp32, so it looks into plain objects too."""
+    cast = _cast(value, torch.float32, (torch.distributions.Distribution, types.SimpleNamespace))
+    return value if cast is None else cast
+
+
+def _cast(value: Any, dtype: torch.dtype, opened: tuple[type, ...] = ()) -> Any:
     """None if nothing changes: Dynamo cannot compare containers by identity."""
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.dtype in _CASTABLE and value.dtype != dtype else None
     cast: Any = None
     if isinstance(value, MutableMapping):
-        if changes := _changes(value.items(), dtype):
+        if changes := _changes(value.items(), dtype, opened):
             cast = dict(value) if type(value) is dict else copy.copy(value)  # For Dynamo.
             for key, item in changes.items():
                 cast[key] = item
     elif isinstance(value, tuple | list):
         names = getattr(value, "_fields", range(len(value)))
-        if changes := _changes(zip(names, value, strict=True), dtype):
+        if changes := _changes(zip(names, value, strict=True), dtype, opened):
             items = [changes.get(name, item) for name, item in zip(names, value, strict=True)]
             cast = getattr(type(value), "_make", type(value))(items)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
-        if changes := _changes(fields, dtype):
-            cast = copy.copy(value)
-            for key, item in changes.items():
-                object.__setattr__(cast, key, item)
+    elif changes := _changes(_attributes(value, opened), dtype, opened):
+        cast = copy.copy(value)
+        for key, item in changes.items():
+            object.__setattr__(cast, key, item)
     return cast
 
 
-def _changes(items: Any, dtype: torch.dtype) -> dict[Any, Any]:
-    pairs = ((key, _cast(item, dtype)) for key, item in items if not _is_cache(key))
+def _attributes(value: Any, opened: tuple[type, ...]) -> list[tuple[str, Any]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    return list(vars(value).items()) if opened and isinstance(value, opened) else []
+
+
+def _changes(items: Any, dtype: torch.dtype, opened: tuple[type, ...]) -> dict[Any, Any]:
+    pairs = ((key, _cast(item, dtype, opened)) for key, item in items if not _is_cache(key))
     return {key: cast for key, cast in pairs if cast is not None}

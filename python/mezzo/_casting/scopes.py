@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
+from mezzo._casting.roots import root_of
 from mezzo._compat import marks, patching, table
 from mezzo._extension import native
 
@@ -17,16 +18,6 @@ def module_paths(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module once, under the path that it has without the wrapper of `torch.compile`."""
     for path, module in root.named_modules():
         yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
-
-
-def without_wrappers(root: nn.Module) -> nn.Module:
-    """Those of DDP, DataParallel and `torch.compile`."""
-    while True:
-        is_parallel = isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        inner = root._modules.get("module" if is_parallel else "_orig_mod")
-        if inner is None:
-            return root
-        root = inner
 
 
 def join_path(module_path: str, name: str) -> str:
@@ -46,7 +37,7 @@ class ScopeTracker:
     def __init__(
         self, paths: dict[nn.Module, str] | None = None, for_drop_in: bool = False
     ) -> None:
-        # Then `mezzo.amp` reports the calls, with no hooks, and paths start inside DDP's wrapper.
+        # Then `mezzo.amp` reports the calls, with no hooks, and paths start at the whole model.
         self.for_drop_in = for_drop_in
         self._paths = paths or {}  # Of the model that is running; empty between models.
         self._outer: list[tuple[native.ThreadState, dict[nn.Module, str]]] = []
@@ -75,7 +66,7 @@ class ScopeTracker:
     def enter(self, module: nn.Module) -> None:
         self._outer.append((native.ThreadState.capture(), self._paths))
         if not self._paths:
-            root = without_wrappers(module) if self.for_drop_in else module
+            root = root_of(module) if self.for_drop_in else module
             self._paths = {child: path for path, child in module_paths(root)}
         if module in self._paths and not native.current_model():
             native.enter_scope(self._paths[module])

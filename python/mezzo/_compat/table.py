@@ -199,7 +199,7 @@ AMP = Feature(
 )
 AMP_MODELS = Feature(
     AMP.name,
-    patches=("torch.nn:Module.__call__",),
+    patches=_in("torch.nn:Module", "__call__ load_state_dict"),
     hides_frames=True,
     needs=(
         *_in("torch._C", "_are_functorch_transforms_active _current_graph_task_id"),

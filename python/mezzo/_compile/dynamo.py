@@ -23,7 +23,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.amp.autocast_mode import _enter_autocast
 
 from mezzo._casting.ambient import ambient
-from mezzo._casting.outputs import cast_outputs
+from mezzo._casting.outputs import widen_outputs
 from mezzo._casting.scopes import ScopeTracker
 from mezzo._compat import marks
 from mezzo._compile import facts, switches
@@ -112,14 +112,13 @@ def _leaving_regions(graph: Callable[..., Any]) -> Callable[..., Any]:
 def _call_module(original: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     if ambient.policy and ambient.dtype and ambient.needs_region(variable.value):
         tracer = RegionTracer.of(tx.output)
-        tracer.enter_autocast(ambient.dtype, ambient.policy._native)
+        tracer.enter_autocast(ambient.dtype, ambient.policy._native, ScopeTracker(for_drop_in=True))
         try:
             output = _call_module(original, variable, tx, args, kwargs)
         finally:
             tracer.leave()
-        wide = ConstantVariable.create(torch.float32)
-        cast: Any = cast_outputs
-        return UserFunctionVariable(cast).call_function(tx, [output, wide], {})
+        widen: Any = widen_outputs
+        return UserFunctionVariable(widen).call_function(tx, [output], {})
     tracker = ScopeTracker.active()
     if tracker is None or native.current_model() or _is_initialized(variable.value):
         return original(variable, tx, args, kwargs)

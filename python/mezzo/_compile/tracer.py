@@ -120,9 +120,9 @@ class RegionTracer:
             self._switch(switches.to_fp32)
             return
         _guard_value(AttrSource(AttrSource(_source_of(policy_variable), "_native"), "toml"))
-        self.enter_autocast(dtype, policy_variable.value._native)
+        self.enter_autocast(dtype, policy_variable.value._native, ScopeTracker.inherited_or_new())
 
-    def enter_autocast(self, dtype: Dtype, policy: Policy) -> None:
+    def enter_autocast(self, dtype: Dtype, policy: Policy, tracker: ScopeTracker) -> None:
         """Unlike the others, it takes values, on which the caller has a guard."""
         exits = self._open()
         if policy.has_scopes:
@@ -130,7 +130,7 @@ class RegionTracer:
             self._guard(facts.scope)
             for source in self._modules:
                 _guard_value(AttrSource(source, "path"))
-            exits.enter_context(ScopeTracker.inherited_or_new().activated())
+            exits.enter_context(tracker.activated())
         exits.callback(native.enter_region(dtype, policy).restore)
         self._switch(switches.to_autocast, dtype.name, policy.toml, facts.scope())
 

@@ -93,7 +93,8 @@ def _find(kind: Any) -> _StandIn | None:
 
 def stand_in_for(kind: type[nn.Module]) -> Callable[..., Any] | None:
     """What to call in place of the class's `forward`. Others' code is never run on trial."""
-    is_theirs = all(
-        getattr(each, "__module__", "").startswith("transformers.") for each in (kind, kind.forward)
-    )
-    return _find(cast(Any, kind)) if is_theirs else None
+
+    def is_theirs(code: object) -> bool:
+        return getattr(code, "__module__", "").startswith("transformers.")
+
+    return _find(cast(Any, kind)) if is_theirs(kind) and is_theirs(kind.forward) else None

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._casting.ambient import ambient
-from mezzo._casting.scopes import without_wrappers
+from mezzo._casting.roots import modules_in, root_of, weights_in, without_wrappers
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
@@ -34,7 +34,8 @@ _MOST_CALLS = 16  # Each keeps its inputs alive.
 
 @dataclasses.dataclass
 class Call:
-    model: nn.Module
+    root: nn.Module  # The whole model, from which scopes start.
+    part: nn.Module  # What was called.
     inputs: Any
     dtype: Dtype
     gpus: list[int]
@@ -47,13 +48,13 @@ class Call:
         if gradient is not None:
             self.gradients[index] = gradient.detach()
 
-    def loss(self, scale: float, model: nn.Module) -> Tensor:
+    def loss(self, scale: float, part: nn.Module, _: nn.Module) -> Tensor:
         """Gives each output the gradient that it had. It is 1, unless an output is broken."""
         torch.set_rng_state(self.random_states[0])
         for gpu, state in zip(self.gpus, self.random_states[1:], strict=True):
             torch.cuda.set_rng_state(state, gpu)
         args, kwargs = _copied(self.inputs)
-        outputs = _results_in(model(*args, **kwargs))
+        outputs = _results_in(part(*args, **kwargs))
         known = {i: g.float() / scale for i, g in self.gradients.items() if g.isfinite().all()}
         gradients = known or _made_up_gradients(outputs)
         terms = ((outputs[i].float() * g).masked_fill(g == 0, 0) for i, g in gradients.items())
@@ -68,7 +69,8 @@ def _copied(inputs: Any) -> Any:
 def _results_in(output: Any) -> list[Tensor]:
     if dataclasses.is_dataclass(output) and not isinstance(output, dict):
         output = vars(output)
-    return [each for each in tree_leaves(output) if isinstance(each, Tensor) and each.requires_grad]
+    tensors = (each for each in tree_leaves(output) if isinstance(each, Tensor))
+    return [each for each in tensors if each.requires_grad and native.is_plain(each)]
 
 
 def _made_up_gradients(outputs: list[Tensor]) -> dict[int, Tensor]:
@@ -98,10 +100,10 @@ class Witness:
         is_transformed = torch._C._are_functorch_transforms_active()
         if not self.is_waiting or region is None or is_repeated or is_transformed:
             return None
-        gpus = sorted({weight.device.index for weight in model.parameters() if weight.is_cuda})
+        gpus = sorted({weight.device.index for weight in weights_in(model) if weight.is_cuda})
         states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
         inputs = outside_regions(_copied, (args, kwargs))
-        return Call(without_wrappers(model), inputs, region.dtype, gpus, states)
+        return Call(root_of(model), without_wrappers(model), inputs, region.dtype, gpus, states)
 
     def after(self, call: Call, output: Any) -> None:
         results = _results_in(output)
@@ -171,14 +173,23 @@ def _needs_only_a_scale(diagnosis: Diagnosis, given: Policy | None) -> bool:
     return fits and diagnosis.passed and diagnosis.policy == given
 
 
+def _detached_attributes(root: nn.Module) -> dict[int, Any]:
+    """`deepcopy` refuses the results of a pass that a module has kept, as `weight_norm` does."""
+    kept = tree_leaves([vars(module) for module in modules_in(root)])
+    return {id(each): each.detach().clone() for each in kept if getattr(each, "grad_fn", None)}
+
+
 def _first_finding(calls: list[Call], scale: float, policy: Policy | None) -> Diagnosis:
     if not calls:
-        raise ValueError("it saw no call of a model, as inside a function under torch.compile")
+        raise ValueError(
+            "it saw no call of a model in 16 bits. It cannot look into a function under "
+            "torch.compile, and a script without autocast needs --dtype"
+        )
     for call in reversed(calls):
         # The script's own model is in the middle of a step, and DDP may be waiting for it.
-        model = copy.deepcopy(call.model)
+        model, part = copy.deepcopy((call.root, call.part), _detached_attributes(call.root))
         with torch.random.fork_rng(call.gpus), torch.enable_grad():
-            loss = functools.partial(call.loss, scale)
+            loss = functools.partial(call.loss, scale, part)
             diagnosis = diagnose(model, loss, dtype=call.dtype.name, policy=policy)
         if diagnosis.findings:
             break

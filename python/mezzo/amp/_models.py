@@ -3,16 +3,17 @@
 import contextlib
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as modules
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mezzo._casting.ambient import ambient
-from mezzo._casting.outputs import cast_outputs
+from mezzo._casting.outputs import widen_outputs
+from mezzo._casting.roots import modules_in, weights_in
 from mezzo._casting.scopes import ScopeTracker, tracker_of
 from mezzo._compat import marks, patching, table
 from mezzo._config.policy import Policy
@@ -31,9 +32,9 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _own_regions: list[None] = []  # One entry for each that `--dtype` holds open, on any thread.
-_backups: weakref.WeakKeyDictionary[nn.Module, native.BufferBackup] = weakref.WeakKeyDictionary()
+_backups = WeakIdKeyDictionary()
 # The models that have made a training pass since their last step, in the order of those passes.
-_waiting: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+_waiting = WeakIdKeyDictionary()
 _stand_in_for: Callable[..., Any] = functools.lru_cache(maxsize=1024)(stand_in_for)
 
 
@@ -86,7 +87,7 @@ def _stand_in(module: nn.Module) -> Callable[..., Any] | None:
 def _is_model(module: nn.Module) -> bool:
     if _thread.regions == 0:
         return ambient.needs_region(module)
-    return module_state(module) is None and any(True for _ in nn.Module.parameters(module))
+    return module_state(module) is None and next(weights_in(module), None) is not None
 
 
 class _Pass:
@@ -105,6 +106,7 @@ class _Pass:
             exits.callback(setattr, _thread, "in_model", False)
             _thread.in_model = True
             if self._has_region and ambient.dtype is not None and ambient.policy is not None:
+                tally.has_own_regions = True
                 _own_regions.append(None)
                 exits.callback(_own_regions.pop)
                 enter_region(ambient.dtype, ambient.policy, exits)
@@ -117,7 +119,7 @@ class _Pass:
     def finish(self, output: Any) -> Any:
         self._exits.close()
         self._snapshot_buffers()
-        output = cast_outputs(output, torch.float32) if self._has_region else output
+        output = widen_outputs(output) if self._has_region else output
         if self._call is not None:
             witness.after(self._call, output)
         return output
@@ -128,7 +130,8 @@ class _Pass:
 
     def _snapshot_buffers(self) -> None:
         # The buffers of a function's transform, such as vmap, do not outlive it.
-        if self._trains and not torch._C._are_functorch_transforms_active():
+        is_script = isinstance(self._model, torch.jit.ScriptModule)
+        if self._trains and not is_script and not torch._C._are_functorch_transforms_active():
             if self._model not in _backups:
                 _backups[self._model] = native.BufferBackup()
             _backups[self._model].snapshot(self._model)
@@ -140,7 +143,7 @@ def end_step(weights: Collection[torch.Tensor], skipped: bool, clip: torch.Tenso
     held = set(map(id, weights))
     # A model may be a part of another, and the earliest copy of a buffer has to be the last word.
     for model in reversed(list(_waiting)):
-        if any(id(weight) in held for weight in nn.Module.parameters(model)):
+        if any(id(weight) in held for weight in weights_in(model)):
             del _waiting[model]
             _backups[model].end_step(skipped, clip)
 
@@ -152,6 +155,18 @@ def end_iteration() -> None:
         _backups[model].mend_statistics()
 
 
+@marks.breaks_graph
+def _load_state_dict(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A skipped step must not put back what was there before."""
+    loaded = set(map(id, modules_in(module)))
+    for model in list(_waiting):
+        if not loaded.isdisjoint(map(id, modules_in(model))):
+            del _waiting[model]
+            _backups[model].clear()
+    return original(module, *args, **kwargs)
+
+
 def install() -> None:
     patching.require(table.AMP_MODELS)
-    patching.install(table.AMP_MODELS, lambda: {"__call__": _call}, lambda *_: False)
+    wrappers: dict[str, patching.Wrapper] = {"__call__": _call, "load_state_dict": _load_state_dict}
+    patching.install(table.AMP_MODELS, lambda: wrappers, lambda *_: False)

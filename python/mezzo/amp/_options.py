@@ -48,4 +48,9 @@ def _writable(report: Path) -> str:
             f"the report's folder {str(report.parent)!r} is missing or cannot be written to; "
             f"make it, or choose another"
         )
+    policy = report.with_suffix(".toml")
+    if policy.exists() and not report.exists():
+        raise ValueError(
+            f"the report's policy would replace {str(policy)!r}; choose another name for the report"
+        )
     return str(report)

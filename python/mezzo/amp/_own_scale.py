@@ -1,26 +1,37 @@
 """The loss scale that `--dtype fp16` keeps for a script without a GradScaler."""
 
+import warnings
 import weakref
+from collections.abc import Collection, Iterable
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from mezzo._casting.ambient import ambient
 from mezzo._config.policy import as_policy
 from mezzo._config.settings import Settings
 from mezzo._core import Dtype
 from mezzo._extension import NARROW, native
-from mezzo._masters.weights import weights_of
-from mezzo.amp._diagnosis import witness
+from mezzo._masters.weights import find_parameter, weights_of
+from mezzo._optim.outsiders import leads_to_mezzo
 from mezzo.amp._summary import tally
 
 
-class _OwnScale:
+def values_of(gradient: Tensor) -> Tensor:
+    return (gradient._values() if gradient.is_sparse else gradient).detach()
+
+
+class OwnScale:
     def __init__(self) -> None:
         settings = Settings("O1", "fp16", as_policy(None), None, None, None, None)
         self._control = native.StepControl(settings.options(), 1)
-        self._has_moved = True  # Since the last pass, which several optimizers may share.
+        # The leaves whose `.grad` an overflow has spoilt, each with a weak reference to that.
+        self._spoilt = WeakIdKeyDictionary()
+        self._skipped_before = 0  # The count of skipped steps at the last overflow.
         self.has_scaler = False
+        self.has_stepped = False
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     @property
@@ -36,41 +47,66 @@ class _OwnScale:
     def value(self) -> float:
         return self._control.stats().loss_scale
 
-    def begin_pass(self) -> float:
-        self._has_moved = False
-        return self.value
+    def lower_to(self, scale: float) -> None:
+        self._control.restore(native.ControlState(self._control.state() | {"scale": scale}))
+        tally.scale = self.value
 
-    def update(self, check: native.GradientCheck, parameters: list[native.Parameter]) -> None:
-        witness.after_step(skipped=not check.finite, scale=self.value, hooks_see_scale=False)
-        if self._has_moved and (check.finite or self._control.stats().skipped):
-            return
-        self._has_moved = True
+    def end_pass(self, finite: bool, leaves: Collection[Tensor]) -> None:
         # After a run of overflows the engine names the parameters at fault.
-        self._control.set_parameters(0, [] if check.finite else parameters)
-        self._control.update_scale(0, check)
+        self._control.set_parameters(
+            0, [] if finite else list(filter(None, map(find_parameter, leaves)))
+        )
+        self._control.update_scale(0, native.GradientCheck(finite=finite))
         self._control.set_parameters(0, [])
         tally.scale = self.value
+        if not finite:
+            self._skipped_before = tally.skipped
+        for leaf in () if finite else leaves:
+            if leaf.grad is not None:
+                values_of(leaf.grad).nan_to_num_(0, 0, 0)
+                self._spoilt[leaf] = weakref.ref(leaf.grad)
         self._control.end_step(0)
+
+    def is_spoilt(self, leaf: Tensor) -> bool:
+        return leaf in self._spoilt and leaf.grad is not None and self._spoilt[leaf]() is leaf.grad
+
+    def show_overflows(self, weights: Iterable[Tensor]) -> None:
+        """To a step, which will then be skipped."""
+        for weight in weights if self._spoilt else ():
+            if self.is_spoilt(weight) and weight.grad is not None:
+                values_of(weight.grad).fill_(torch.nan)
+            self._spoilt.pop(weight, None)
+
+    def warn_of_unused_overflow(self) -> None:
+        """Its gradients have been cleared with no step, so the script has used them by itself."""
+        cleared = [leaf for leaf in self._spoilt if not self.is_spoilt(leaf)]
+        for leaf in cleared:
+            del self._spoilt[leaf]
+        if cleared and tally.skipped == self._skipped_before:
+            warnings.warn(
+                "a backward pass has overflowed in fp16, and no step was skipped for it, so the "
+                "script has seen zeros among its gradients. The loss scale is lower now. If each "
+                "pass has to be right, use bf16",
+                stacklevel=1,
+            )
 
     def held_weights(self) -> set[int]:
         held = set()
         for optimizer in list(self.optimizers):
-            for weight in weights_of(optimizer):
+            for weight in () if leads_to_mezzo(optimizer) else weights_of(optimizer):
                 _require_scalable(optimizer, weight)
                 held.add(id(weight))
         return held
 
 
-own_scale = _OwnScale()
-
-
 def _require_scalable(optimizer: Optimizer, weight: Tensor) -> None:
-    if not weight.requires_grad:
-        return
     is_sharded = type(weight).__name__ == "DTensor" or hasattr(weight, "_is_flat_param")
-    if is_sharded or weight.dtype in NARROW:
+    if weight.requires_grad and (is_sharded or weight.dtype in NARROW):
         kind = "are sharded, as by FSDP" if is_sharded else "have 16 bits"
         raise RuntimeError(
             f"mezzo.amp cannot scale the loss for fp16 by itself, because the weights of this "
             f"{type(optimizer).__name__} optimizer {kind}; use bf16, or mezzo.initialize"
         )
+
+
+own_scale = OwnScale()

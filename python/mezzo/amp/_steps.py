@@ -22,7 +22,7 @@ from mezzo._compat import marks, patching, table
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import as_policy
 from mezzo._config.settings import Settings
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
 from mezzo._masters.weights import weights_of
 from mezzo._optim.outsiders import Bystanders, leads_to_mezzo
 from mezzo._optim.rules import rule_of
@@ -119,7 +119,11 @@ def _is_ours(optimizer: Optimizer) -> bool:
 def _needs_engine(optimizer: Optimizer) -> bool:
     """With `fused=True`, a GradScaler leaves the scale and the skip to the optimizer."""
     if own_scale.is_on:
-        return True
+        return all(
+            w.dtype not in NARROW and native.is_plain(w)
+            for w in weights_of(optimizer)
+            if w.requires_grad
+        )
     found = getattr(optimizer, "found_inf", None)
     is_clean = found is None or (found.is_cpu and not found)
     return is_clean and getattr(optimizer, "grad_scale", None) is None and can_fuse(optimizer)
@@ -138,7 +142,8 @@ def _end_own_step(optimizer: Optimizer) -> None:
 def _step_on_engine(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
     if optimizer not in _states:
         _states[optimizer] = _State(optimizer)
-        optimizer.register_state_dict_pre_hook(_await_check)
+        if rule_of(optimizer) is not None:
+            optimizer.register_state_dict_pre_hook(_await_check)
     state = _states[optimizer]
     state.take_parameters()
     if args and (args[0] is None or callable(args[0])):
@@ -156,7 +161,7 @@ def _step_on_engine(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs
     if own_scale.is_on:
         # A run of skipped steps is for the control with the true scale to report.
         state.control.restore(native.ControlState(state.control.state()))
-        own_scale.update(check, state.parameters)
+        own_scale.has_stepped |= check.finite
     elif _thread.scaler is None or not _thread.scaler.is_enabled():
         witness.after_step(skipped=not check.finite, scale=1, can_fall=False)
     return view.loss
@@ -164,6 +169,10 @@ def _step_on_engine(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs
 
 class _View(OptimizerView):
     has_fused = False
+
+    def evaluate(self) -> None:
+        super().evaluate()
+        own_scale.show_overflows(self._state.weights)
 
     def end_fusion(self) -> None:
         self.has_fused = True

@@ -23,6 +23,7 @@ class Tally:
     skipped_on_gpus: dict[torch.device, torch.Tensor] = dataclasses.field(default_factory=dict)
     scale: float | torch.Tensor | None = None
     has_policy: bool = False
+    has_own_regions: bool = False  # Whether `--dtype` has turned mixed precision on.
     diagnosis: str = ""
     rank: int = 0
     process: int = 0  # That which will speak. A forked one starts anew.
@@ -63,8 +64,12 @@ class Tally:
         if self.types:
             names = " and ".join(sorted(dtype.name for dtype in self.types))
             casts = f"computed in {names} by {'your' if self.has_policy else 'the built-in'} policy"
-        else:
+            if self.has_own_regions and ambient.has_autocast:
+                casts += ", but only in the script's own autocast blocks from the first of those on"
+        elif ambient.dtype is None:
             casts = "computed nothing in 16 bits, which --dtype bf16 would turn on"
+        else:
+            casts = "computed nothing in 16 bits, since no module with fp32 weights was called"
         return f"{casts}, with the fused update in {self.fused} of {self.steps} steps"
 
     def _skips(self) -> str:

@@ -25,7 +25,8 @@ class Magnifier(nn.Module):
             self.down.weight.copy_(torch.eye(8) * second)
 
     def forward(self, x):
-        return {"y": self.drop(self.down(self.up(x)))}
+        self.features = self.up(x)
+        return {"y": self.drop(self.down(self.features))}
 
 
 @apart
@@ -36,7 +37,7 @@ def train(device, sizes, loss_factor=1, scales=True, **options):
     model = Magnifier(*sizes).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-12)
     scaler = torch.amp.GradScaler(device, 4, enabled=scales)
-    for _ in range(4 if scales else 20):
+    for _ in range(4):
         with torch.autocast(device, torch.float16, enabled=scales):
             output = model(torch.rand(16, 8).to(device) * sizes[0] + sizes[0])["y"]
         optimizer.zero_grad()
@@ -65,7 +66,7 @@ def test_a_healthy_run_writes_nothing(device, tmp_path):
 
 def test_an_overflow_that_a_lower_scale_cures_gets_no_report(device, tmp_path):
     options = {"scales": False, "dtype": "fp16", "diagnose": tmp_path / "report.html"}
-    assert train(device, (1e-2, 3e4), 2000, **options)[0] == 1
+    assert train(device, (1e-2, 3e4), 2000, **options)[0] == 4
     assert list(tmp_path.iterdir()) == []
 
 

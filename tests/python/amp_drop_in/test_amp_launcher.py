@@ -63,6 +63,7 @@ def test_another_sitecustomize_still_runs(tmp_path):
         (["--policy", "absent.toml", "script.py"], "absent.toml"),
         (["--policy", "bad.toml", "script.py"], 'did you mean "softmax"'),
         (["--diagnose", "absent/report.html", "script.py"], "is missing"),
+        (["--diagnose", "bad.html", "script.py"], "would replace"),
         (["--diagnose", "script.py", "script.py"], "such as report.html"),
     ],
 )

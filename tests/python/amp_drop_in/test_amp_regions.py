@@ -1,9 +1,11 @@
 """`torch.autocast` under `mezzo.amp.install`, and the names alone."""
 
 import copy
+import dataclasses
 import pickle
 import threading
 import traceback
+import types
 import warnings
 
 import pytest
@@ -13,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mezzo
-from apart import apart
+from apart import apart, join_one_rank
 from mezzo import amp
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -169,13 +171,56 @@ def test_dtype_turns_mixed_precision_on_for_models_until_the_script_does(device)
 
 
 @apart
-def test_scopes_start_inside_the_wrapper_of_ddp(device):
+def test_scopes_start_at_the_whole_model_however_it_is_called(device):
     amp.install(WIDE_HEAD)
-    store = torch.distributed.HashStore()
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    model = nn.parallel.DistributedDataParallel(Net(device))
-    with torch.autocast(device, BF16):
-        assert types_in(model, torch.ones(2, 8, device=device)) == (BF16, FP32)
+    join_one_rank(device)
+    x, block = torch.ones(2, 8, device=device), torch.autocast(device, BF16)
+    wrapped, by_forward, by_parts = (Net(device) for _ in range(3))
+    with block:
+        assert types_in(nn.parallel.DistributedDataParallel(wrapped), x) == (BF16, FP32)
+        assert (by_parts.body(x).dtype, by_parts.head(x).dtype) == (BF16, FP32)
+    by_forward.forward = block(by_forward.forward)
+    assert types_in(by_forward, x) == (BF16, FP32)
+
+
+@dataclasses.dataclass
+class Unhashable(nn.Module):
+    def __post_init__(self):
+        super().__init__()
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.only_on("cpu")
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+@apart
+def test_odd_modules_run(device, dtype):
+    warnings.simplefilter("ignore", DeprecationWarning)
+    warnings.simplefilter("ignore", FutureWarning)
+    scripted, x = torch.jit.script(nn.Linear(8, 8)), torch.randn(2, 8)
+    models = scripted, nn.Sequential(scripted, nn.Linear(8, 8)), nn.Sequential(Unhashable())
+    expected = [model(x) for model in models]
+    amp.install(dtype=dtype)
+    with torch.autocast("cpu", enabled=dtype is None):
+        actual = [model(x).float() for model in models]
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0.02)
+
+
+@apart
+def test_dtype_hands_the_script_the_types_that_it_had(device):
+    class Actor(nn.Linear):
+        def forward(self, x):
+            mean = super().forward(x)
+            spread = torch.distributions.Normal(mean, mean.exp())
+            return types.SimpleNamespace(policy=torch.distributions.Independent(spread, 1))
+
+    amp.install(dtype="bf16")
+    x = torch.ones(2, 8, device=device)
+    assert Actor(8, 2, device=device)(x).policy.sample().dtype == FP32
+    narrow = nn.Sequential(nn.Linear(8, 8).bfloat16(), nn.LayerNorm(8)).to(device)
+    narrow[1].forward = lambda x: x
+    assert narrow(x.bfloat16()).dtype == BF16
 
 
 @pytest.mark.only_on("cpu")

@@ -11,7 +11,7 @@ import warnings
 import pytest
 import torch
 
-from apart import apart
+from apart import apart, join_one_rank
 from mezzo import amp
 from toys import FIXTURES
 
@@ -23,6 +23,8 @@ SCRIPTS = ["gpt", "gan", "ddp"]
 def run(script, device, dtype, *arguments, install=None):
     if install is not None:
         amp.install(**install)
+    if script == "ddp":
+        join_one_rank(device)
     warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
     sys.argv = [script, "--device", device, "--dtype", dtype, *map(str, arguments)]
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import mezzo
 from apart import apart
 from mezzo import amp
 
@@ -241,37 +242,97 @@ def test_fp16_without_a_scaler_gives_true_gradients_that_have_not_underflowed(de
             raise AssertionError(case.__name__) from error
 
 
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Rprop, torch.optim.LBFGS])
-@apart
-def test_fp16_without_a_scaler_skips_until_its_scale_fits(device, kind):
-    amp.install(dtype="fp16")
+def one_weight(device):
     model = nn.Linear(1, 1, bias=False, device=device)
     nn.init.ones_(model.weight)
+    return model, torch.ones(1, device=device)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Rprop, torch.optim.LBFGS])
+@apart
+def test_fp16_without_a_scaler_finds_its_first_scale_and_then_skips(device, kind):
+    amp.install(dtype="fp16")
+    model, x = one_weight(device)
     optimizer = kind(model.parameters(), lr=2**-10)
 
-    def closure():
-        optimizer.zero_grad()
-        loss = model(torch.ones(1, device=device)).sum() * 5
-        loss.backward()
-        nn.utils.clip_grad_value_(model.parameters(), 1)
-        return loss
+    def moves(factor):
+        def closure():
+            optimizer.zero_grad()
+            loss = model(x).square().sum() * factor / 2
+            loss.backward()
+            assert model.weight.grad.isfinite().all()
+            nn.utils.clip_grad_value_(model.parameters(), 1)
+            return loss
 
-    moved = []
-    for _ in range(5):
+        before = model.weight.item()
         optimizer.step(closure)
-        moved.append(model.weight.item() != 1)
-    assert moved == [False] * 3 + [True] * 2  # 5 * 2**13 is the first that is below 65504.
+        return model.weight.item() != before
+
+    # The first fits at 2**12, and the others at 2**9.
+    assert [moves(factor) for factor in (5, 100, 100, 100, 100)] == [True, *[False] * 3, True]
 
 
 @apart
-def test_fp16_without_an_optimizer_warns_of_an_overflow_and_spoils_nothing(device):
+def test_fp16_repeats_a_pass_whose_gradients_the_script_uses(device):
     amp.install(dtype="fp16")
-    model, x = nn.Linear(1, 1, bias=False, device=device), torch.ones(1, device=device)
-    with pytest.warns(UserWarning, match="no optimizer is there to skip a step"):
-        model(x).backward()
-    assert model.weight.grad.item() == 0
+    model, x = one_weight(device)
+    for total in (3, 6):
+        (model(x) * 3).backward()
+        assert model.weight.grad.item() == total
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer.step()
+    model(x.requires_grad_()).backward()
+    assert (x.grad.item(), model.weight.grad.item()) == (1, 7)
+
+    rows = torch.tensor([[torch.nan], [1]], device=device, requires_grad=True)
+    (slopes,) = torch.autograd.grad(model(rows), rows, rows.detach() / 4096)
+    assert (slopes[0].isnan().item(), slopes[1].item()) == (True, 1 / 4096)
+
+
+@apart
+def test_fp16_warns_of_an_overflow_that_no_step_has_seen(device):
+    amp.install(dtype="fp16")
+    model, x = one_weight(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    optimizer.step()
     model(x).backward()
+    assert model.weight.grad.item() == 0
+    optimizer.zero_grad()
+    with pytest.warns(UserWarning, match="no step was skipped for it"):
+        model(x).backward()
     assert model.weight.grad.item() == 1
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bf16"}, {"dtype": "fp16", "opt_level": "O1"}])
+@apart
+def test_an_initialized_model_trains_as_without_the_drop_in(device, options):
+    def trained():
+        model, teacher = network(device), network(device)
+        optimizer = torch.optim.Adam(model.parameters())
+        mezzo.initialize(model, optimizer, **options)
+        for seed in range(4):
+            teacher(batch(device))
+            with mezzo.scale_loss(model(batch(device, seed)).square().mean(), optimizer) as scaled:
+                scaled.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return mezzo.fp32_state_dict(model)
+
+    expected = trained()
+    amp.install(dtype="fp16")
+    torch.testing.assert_close(trained(), expected, rtol=0, atol=0)
+
+
+@apart
+def test_a_skipped_step_does_not_undo_a_load(device):
+    amp.install(dtype="bf16")
+    model = network(device)
+    stored = {name: value + 1 for name, value in model.state_dict().items()}
+    model(batch(device))
+    model.load_state_dict(stored)
+    (model(batch(device)).mean() * torch.inf).backward()
+    torch.optim.SGD(model.parameters()).step()
+    torch.testing.assert_close(model.state_dict(), stored, rtol=0, atol=0)
 
 
 @apart
@@ -280,6 +341,9 @@ def test_fp16_without_a_scaler_refuses_16_bit_weights(device):
     model = network(device)
     model[0].half()
     optimizer = torch.optim.SGD(model.parameters())
-    with pytest.raises(RuntimeError, match="SGD optimizer have 16 bits; use bf16"):
+    with (
+        pytest.raises(RuntimeError, match="SGD optimizer have 16 bits; use bf16"),
+        torch.autocast(device),
+    ):
         model(batch(device)).mean().backward()
     assert optimizer.param_groups[0]["params"][0].grad is None

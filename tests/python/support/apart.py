@@ -36,6 +36,15 @@ def _run(module, name, arguments):
         return None, traceback.format_exc()
 
 
+def join_one_rank(device):
+    """gloo cannot reach the simulated GPU, and a lone rank has nothing to send."""
+    is_simulated = device == "cuda" and "simulated_cuda" in sys.modules
+    if is_simulated:
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    group = {"store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
+    torch.distributed.init_process_group("fake" if is_simulated else "gloo", **group)
+
+
 def apart(function):
     @functools.wraps(function)
     def in_a_process(*args, **kwargs):
