@@ -41,18 +41,19 @@ class Ambient:
             return (self.policy._native.toml,)
         return (self.policy._native.toml, self.dtype.name, self.has_autocast)
 
-    @marks.starts_no_graph
-    def needs_region(self, module: nn.Module) -> bool:
-        """Whether a call of `module` that is made now has to turn mixed precision on."""
+    def awaits_model(self) -> bool:
         return (
             self.dtype is not None
             and not self.has_autocast
             and native.current_region() is None
             and not is_recorded()
-            and not isinstance(module, torch.jit.ScriptModule)
-            and "_mezzo" not in vars(module)
-            and _is_in_fp32(module)
         )
+
+    @marks.starts_no_graph
+    def needs_region(self, module: nn.Module) -> bool:
+        """Whether a call of `module` that is made now has to turn mixed precision on."""
+        is_plain = not isinstance(module, torch.jit.ScriptModule) and "_mezzo" not in vars(module)
+        return self.awaits_model() and is_plain and _is_in_fp32(module)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ class Delivery:
 
     @contextlib.contextmanager
     def to_leaves(self, leaves: list[tuple[Node, Tensor]]) -> Iterator[None]:
-        """A leaf that an inner pass reaches too gets that pass's hook in the place of this one's."""
+        """A leaf that an inner pass reaches too gets only that pass's hook meanwhile."""
         with contextlib.ExitStack() as exits:
             for node, leaf in leaves:
                 notes: Any = node.metadata

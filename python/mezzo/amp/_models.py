@@ -85,8 +85,8 @@ def _stand_in(module: nn.Module) -> Callable[..., Any] | None:
 
 @marks.starts_no_graph
 def _is_model(module: nn.Module) -> bool:
-    if _thread.regions == 0:
-        return ambient.needs_region(module)
+    if _thread.regions == 0 and not ambient.awaits_model():
+        return False
     return module_state(module) is None and next(weights_in(module), None) is not None
 
 
@@ -97,7 +97,7 @@ class _Pass:
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self._model, self._inputs = model, (args, kwargs)
         self._exits = contextlib.ExitStack()
-        self._has_region = _thread.regions == 0
+        self._has_region = _thread.regions == 0 and ambient.needs_region(model)
         self._trains = ModuleState.leads_to_backward()
 
     @marks.starts_no_graph
