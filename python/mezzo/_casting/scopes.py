@@ -13,11 +13,14 @@ from mezzo._casting.roots import root_of
 from mezzo._compat import marks, patching, table
 from mezzo._extension import native
 
+# Where the wrappers of `torch.compile` and of activation checkpointing keep their module.
+_WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+
 
 def module_paths(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Each module once, under the path that it has without the wrapper of `torch.compile`."""
+    """Each module once, under the path that it has without torch's wrappers."""
     for path, module in root.named_modules():
-        yield ".".join(part for part in path.split(".") if part != "_orig_mod"), module
+        yield ".".join(part for part in path.split(".") if part not in _WRAPPED), module
 
 
 def join_path(module_path: str, name: str) -> str:
