@@ -9,6 +9,7 @@ import torch
 from mezzo._extension import native
 from mezzo._masters.weights import is_sharded, local_part, sharded_like
 from mezzo._optim.moments import is_coded
+from mezzo._optim.muon import on_fast_products
 from mezzo._optim.rules import descends_from_torch, may_reevaluate, rule_of
 from mezzo._optim.state import OptimizerState
 
@@ -150,7 +151,7 @@ class OptimizerView:
 
     def own_step(self, reevaluate: Callable[[], bool] | None) -> None:
         if reevaluate is None:
-            result = self._state.original_step(**self._kwargs)
+            result = self._original_step()
             self.loss = result if self._closure is None else self.loss
             return
 
@@ -163,11 +164,15 @@ class OptimizerView:
 
         first_loss = self.loss
         try:
-            self.loss = self._state.original_step(closure=closure, **self._kwargs)
+            self.loss = self._original_step(closure=closure)
         except _OverflowError:
             self.loss = first_loss
         finally:
             reevaluate = None
+
+    def _original_step(self, **kwargs: Any) -> Any:
+        with on_fast_products(self._optimizer):
+            return self._state.original_step(**kwargs, **self._kwargs)
 
     def save_state(self) -> None:
         entries = self._optimizer.state
