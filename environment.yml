@@ -49,5 +49,9 @@ dependencies:
       - onnxscript==0.7.* # For torch's ONNX exporter.
       - accelerate==1.16.*
       - peft==0.22.*
+      - trl==1.21.*
+      - sentence-transformers==6.3.*
+      - bitsandbytes==0.51.*
+      - schedulefree==1.4.*
       - import-linter==2.18.*
       - expecttest # PyTorch's sample inputs for every op import it.

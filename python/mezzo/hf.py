@@ -7,7 +7,6 @@ through its `Accelerator`, so `enable` replaces a few methods of those two objec
 import contextlib
 import functools
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -18,27 +17,28 @@ from torch.optim import Optimizer
 
 from mezzo._compat import patching, table
 from mezzo._config.policy import Policy
-from mezzo._modules.state import module_state
+from mezzo._masters.weights import is_sharded, weights_of
+from mezzo._modules.state import follow_copy
 from mezzo._optim.state import inner_optimizer
+from mezzo._parallel.fsdp import is_sharded_model
 from mezzo._train.arguments import listed
 from mezzo._train.loop import master_params, stats
-from mezzo._trainers import clipping, companions, logits, pretrained
-from mezzo._trainers.recipe import (
-    USE_DDP,
-    Recipe,
-    check_device,
-    has_fp16_weights,
-    refuse,
-    scaled_for,
-    step_metrics,
+from mezzo._trainers import (
+    clipping,
+    companions,
+    hf_checks,
+    logits,
+    own_precision,
+    pretrained,
+    sharding,
 )
+from mezzo._trainers.recipe import Recipe, has_fp16_weights, refuse, scaled_for, step_metrics
 
 __all__ = ["enable"]
 
 _Target = TypeVar("_Target")
 _ATTRIBUTE = "_mezzo"
 _FOLLOW = Policy(rules=[{"class": "follow"}])
-_TURN_OFF = "turn it off, and choose the type with enable(..., dtype=...)"
 
 
 def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
@@ -47,8 +47,8 @@ def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
     A trainer's other models, such as a reference model or a teacher, then compute as its own does.
 
     Args:
-        trainer_or_accelerator: One whose own mixed precision is off.
-        options: Those of `mezzo.initialize`.
+        trainer_or_accelerator: If its own mixed precision is on, mezzo takes its place.
+        options: Those of `mezzo.initialize`. `dtype` defaults to the trainer's own 16-bit type.
 
     Returns:
         Its first argument.
@@ -67,16 +67,20 @@ def enable(trainer_or_accelerator: _Target, **options: Any) -> _Target:
             f"{type(target).__name__}; for Lightning there is mezzo.lightning.Precision, and for "
             f"a loop of your own mezzo.initialize"
         )
-    recipe = Recipe(options)
     accelerator = target.accelerator if is_trainer else target
+    recipe = Recipe(own_precision.completed(options, accelerator))
     if is_trainer:
-        _check_trainer(target, recipe)
-    _check_accelerator(accelerator, recipe)
+        hf_checks.check_trainer(target, recipe)
+    hf_checks.check_accelerator(accelerator, recipe)
+    if (earlier := vars(accelerator).get(_ATTRIBUTE)) and earlier.settings != recipe.settings:
+        raise ValueError("mezzo is already enabled here with other options; pass the same again")
     if is_trainer:
         companions.prepare(recipe, target.model, [*vars(target).values(), accelerator._models])
     for model in [target.model] if is_trainer else accelerator._models:
-        recipe.prepare_model(model)
+        if not (is_trainer and _awaits_sharding(accelerator, model)):
+            recipe.prepare_model(model)
     if _ATTRIBUTE not in vars(accelerator):
+        own_precision.turn_off(accelerator)
         _take_over(table.ACCELERATE, accelerator, _ACCELERATOR_METHODS, recipe)
         _prepare_optimizers(accelerator)
     if is_trainer and _ATTRIBUTE not in vars(target):
@@ -89,55 +93,8 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _check_trainer(trainer: Any, recipe: Recipe) -> None:
-    patching.require(table.TRAINER)
-    args = trainer.args
-    for flag in ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval"):
-        if getattr(args, flag):
-            refuse(f"a Trainer with {flag}=True", _TURN_OFF)
-    for flag, name in (("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")):
-        if getattr(args, flag):
-            refuse(name, USE_DDP)
-    if args.n_gpu > 1:
-        refuse(f"DataParallel over {args.n_gpu} GPUs", "choose one with CUDA_VISIBLE_DEVICES")
-    _check_precomputed(trainer, recipe)
-    recipe.check_clipping("TrainingArguments.max_grad_norm", args.max_grad_norm)
-    if trainer.optimizer is not None:
-        recipe.check_optimizers([inner_optimizer(trainer.optimizer)])
-    elif trainer.optimizer_cls_and_kwargs is not None:
-        recipe.check_optimizer_name(getattr(trainer.optimizer_cls_and_kwargs[0], "__name__", ""))
-    else:
-        recipe.check_optimizer_name(getattr(args.optim, "value", args.optim))
-
-
-def _check_precomputed(trainer: Any, recipe: Recipe) -> None:
-    """trl can run its reference model, or else the model itself, while it makes the trainer."""
-    if getattr(trainer.args, "precompute_ref_log_probs", False):
-        reference = getattr(trainer, "ref_model", None) or trainer.model
-        if module_state(reference) is None and recipe.settings.opt_level != "O0":
-            warnings.warn(
-                "precompute_ref_log_probs=True has run the reference without mezzo, so the rewards "
-                "start as rounding noise and not at 0; turn it off, or pass the models to "
-                "mezzo.initialize before you make the trainer",
-                stacklevel=4,
-            )
-
-
-def _check_accelerator(accelerator: Any, recipe: Recipe) -> None:
-    patching.require(table.ACCELERATE)
-    kind = accelerator.distributed_type.value
-    if kind not in {"NO", "MULTI_CPU", "MULTI_GPU"}:
-        refuse("DeepSpeed" if kind == "DEEPSPEED" else kind, USE_DDP)
-    if (mesh := accelerator.parallelism_config) and mesh.non_data_parallel_size > 1:
-        refuse("tensor, context or sequence parallelism", USE_DDP)
-    if accelerator.mixed_precision != "no":
-        refuse(f'Accelerate\'s mixed_precision="{accelerator.mixed_precision}"', _TURN_OFF)
-    if accelerator.state.dynamo_plugin.backend.value != "NO":
-        refuse("torch_compile or dynamo_backend", "turn that off, or write the loop yourself")
-    check_device(accelerator.device)
-    recipe.check_optimizers(_optimizers(accelerator))
-    if (earlier := vars(accelerator).get(_ATTRIBUTE)) and earlier.settings != recipe.settings:
-        raise ValueError("mezzo is already enabled here with other options; pass the same again")
+def _awaits_sharding(accelerator: Any, model: nn.Module) -> bool:
+    return bool(accelerator.is_fsdp2) and not is_sharded_model(model)
 
 
 def _take_over(
@@ -178,13 +135,25 @@ def _tell_of_skip(reference: Callable[[], Any], optimizer: Optimizer, *_: object
 
 def _prepare(accelerator: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     optimizers = [inner_optimizer(each) for each in args if isinstance(each, Optimizer)]
-    _recipe_of(accelerator).check_optimizers(optimizers)  # Before any model is changed.
-    return own(*args, **kwargs)
+    recipe = _recipe_of(accelerator)
+    recipe.check_optimizers(optimizers)  # Before any model is changed.
+    place = next((i for i, each in enumerate(args) if isinstance(each, nn.Module)), None)
+    if place is None or not accelerator.is_fsdp2:
+        return own(*args, **kwargs)
+    # Under FSDP2 there is one model, and it does not pass through `prepare_model`.
+    sharding.hold_shards(optimizers, args[place])
+    sharding.make_ready(recipe, args[place])
+    prepared = own(*args, **kwargs)
+    recipe.prepare_model(prepared[place] if isinstance(prepared, list | tuple) else prepared)
+    _prepare_optimizers(accelerator)
+    return prepared
 
 
 def _prepare_model(accelerator: Any, own: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     _recipe_of(accelerator).prepare_model(model)
     prepared = own(model, *args, **kwargs)
+    for module in prepared.modules():  # Regional compilation makes shallow copies.
+        follow_copy(module)
     _prepare_optimizers(accelerator)
     return prepared
 
@@ -192,6 +161,8 @@ def _prepare_model(accelerator: Any, own: Any, model: nn.Module, *args: Any, **k
 def _prepare_optimizer(
     accelerator: Any, own: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
 ) -> Any:
+    if accelerator.is_fsdp2 and not any(map(is_sharded, weights_of(optimizer))):
+        return own(optimizer, *args, **kwargs)  # `_prepare` is about to shard its weights.
     # First, because the wrapper reloads the state, which a plain optimizer would round.
     _recipe_of(accelerator).prepare_optimizers([inner_optimizer(optimizer)], [])
     wrapper = own(optimizer, *args, **kwargs)
@@ -249,7 +220,8 @@ def _compute_loss(trainer: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     """A subclass's own method, a label smoother and a function of the user's read the logits."""
     is_stock = getattr(own, "__func__", None) is sys.modules["transformers"].Trainer.compute_loss
     has_reader = trainer.label_smoother or trainer.compute_loss_func or any(args[2:3])
-    if not is_stock or has_reader or kwargs.get("return_outputs"):
+    is_compiled = trainer.accelerator.state.dynamo_plugin.backend.value != "NO"
+    if not is_stock or has_reader or is_compiled or kwargs.get("return_outputs"):
         return own(*args, **kwargs)
     return logits.without_logits(trainer.model, functools.partial(own, *args, **kwargs))
 
@@ -265,6 +237,15 @@ def _log(trainer: Any, own: Any, logs: dict[str, float], *args: Any, **kwargs: A
     if "grad_norm" in logs:
         logs.update(step_metrics(trainer.optimizer))
     return own(logs, *args, **kwargs)
+
+
+def _load_scaler(trainer: Any, own: Any, checkpoint: str | None) -> None:
+    """A checkpoint of the trainer's own fp16 has the state of a `GradScaler`, which is gone."""
+
+
+def _has_mixed_mesh_grads(trainer: Any, own: Any, model: nn.Module) -> bool:
+    """If only some weights are sharded, the trainer would clip the scaled gradients by itself."""
+    return False
 
 
 _ACCELERATOR_METHODS: dict[str, Callable[..., Any]] = {
@@ -283,4 +264,6 @@ _TRAINER_METHODS: dict[str, Callable[..., Any]] = {
     "compute_loss": _compute_loss,
     "compute_loss_context_manager": _around_loss,
     "log": _log,
+    "_load_scaler": _load_scaler,
+    "_has_mixed_mesh_grads": _has_mixed_mesh_grads,
 }

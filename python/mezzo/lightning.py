@@ -9,15 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.swa_utils import AveragedModel
 
 from mezzo._compat import patching, table
 from mezzo._masters.weights import weights_of
+from mezzo._modules.state import module_state
 from mezzo._optim.state import find_state
+from mezzo._parallel.fsdp import is_sharded_model
 from mezzo._train.loop import master_params, stats
-from mezzo._trainers import clipping, pretrained
+from mezzo._train.restore import restore
+from mezzo._trainers import clipping, pretrained, sharding
 from mezzo._trainers.recipe import (
-    USE_DDP,
+    USE_DATA_PARALLEL,
     Recipe,
     check_device,
     has_fp16_weights,
@@ -99,10 +101,11 @@ class Precision(_Plugin, pytorch.plugins.Precision):
         recipe.check_optimizers(optimizers)
         recipe.prepare_model(model)
         recipe.prepare_optimizers(optimizers, [model])
-        # torch cannot average fp16 weights into the fp32 copy that a callback has made earlier.
-        for held in (value for callback in trainer.callbacks for value in vars(callback).values()):
-            if isinstance(held, AveragedModel):
-                recipe.prepare_model(held.module)
+        # The callbacks that average weights save their copy as it is, so it must have fp32.
+        for callback in trainer.callbacks:
+            average = vars(callback).get("_average_model")
+            if isinstance(average, nn.Module) and any(map(module_state, average.modules())):
+                restore(average)
 
     def backward(
         self, tensor: torch.Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
@@ -163,6 +166,8 @@ class _FabricPlugin(_Plugin):
             clip_gradients_norm=self._clip_gradients_norm,
             get_module_state_dict=functools.partial(_fabric_state_dict, strategy),
         )
+        if self._shards():
+            strategy._parallelize_fn = functools.partial(self._shard, strategy._parallelize_fn)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a Fabric module, as for an average, takes its strategy along."""
@@ -173,12 +178,28 @@ class _FabricPlugin(_Plugin):
 
     def convert_module(self, module: nn.Module) -> nn.Module:
         check_device(self._strategy.root_device)
+        if self._shards():
+            sharding.make_ready(self._recipe, module)
+        else:
+            self._prepare(module)
+        return module
+
+    def _shards(self) -> bool:
+        return isinstance(self._strategy, fabric.strategies.ModelParallelStrategy)
+
+    def _prepare(self, module: nn.Module) -> None:
         self._recipe.prepare_model(module)
         self._models.add(module)
         self._recipe.prepare_optimizers(list(self._optimizers), [module])
-        return module
+
+    def _shard(self, parallelize: Callable[..., nn.Module], *args: Any) -> nn.Module:
+        """See Note [Models without memory]."""
+        self._prepare(sharded := parallelize(*args))
+        return sharded
 
     def _setup_optimizer(self, optimizer: Optimizer) -> Any:
+        for model in self._models:
+            sharding.hold_shards([optimizer], model)
         self._recipe.prepare_optimizers([optimizer], self._models)
         self._optimizers.add(optimizer)
         return type(self._strategy).setup_optimizer(self._strategy, optimizer)
@@ -217,14 +238,29 @@ def _trainer_state_dict(strategy: Any) -> Any:
         return type(strategy).lightning_module_state_dict(strategy)
 
 
+def _set_up_sharded(strategy: Any, trainer: Any) -> None:
+    """Note [Models without memory]
+    A model on the meta device is prepared as soon as it is sharded. Lightning then gives it memory,
+    whose values mean nothing until a checkpoint is loaded, and might be refused as past fp16.
+    """
+    if is_sharded_model(strategy.lightning_module):
+        strategy.precision_plugin._prepare(strategy.lightning_module, [])
+    type(strategy).setup(strategy, trainer)
+
+
 def _patch(target: object, **methods: object) -> None:
     patching.patch_object(table.LIGHTNING, target, methods)
 
 
 def _require_supported(strategy: Any, strategies: Any) -> None:
-    kinds = strategies.SingleDeviceStrategy | strategies.DDPStrategy
+    kinds = (
+        strategies.SingleDeviceStrategy | strategies.DDPStrategy | strategies.ModelParallelStrategy
+    )
     if not isinstance(strategy, kinds) or isinstance(strategy, strategies.DeepSpeedStrategy):
-        refuse(type(strategy).__name__, f'{USE_DDP}, so pass strategy="ddp"')
+        refuse(
+            type(strategy).__name__,
+            f'{USE_DATA_PARALLEL}, so pass strategy="ddp" or a ModelParallelStrategy',
+        )
 
 
 def _set_for_trainer(original: Any, strategy: Any, plugin: Any) -> None:
@@ -233,6 +269,8 @@ def _set_for_trainer(original: Any, strategy: Any, plugin: Any) -> None:
         _patch(
             strategy, lightning_module_state_dict=functools.partial(_trainer_state_dict, strategy)
         )
+        if isinstance(strategy, pytorch.strategies.ModelParallelStrategy):
+            _patch(strategy, setup=functools.partial(_set_up_sharded, strategy))
     original(strategy, plugin)
 
 

@@ -23,7 +23,8 @@ LEANING = [
     "parallel/test_distributed.py",
     "train/test_stored_formats.py",
 ]
-TEST_TOOLS = ["accelerate", "hypothesis", "lightning", "peft", "pytest-xdist", "transformers"]
+TEST_TOOLS = ["hypothesis", "pytest-xdist"]
+TEST_TOOLS += ["accelerate", "lightning", "peft", "schedulefree", "transformers"]
 
 
 def orders(modules):

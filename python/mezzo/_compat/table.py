@@ -46,6 +46,9 @@ PARAMETRIZE = Feature("parametrizations", patches=("torch.nn.utils.parametrize:_
 AVERAGING = Feature(
     "AveragedModel", patches=("torch.optim.swa_utils:AveragedModel.update_parameters",)
 )
+SCHEDULE_FREE = Feature(
+    "ScheduleFreeWrapper", module="schedulefree", patches=("schedulefree:ScheduleFreeWrapper.swap",)
+)
 OPTIMIZERS = Feature(
     "optimizers",
     object_patches=_in("torch.optim:Optimizer", "step zero_grad load_state_dict __getstate__"),
@@ -234,7 +237,9 @@ ACCELERATE = Feature(
 TRAINER = Feature(
     "transformers' Trainer",
     object_patches=_in(
-        "transformers:Trainer", "save_model compute_loss compute_loss_context_manager log"
+        "transformers:Trainer",
+        "save_model compute_loss compute_loss_context_manager log _load_scaler "
+        "_has_mixed_mesh_grads",
     ),
     needs=("torch.nn.modules.module:_has_any_global_hook",),
 )
@@ -250,7 +255,7 @@ LIGHTNING = Feature(
         "lightning.fabric.strategies:Strategy.precision",
     ),
     object_patches=(
-        "lightning.pytorch.strategies:Strategy.lightning_module_state_dict",
+        *_in("lightning.pytorch.strategies:Strategy", "lightning_module_state_dict setup"),
         "lightning.pytorch.loops:_TrainingEpochLoop.update_lr_schedulers",
         "lightning.pytorch.strategies.launchers:_MultiProcessingLauncher._collect_rank_zero_results",
         *_in(

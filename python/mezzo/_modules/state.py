@@ -22,6 +22,7 @@ from mezzo._extension import NARROW, TORCH_DTYPES, native, outside_regions
 from mezzo._fused.spelled_out import stand_in_for
 from mezzo._masters.averaged_models import follow_averaged_models
 from mezzo._masters.parametrizations import follow_parametrizations
+from mezzo._masters.schedule_free import follow_schedule_free
 from mezzo._masters.weights import (
     load_weights,
     own_buffers,
@@ -54,6 +55,7 @@ class ModelState:
         allow_plain_calls()
         follow_parametrizations()
         follow_averaged_models()
+        follow_schedule_free()
         watch_outsiders()
         sweep_with_collector()
         patching.install(table.COPYING, lambda: {"__setstate__": _set_state}, lambda *_: False)
@@ -333,8 +335,12 @@ def models_among(modules: Iterable[nn.Module]) -> list[ModelState]:
 
 
 def _set_state(original: Any, module: nn.Module, attributes: Any) -> None:
-    """`copy.copy` hands a new module the methods that are bound to the old one."""
     original(module, attributes)
+    follow_copy(module)
+
+
+def follow_copy(module: nn.Module) -> None:
+    """A shallow copy, as from `copy.copy`, has the methods that are bound to the original."""
     state = module_state(module)
     if state is None or state._module() is module:
         return

@@ -75,6 +75,12 @@ def is_sharded_model(model: nn.Module) -> bool:
     return any(map(_is_fsdp_module, model.modules()))
 
 
+def gathered_weights(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
+    """From each weight that FSDP has put in the place of a shard for a pass, to that shard."""
+    entries = _entries_of(model.modules()).items()
+    return {e._unsharded_param: shard for shard, e in entries if hasattr(e, "_unsharded_param")}
+
+
 def _is_fsdp_module(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
@@ -130,9 +136,9 @@ def _require_fit(weight: torch.Tensor, entry: Any, path: str, settings: Settings
             f'the shards of "{path}" have 16 bits, so they cannot be its masters; keep the model '
             f"in fp32, on the meta device if it is large, and {_SHARD_FIRST}"
         )
-    if _low_type(settings) == torch.float16 and _is_low(
-        entry._module_info.module, path, weight, settings
-    ):
+    module = entry._module_info.module
+    is_new = _ATTRIBUTE not in vars(module)  # Since then, `to_empty` may have given it any values.
+    if is_new and _low_type(settings) == torch.float16 and _is_low(module, path, weight, settings):
         native.require_fp16_range(local_part(weight), path)
 
 

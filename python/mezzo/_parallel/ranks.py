@@ -63,16 +63,25 @@ class Ranks:
         """What the step takes to sum the squares of the gradients. One process needs nothing."""
         return self._sum_of_squares if self._each_step or self._after_passes else None
 
+    def norm(self, parameters: list[native.Parameter]) -> float:
+        """Of gradients among which some are sharded, outside a step. Every process must call it."""
+        return self._sum_over(self._each_step, parameters).sqrt().item()
+
     def _sum_of_squares(self, parameters: list[native.Parameter]) -> torch.Tensor:
-        counts = {p: count for own in self._shard_counts.values() for p, count in own.items()}
-        by_count: dict[int, list[native.Parameter]] = {}
-        for parameter in parameters:
-            by_count.setdefault(counts.get(parameter, 1), []).append(parameter)
         meetings = dict(self._each_step)
         for counter, meeting in self._after_passes.items():
             if meeting.passes != counter.passes:
                 meeting.passes = counter.passes
                 meetings.setdefault(meeting.group, meeting)
+        return self._sum_over(meetings, parameters)
+
+    def _sum_over(
+        self, meetings: dict[Any, _Meeting], parameters: list[native.Parameter]
+    ) -> torch.Tensor:
+        counts = {p: count for own in self._shard_counts.values() for p, count in own.items()}
+        by_count: dict[int, list[native.Parameter]] = {}
+        for parameter in parameters:
+            by_count.setdefault(counts.get(parameter, 1), []).append(parameter)
 
         def add_up() -> torch.Tensor:
             squares = torch.zeros((), dtype=torch.float64, device="cpu")

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch.optim import Optimizer
 
 from mezzo._extension import native
-from mezzo._masters.weights import weights_of
-from mezzo._optim.state import state_of
+from mezzo._masters.weights import is_sharded, weights_of
+from mezzo._optim.state import OptimizerState, state_of
 from mezzo._train.loop import master_params
 
 # Those that no optimizer holds are left out: nothing keeps track of their gradients' scale.
@@ -21,16 +21,29 @@ def clip_norm(
 ) -> torch.Tensor:
     """Returns the norm before clipping. Gradients that have overflowed are left to the step."""
     chosen = _as_weights(optimizers, weights)
-    parameters = _parameters_of(optimizers, chosen)
+    held = _parameters_of(optimizers, chosen)
     if float(norm_type) == 2:
-        # By the step's own scan, which unscales as it reads. torch's norm would have 16 bits.
-        norm = torch.tensor(native.gradient_norm(parameters))
+        norm = torch.tensor(math.hypot(*(_l2_norm(state, own) for state, own in held.items())))
     else:
-        gradients = [w.grad for w in _unscaled(optimizers, chosen) if w.grad is not None]
-        norm = torch.nn.utils.get_total_norm(gradients, norm_type).float()
+        norm = _other_norm(_unscaled(optimizers, chosen), norm_type)
     if limit < norm.item() < math.inf:
-        native.clip_gradients(parameters, norm.item(), limit)
+        native.clip_gradients([p for own in held.values() for p in own], norm.item(), limit)
     return norm.to(next(iter(chosen), norm).device)
+
+
+def _l2_norm(state: OptimizerState, parameters: list[native.Parameter]) -> float:
+    """By the step's own scan, which unscales as it reads. torch's norm would have 16 bits."""
+    if not state.shards:
+        return native.gradient_norm(parameters)
+    state.control.adopt_gradients(state.member)
+    return state.ranks.norm(parameters)
+
+
+def _other_norm(weights: list[torch.Tensor], norm_type: float) -> torch.Tensor:
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    norm: Any = torch.nn.utils.get_total_norm(gradients, norm_type)
+    whole: torch.Tensor = norm.full_tensor() if is_sharded(norm) else norm
+    return whole.float()
 
 
 def clip_value(optimizers: Sequence[Optimizer], weights: _Weights, limit: float) -> None:
@@ -58,9 +71,13 @@ def _unscaled(optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]) -> lis
 
 def _parameters_of(
     optimizers: Sequence[Optimizer], chosen: set[torch.Tensor]
-) -> list[native.Parameter]:
-    parameters = {}
+) -> dict[OptimizerState, list[native.Parameter]]:
+    """A weight that several optimizers hold goes with the first."""
+    held, left = {}, set(chosen)
     for state in map(state_of, optimizers):
         state.synchronize()
-        parameters.update({p.weight: p for p in state.parameters if p.weight in chosen})
-    return list(parameters.values())
+        pairs = zip(state.weights, state.parameters, strict=True)
+        if own := {weight: parameter for weight, parameter in pairs if weight in left}:
+            held[state] = list(own.values())
+            left -= own.keys()
+    return held

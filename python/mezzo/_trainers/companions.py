@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from mezzo._modules.state import module_state
+from mezzo._parallel.fsdp import is_sharded_model
 from mezzo._trainers import pretrained
 from mezzo._trainers.freezing import requiring_grad
 from mezzo._trainers.recipe import Recipe
@@ -49,7 +50,7 @@ def _companions(model: nn.Module, candidates: Iterable[nn.Module]) -> Iterator[n
 
 def _flags_of_twin(companion: nn.Module, model: nn.Module) -> Mapping[nn.Parameter, bool]:
     """A frozen weight would round some values the other way, and at O1 would keep 16 bits."""
-    if _layout(companion) != _layout(model):
+    if is_sharded_model(companion) or _layout(companion) != _layout(model):
         return {}
     pairs = zip(companion.parameters(), model.parameters(), strict=True)
     return {weight: twin.requires_grad for weight, twin in pairs}

@@ -13,6 +13,7 @@ from mezzo._compat import patching, table
 from mezzo._config.policy import Policy, with_rules
 from mezzo._extension import NARROW
 from mezzo._masters.weights import own_weights, parameter_of
+from mezzo._parallel.fsdp import gathered_weights
 from mezzo._pickles import public_in
 
 
@@ -58,11 +59,13 @@ def in_fp32(model: nn.Module) -> Iterator[None]:
     `from_pretrained` rounds to that. The frozen base under adapters is large, and stays as it is.
     """
     keeps_base = has_adapters(model)
+    gathered = gathered_weights(model)  # Saving puts their fp32 shards back.
     places = [
         (module, name, weight)
         for module in model.modules()
         for name, weight in own_weights(module).items()
         if weight.dtype in NARROW and type(weight) is nn.Parameter and not weight.is_meta
+        if weight not in gathered
     ]
     copies = {}
     for weight in {weight for _, _, weight in places}:

@@ -15,7 +15,6 @@ from mezzo._config.settings import OPTIMIZER_FIELDS, Settings
 from mezzo._masters.weights import weights_of
 from mezzo._modules.state import models_among
 from mezzo._optim.state import find_state, state_of
-from mezzo._parallel.fsdp import is_sharded_model
 from mezzo._pickles import public_in
 from mezzo._regions import autocast
 from mezzo._train.initialize import initialize
@@ -23,7 +22,7 @@ from mezzo._train.loop import scale_loss, stats
 from mezzo._train.takeover import attach_optimizers, connect_models, require_attachable
 from mezzo._trainers import pretrained
 
-USE_DDP = "under a trainer, several processes need DistributedDataParallel"
+USE_DATA_PARALLEL = "several processes need DistributedDataParallel or FSDP2"
 
 
 def refuse(what: str, reason: str) -> NoReturn:
@@ -65,6 +64,11 @@ class Recipe:
         if own is not None and limit and limit != own:
             refuse(f"max_grad_norm={own} beside {argument}={limit}", "set only one of them")
 
+    def check_sharding(self) -> None:
+        """`initialize` would say the same, but only once the model has been sharded."""
+        if self.settings.opt_level == "O3":
+            refuse("FSDP at O3", 'its shards stay in fp32, so pass opt_level="O2"')
+
     def check_optimizer_name(self, name: str) -> None:
         """By the name of its class, or the one that transformers gives it."""
         letters = name.lower().replace("_", "")
@@ -87,8 +91,6 @@ class Recipe:
         """May be called again, as after layers were added."""
         if pretrained.is_offloaded(model):
             refuse("a model that device_map has offloaded", "load all of it onto one device")
-        if is_sharded_model(model):
-            refuse("FSDP", USE_DDP)
         if "peft" in sys.modules and pretrained.has_adapters(model):
             patching.require(table.PEFT)
         settings = self.settings

@@ -1,6 +1,7 @@
 """`mezzo.hf.enable`: what is particular to the Trainer and to PEFT."""
 
 import copy
+from types import SimpleNamespace
 
 import accelerate
 import peft
@@ -259,15 +260,12 @@ def argument(**values):
 
 KINDS = accelerate.DistributedType
 REFUSED = {
-    "fp16=True": argument(fp16=True),
-    "bf16=True": argument(bf16=True),
     "bf16_full_eval": argument(bf16_full_eval=True),
     "DeepSpeed": argument(deepspeed="config.json"),
-    "FSDP": state(distributed_type=KINDS.FSDP),
+    "FSDP1": state(distributed_type=KINDS.FSDP, fsdp_plugin=SimpleNamespace(fsdp_version=1)),
     "MEGATRON_LM": state(distributed_type=KINDS.MEGATRON_LM),
     "DataParallel": argument(_n_gpu=2),
     "mixed_precision": state(_mixed_precision="fp8"),
-    "torch_compile": state(dynamo_plugin=accelerate.utils.TorchDynamoPlugin(backend="inductor")),
     "mps": state(device=torch.device("mps")),
     "adalomo": argument(optim="adalomo"),
     "galore_adamw_layerwise": argument(optim="galore_adamw_layerwise"),
