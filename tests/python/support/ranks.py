@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch import distributed
 
+from toys import REPOSITORY
+
 
 def launch(script, count, folder, *arguments):
     with socket.socket() as probe:
@@ -25,7 +27,8 @@ def launch(script, count, folder, *arguments):
 
 def run(command, folder):
     """For each case that was finished, "ok" or a traceback from each rank; and the log."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    folders = [str(Path(__file__).parent), str(REPOSITORY), os.getenv("PYTHONPATH")]
+    path = os.pathsep.join(filter(None, folders))
     settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     result = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | settings, timeout=300
