@@ -116,7 +116,6 @@ def trained_error(model, expected, start):
     return ((ours - theirs).norm() / (theirs - first).norm()).item()
 
 
-@pytest.mark.filterwarnings("ignore:bitsandbytes.* is in no list")
 @pytest.mark.parametrize("nested", [False, True], ids=["fp32 scales", "8-bit scales"])
 def test_qlora_follows_fp32_and_resumes(nested, tmp_path):
     def qlora(compute_dtype, **changes):
