@@ -29,10 +29,11 @@ constexpr Kinds kFaint = 1U << 7U;      // From weights of which some are below 
 constexpr Kinds kComputed = 1U << 8U;   // Any result of elementwise arithmetic.
 constexpr Kinds kSquares = 1U << 9U;    // Squares of anything, and their sums.
 constexpr Kinds kProduct = 1U << 10U;   // The result of a product, such as a cosine.
+constexpr Kinds kPhase = 1U << 11U;     // The caller's numbers times large weights.
 
 // Arithmetic keeps the first kinds if all its data has them, and the second if any has.
 constexpr Kinds kOfAll = kRaw | kFiltered | kPower | kSaturated | kWhole | kSquares | kProduct;
-constexpr Kinds kOfAny = kLarge | kMasked | kFaint;
+constexpr Kinds kOfAny = kLarge | kMasked | kFaint | kPhase;
 
 constexpr double kLargeConstant = 16;
 
@@ -76,7 +77,7 @@ constexpr std::string_view kByGain = "a large gain would magnify values too smal
 
 // NOLINTBEGIN(modernize-use-designated-initializers)
 constexpr auto kMagnifiers = std::to_array<Magnifier>({
-    {"Sin Cos Tan Mod", 0, kLarge | kRaw, kByAngle},
+    {"Sin Cos Tan Mod", 0, kLarge | kRaw | kPhase, kByAngle},
     {"Log Log1p", 0, kSaturated | kPower | kRaw, kByPole},
     {"Reciprocal", 0, kSaturated | kRaw, kByPole},
     {"Div", 1, kSaturated | kRaw, kByPole},
@@ -229,7 +230,7 @@ class Magnification {
     };
     const auto is_large = [](double, double most) { return most >= kLargeConstant; };
     const bool makes_phases = (data.all & kRaw) != 0 && any_constant(node, is_large);
-    return kProduct | (makes_phases ? kLarge : 0) | (data.all & (kPower | kSquares)) |
+    return kProduct | (makes_phases ? kPhase : 0) | (data.all & (kPower | kSquares)) |
            ((data.all & (kRaw | kFiltered)) != 0 ? kFiltered : 0) |
            (has_narrow_range(dtype_) && any_constant(node, is_faint) ? kFaint : 0);
   }
