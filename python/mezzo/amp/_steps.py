@@ -24,6 +24,7 @@ from mezzo._config.policy import as_policy
 from mezzo._config.settings import Settings
 from mezzo._extension import NARROW, native
 from mezzo._masters.weights import weights_of
+from mezzo._optim.muon import on_fast_products
 from mezzo._optim.outsiders import Bystanders, leads_to_mezzo
 from mezzo._optim.rules import rule_of
 from mezzo._optim.state import OptimizerState
@@ -34,7 +35,7 @@ from mezzo.amp._diagnosis import witness
 from mezzo.amp._own_scale import own_scale
 from mezzo.amp._summary import tally
 
-_WRAPPER = Optimizer.profile_hook_step(print).__code__
+_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 # The gradients are true ones by now. A script that went on under torch must not be stopped.
 _NO_SCALE = LossScale(1, min_scale=1, max_scale=1, patience=2**62)
 _SETTINGS = Settings("O1", "bf16", as_policy(None), None, _NO_SCALE, None, None)
@@ -53,7 +54,7 @@ class _State(OptimizerState):
         control = native.StepControl(_SETTINGS.options(), 1)
         super().__init__(optimizer, control, 0, _SETTINGS, Ranks(control), Bystanders(control))
         self.replaced_step = None
-        self.own_step: Callable[..., Any] = print
+        self.own_step: Callable[..., Any] | None = None  # Set for the length of a step.
 
     @property
     def local_optimizer(self) -> Optimizer:
@@ -66,7 +67,8 @@ class _State(OptimizerState):
             self._take(weights)
 
     def original_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self.own_step(self.optimizer, *args, **kwargs)
+        assert self.own_step is not None
+        return self.own_step(*args, **kwargs)
 
 
 _states: weakref.WeakKeyDictionary[Optimizer, _State] = weakref.WeakKeyDictionary()
@@ -102,7 +104,8 @@ def _outermost_step(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs
     try:
         if _needs_engine(optimizer):
             return _step_on_engine(own_step, optimizer, *args, **kwargs)
-        result = own_step(optimizer, *args, **kwargs)
+        with on_fast_products(optimizer):
+            result = own_step(optimizer, *args, **kwargs)
         _end_own_step(optimizer)
         return result
     finally:
@@ -149,12 +152,12 @@ def _step_on_engine(own_step: Any, optimizer: Optimizer, /, *args: Any, **kwargs
     if args and (args[0] is None or callable(args[0])):
         kwargs["closure"], *rest = args
         args = tuple(rest)
-    state.own_step = lambda itself, **more: own_step(itself, *args, **more)
+    state.own_step = functools.partial(own_step, optimizer, *args)
     view = _View(state, kwargs.pop("closure", None), kwargs)
     try:
         check = native.take_step(view, state.control, 0, None)
     finally:
-        state.own_step = print
+        state.own_step = None
     if own_scale.is_on or witness.is_waiting:
         check = state.control.await_check()
     end_step(optimizer, skipped=not check.finite, clip=check.deferred_clip, fused=view.has_fused)
