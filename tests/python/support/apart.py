@@ -37,12 +37,14 @@ def _run(module, name, arguments):
 
 
 def join_one_rank(device):
-    """gloo cannot reach the simulated GPU, and a lone rank has nothing to send."""
+    """gloo cannot reach the simulated GPU, but torch's group of threads can."""
     is_simulated = device == "cuda" and "simulated_cuda" in sys.modules
     if is_simulated:
-        importlib.import_module("torch.testing._internal.distributed.fake_pg")
+        importlib.import_module("torch.testing._internal.distributed.multi_threaded_pg")
+        # A torch without CUDA has no timer for DDP's log.
+        torch.distributed.Logger.set_runtime_stats_and_log = lambda _: None
     group = {"store": torch.distributed.HashStore(), "rank": 0, "world_size": 1}
-    torch.distributed.init_process_group("fake" if is_simulated else "gloo", **group)
+    torch.distributed.init_process_group("threaded" if is_simulated else "gloo", **group)
 
 
 def apart(function):
