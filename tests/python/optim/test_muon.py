@@ -5,6 +5,8 @@ import torch
 from torch import optim
 
 import mezzo
+from apart import apart
+from mezzo import amp
 from mezzo._extension import native
 from toys import backward, loss_of, mlp, relative_error, true_gradients
 
@@ -60,6 +62,24 @@ def test_muon_beside_adamw_steps_as_in_pytorch_on_mezzos_kernels(kind, dtype):
     change = flat(mezzo.fp32_state_dict(model).values()) - start
     assert relative_error(change, flat(twin.parameters()) - start) < 0.02
     assert native.current_region() is None
+
+
+@apart
+def test_so_it_does_in_an_unedited_script():
+    def change():
+        model = mlp(width=64)
+        start, optimizer = flat(model.parameters()), optimizers_of(model, optim.Muon)[0]
+        loss_of(model).backward()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        return flat(model.parameters()) - start, {event.name for event in profile.events()}
+
+    expected, _ = change()
+    amp.install()
+    native.force_widening(True)
+    actual, ops = change()
+    assert "mezzo::gemm" in ops
+    assert relative_error(actual, expected) < 0.02
 
 
 @pytest.mark.usefixtures("widened")
