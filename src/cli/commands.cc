@@ -66,8 +66,11 @@ onnx::Report verify_with_progress(const Arguments& arguments) {
   return onnx::verify(arguments.input, arguments.converted, options);
 }
 
-ExitStatus print_report(const onnx::Report& report) {
-  for (const std::string& warning : report.warnings) print_warning(warning);
+ExitStatus print_report(const onnx::Report& report, bool among_others = false) {
+  for (const std::string& warning : report.warnings) {
+    const bool needs_name = among_others && !warning.starts_with(report.model);
+    print_warning(needs_name ? std::format("{}: {}", report.model, warning) : warning);
+  }
   print_result(report.summary());
   return report.passed() ? ExitStatus::done : ExitStatus::tolerance_not_met;
 }
@@ -77,7 +80,7 @@ ExitStatus convert(const Arguments& arguments) {
     const std::vector<onnx::Report> reports = convert_with_progress(arguments);
     for (const onnx::Report& report : reports) {
       if (&report != reports.data()) print_result("\n");
-      print_report(report);
+      print_report(report, reports.size() > 1);
     }
     return ExitStatus::done;
   } catch (const onnx::ToleranceError& error) {

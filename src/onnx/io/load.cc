@@ -204,6 +204,10 @@ Model load(const ModelSource& source, ExternalData external_data) {
     if (!model.proto().graph().name().empty()) model.name = model.proto().graph().name();
     return model;
   }
+  if (fs::is_directory(source.path)) {
+    throw fs::filesystem_error("name an .onnx file in place of the folder", source.path,
+                               make_error_code(std::errc::is_a_directory));
+  }
   const auto file = std::make_shared<const MappedFile>(source.path);
   model.name = source.path.filename().string();
   model.files = {source.path};

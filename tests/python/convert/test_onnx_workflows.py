@@ -138,6 +138,13 @@ def test_a_folder_has_its_models_converted_and_the_rest_copied(snapshot, tmp_pat
         assert session(model).run(None, {"x": X})[0].dtype == result
 
 
+def test_a_warning_names_its_model_and_only_convert_takes_a_folder(snapshot, tmp_path):
+    done = run("convert", snapshot, "-o", tmp_path / "out", "--dtype=bf16", "--target=cpu")
+    for name in ["encoder", "decoder"]:
+        assert f"onnx/{name}.onnx: ONNX Runtime's CPU provider has no bf16" in done.stderr
+    assert "name an .onnx file" in run("verify", snapshot, tmp_path / "out", status=2).stderr
+
+
 @pytest.mark.parametrize("inside", ["", "onnx/encoder.onnx"])
 def test_converting_in_place_leaves_the_caches_blobs_alone(snapshot, inside):
     blobs = snapshot.parents[1] / "blobs"
