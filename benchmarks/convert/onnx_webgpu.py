@@ -1,6 +1,6 @@
 """Real models in fp16 on ONNX Runtime's WebGPU provider, beside `mezzo verify`'s emulation of it.
 
-Four samples tune a model, and four others judge it. `make bench-webgpu` sets the provider up.
+Some samples tune a model, and four others judge it. `make bench-webgpu` sets the provider up.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from benchmarks.convert.onnx_accuracy import TOLERANCE, NoResultError, by_peer, 
 from benchmarks.convert.onnx_arithmetic import low_share, multiply_adds
 from benchmarks.convert.onnx_validity import USABLE, verdict
 
-SAMPLES = 4
+JUDGES = slice(4, 8)
 PEERS = ["onnxruntime", "modelopt"]
 # A waveform's L2 distance is one of phases.
 NAMES = [name for name in onnx_models.NAMES if name != "piper"]
@@ -58,17 +58,19 @@ def linked(folder, samples):
     return folder
 
 
-def judge(converter, folder, scratch, counts):
+def judge(converter, folder, scratch, counts, sample_count):
     original, output = folder / "model.onnx", scratch / "fp16.onnx"
     samples = sorted((folder / "data").iterdir())
+    others = linked(scratch / "judge", samples[JUDGES])
+    del samples[JUDGES]
     if converter == "mezzo":
-        search = ["--data", linked(scratch / "tune", samples[:SAMPLES]), f"--tolerance={TOLERANCE}"]
+        data = linked(scratch / "tune", samples[:sample_count])
+        search = ["--data", data, f"--tolerance={TOLERANCE}"]
         mezzo("convert", original, "-o", output, "--target", "webgpu", *search)
     else:
         by_peer(converter, folder, output)
     if not output.exists() or verdict(converter, output) not in USABLE:
         raise NoResultError("no valid model")
-    others = linked(scratch / "judge", samples[SAMPLES : 2 * SAMPLES])
     real = real_error(original, output, others)
     report = mezzo("verify", original, output, "--data", others, "--target=webgpu", "--metric=l2")
     return [
@@ -83,6 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(NAMES)}")
     parser.add_argument("--converters", nargs="+", default=["mezzo", *PEERS])
+    parser.add_argument("--samples", type=int, default=4, help="the most that tune a model")
     arguments = parser.parse_args()
     print(f"{cpu.name()}, ONNX Runtime {onnxruntime.__version__}\n")
     print("| model | converter | real error | emulated | multiply-adds in fp16 | size |")
@@ -93,7 +96,7 @@ def main():
         for converter in arguments.converters:
             with tempfile.TemporaryDirectory() as scratch:
                 try:
-                    cells = judge(converter, folder, Path(scratch), counts)
+                    cells = judge(converter, folder, Path(scratch), counts, arguments.samples)
                 except NoResultError as error:
                     cells = [str(error), "", "", ""]
             print("|", " | ".join([name, converter, *cells]), "|", flush=True)

@@ -12,6 +12,7 @@ from benchmarks.convert.onnx_packages import unpacked
 
 FONTS = ["DejaVuSans.ttf", "DejaVuSerif.ttf", "STIXGeneral.ttf"]
 PAGE_LINES = [(2, 9, 296, 37), (2, 46, 180, 66)]
+OTHER_PAGE_LINES = [(190, 64, 380, 86), (2, 82, 180, 102)]
 
 
 def _model(name):
@@ -26,7 +27,7 @@ def _photograph(name, size, box=None):
 
 def _rendered(i, size, font_size):
     """Sentences on a faded photograph, as many as fit."""
-    photograph = _photograph(PHOTOGRAPHS[i], size)
+    photograph = _photograph(PHOTOGRAPHS[i % len(PHOTOGRAPHS)], size)
     image = Image.blend(photograph, Image.new("RGB", size, "white"), 0.75)
     fonts = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
     font = ImageFont.truetype(fonts / FONTS[i % len(FONTS)], font_size)
@@ -36,9 +37,10 @@ def _rendered(i, size, font_size):
     return image
 
 
-def _samples(size, page_boxes, font_sizes):
+def _samples(size, page_boxes, font_sizes, first=0):
     """Each half starts with a part of the page."""
-    images = [_rendered(i, size, font_sizes[i % len(font_sizes)]) for i in range(FEW_SAMPLES)]
+    numbers = range(first, first + FEW_SAMPLES)
+    images = [_rendered(i, size, font_sizes[i % len(font_sizes)]) for i in numbers]
     images[:: FEW_SAMPLES // 2] = [_photograph("page.png", size, box) for box in page_boxes]
     bgr = [np.float32(image)[..., ::-1] / 127.5 - 1 for image in images]
     return [{"x": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])} for pixels in bgr]
@@ -50,7 +52,9 @@ def detector():
 
 
 def recogniser():
-    return _model("PP-OCRv4_rec"), _samples((320, 48), PAGE_LINES, [28, 32])
+    samples = _samples((320, 48), PAGE_LINES, [28, 32])
+    samples += _samples((320, 48), OTHER_PAGE_LINES, [28, 32], first=FEW_SAMPLES)
+    return _model("PP-OCRv4_rec"), samples
 
 
 def classifier():
