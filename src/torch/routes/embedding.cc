@@ -30,8 +30,9 @@ std::tuple<at::Tensor, at::Tensor> embedding_backward(const at::Tensor& gradient
                                                       const at::Tensor& indices, c10::SymInt size,
                                                       int64_t padding, bool by_frequency) {
   const NoAutocast no_autocast;
-  at::Tensor padded = gradient.new_empty_symint({indices.sym_numel() + 1, gradient.sym_size(-1)});
-  at::Tensor places = indices.new_empty_symint({std::move(size)}, at::kLong);
+  const at::Tensor padded =
+      gradient.new_empty_symint({indices.sym_numel() + 1, gradient.sym_size(-1)});
+  const at::Tensor places = indices.new_empty_symint({std::move(size)}, at::kLong);
   if (padded.is_meta()) return {padded, places};
   const auto [rows, sums] = sum_rows(gradient, indices, padding, by_frequency);
   const int64_t count = rows.size(0);
