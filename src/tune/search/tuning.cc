@@ -205,19 +205,31 @@ class Tuner {
   // A target that widens weights gives up 16-bit arithmetic first, and 16-bit weights only if that
   // is not enough.
   void search_from(Pins pins) {
-    if (widens_weights_) {
-      Pins all_wide = pins;
-      for (const NodeId id : movable(pins, NodeType::fp32_sums))
-        pin(all_wide, id, {.type = NodeType::fp32_sums, .reason = kMoved});
-      const std::vector<bool> suspects = suspects_;
-      if (const double floor = propose(all_wide).worst; floor < 1) {
-        suspects_ = suspects;
-        move_until_met(pins, NodeType::fp32_sums, floor);
-        return;
-      }
-      pins = std::move(all_wide);
+    if (!widens_weights_) {
+      move_until_met(pins, NodeType::fp32, 0);
+      return;
     }
-    move_until_met(pins, NodeType::fp32, 0);
+    Pins all_wide = pins;
+    for (const NodeId id : movable(pins, NodeType::fp32_sums))
+      pin(all_wide, id, {.type = NodeType::fp32_sums, .reason = kMoved});
+    const std::vector<bool> suspects = suspects_;
+    if (const double floor = propose(all_wide).worst; floor < 1) {
+      suspects_ = suspects;
+      move_until_met(pins, NodeType::fp32_sums, floor);
+      return;
+    }
+    move_until_met(all_wide, NodeType::fp32, 0);
+    take_back_arithmetic(std::move(pins));
+  }
+
+  // Once the weights at fault are in fp32, the other nodes may not need their wide sums.
+  void take_back_arithmetic(Pins pins) {
+    const double floor = best_.verdict.excess;
+    if (floor >= 1 || runs_left() <= 0) return;
+    for (const auto& [id, found] : best_.pins) {
+      if (found.type == NodeType::fp32) add_pin(pins, id, found);
+    }
+    if (propose(pins).worst > 1) move_until_met(pins, NodeType::fp32_sums, floor);
   }
 
   [[nodiscard]] bool has_narrow_products() const {

@@ -68,6 +68,16 @@ def test_on_webgpu_the_search_keeps_the_weights_in_16_bits_and_lists_what_it_mov
     assert all(f"  {name}\n" in str(report) for name in report.conversion.moved)
 
 
+def test_weights_that_need_fp32_do_not_cost_the_other_nodes_their_arithmetic():
+    """The first layer cancels the input's offset, which its rounded weights would let through."""
+    first = normal(16, 64) - normal(16, 64).mean(0)
+    body = "[first] a = MatMul(x, first) b = Relu(a) [second] y = MatMul(b, second)"
+    model, feed = model_for(body, normal(8, 16, mean=400), first=first, second=normal(64, 256))
+    report = mezzo.onnx.plan(model, target="webgpu", data=feed, tolerance=1e-2)
+    assert report.conversion.moved == ["first"]
+    assert report.conversion.low_arithmetic == pytest.approx(64 * 256 / (64 * 256 + 16 * 64))
+
+
 def test_a_policy_for_another_export_warns():
     policy = Path(__file__).parents[2] / "fixtures" / "policy_v2.toml"
     model = parse("[first] h = MatMul(x, w) [other] y = MatMul(h, w)")
