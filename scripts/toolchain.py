@@ -11,16 +11,8 @@ from pathlib import Path
 import create_env
 
 # Their versions are those of environment.yml.
-_NAMES = {"ccache", "gxx", "libhwy", "tomlplusplus"}
-_ONNX_NAMES = {
-    "cli11",
-    "libboost-headers",
-    "libonnx",
-    "libzip",
-    "mimalloc",
-    "nlohmann_json",
-    "onnxruntime-cpp",
-}
+_NAMES = {"ccache", "gxx", "libhwy", "nlohmann_json", "tomlplusplus"}
+_ONNX_NAMES = {"cli11", "libboost-headers", "libonnx", "libzip", "mimalloc", "onnxruntime-cpp"}
 _OTHERS = ["_openmp_mutex * *_gnu", "patchelf", "sysroot_linux-64 2.34.*"]
 
 

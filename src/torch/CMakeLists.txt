@@ -68,6 +68,9 @@ mezzo_add_library(torch
   step/step_control.cc)
 target_link_libraries(mezzo_torch
   PUBLIC mezzo_core mezzo::libtorch PRIVATE mezzo_kernels OpenMP::OpenMP_CXX)
+# The headers of torch.func include it, but torch does not ship it.
+find_package(nlohmann_json 3.11 REQUIRED)
+target_link_libraries(mezzo_torch PRIVATE nlohmann_json::nlohmann_json)
 # No inner loop lives here, and torch's headers are slow to parse and to optimise.
 target_compile_options(mezzo_torch PRIVATE $<$<CONFIG:Release>:-O2>)
 # Each op passes through many small functions here, which should not go through the linker's tables.
