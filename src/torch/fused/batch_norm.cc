@@ -50,9 +50,10 @@ struct BatchNorm {
 
   [[nodiscard]] at::Tensor by_formula(const variable_list& tensors) const {
     const at::Tensor x = tensors[0].flatten(2);
-    const at::Tensor centered = x.sub(trains ? x.mean({0, 2}, true) : moments.narrow(1, 0, 1));
+    const at::DimVector axes = {0, 2};
+    const at::Tensor centered = x.sub(trains ? x.mean(axes, true) : moments.narrow(1, 0, 1));
     const at::Tensor variance =
-        trains ? centered.square().mean({0, 2}, true) : moments.narrow(1, 1, 1);
+        trains ? centered.square().mean(axes, true) : moments.narrow(1, 1, 1);
     at::Tensor y = centered.mul(variance.add(epsilon).rsqrt());
     if (tensors[1].defined()) y = y.mul(tensors[1].unsqueeze(1));
     if (tensors[2].defined()) y = y.add(tensors[2].unsqueeze(1));
