@@ -21,6 +21,8 @@ def python(*arguments, cwd=None, **variables):
         cwd=cwd,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables,
         timeout=120,
+        # A shell's background job would hand down that it ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

@@ -21,6 +21,7 @@ from mezzo import amp
 pytestmark = pytest.mark.usefixtures("device")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has dropped it.
 WIDE_HEAD = mezzo.Policy(rules=[{"scope": "head", "class": "fp32"}])
 
 
@@ -198,8 +199,10 @@ class Unhashable(nn.Module):
 def test_odd_modules_run(device, dtype):
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("ignore", FutureWarning)
-    scripted, x = torch.jit.script(nn.Linear(8, 8)), torch.randn(2, 8)
-    models = scripted, nn.Sequential(scripted, nn.Linear(8, 8)), nn.Sequential(Unhashable())
+    models, x = [nn.Sequential(Unhashable())], torch.randn(2, 8)
+    if HAS_TORCHSCRIPT:
+        scripted = torch.jit.script(nn.Linear(8, 8))
+        models += [scripted, nn.Sequential(scripted, nn.Linear(8, 8))]
     expected = [model(x) for model in models]
     amp.install(dtype=dtype)
     with torch.autocast("cpu", enabled=dtype is None):
@@ -306,8 +309,9 @@ def test_what_a_script_saves_or_exports_knows_nothing_of_mezzo(device):
         expected = model(x)
     warnings.simplefilter("ignore", DeprecationWarning)
     warnings.simplefilter("ignore", FutureWarning)
-    torch.testing.assert_close(torch.jit.trace(model, x, check_trace=False)(x), expected)
-    torch.testing.assert_close(torch.jit.script(model)(x), expected)
+    if HAS_TORCHSCRIPT:
+        torch.testing.assert_close(torch.jit.trace(model, x, check_trace=False)(x), expected)
+        torch.testing.assert_close(torch.jit.script(model)(x), expected)
     graphs = torch.export.export(model, (x,)).graph, torch.fx.symbolic_trace(model).graph
     assert "bfloat16" not in "".join(map(str, graphs))
 
