@@ -57,7 +57,10 @@ def _cast(value: Any, dtype: torch.dtype, opened: tuple[type, ...] = ()) -> Any:
 
 
 def _attributes(value: Any, opened: tuple[type, ...]) -> list[tuple[str, Any]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    # The Dynamo of torch 2.11 cannot ask whether a dtype or a device is a dataclass.
+    if isinstance(value, (type, torch.dtype, torch.device)):
+        return []
+    if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     return list(vars(value).items()) if opened and isinstance(value, opened) else []
 
