@@ -1,4 +1,4 @@
-"""An `AveragedModel` that was made before `initialize` is fp32, and torch refuses it fp16."""
+"""An `AveragedModel` that was made before `initialize` is fp32, and torch may refuse it 16 bits."""
 
 import types
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from mezzo._compat import patching, table
-from mezzo._extension import native
+from mezzo._extension import NARROW, native
+
+_REFUSED = NARROW if torch.__version__ < "2.13" else (torch.float16,)
 
 
 def follow_averaged_models() -> None:
@@ -23,4 +25,4 @@ def _update(original: Any, average: torch.nn.Module, /, model: torch.nn.Module) 
 
 
 def _needs_master(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return (old.dtype, new.dtype) == (torch.float32, torch.float16) and native.has_master(new)
+    return old.dtype == torch.float32 and new.dtype in _REFUSED and native.has_master(new)
