@@ -96,13 +96,17 @@ def _decode(state: OptimizerState, stored: dict[str, Any]) -> None:
             entries[key] = entries[key] | moments
 
 
+def _keeps_stored_types(state: OptimizerState, weight: torch.Tensor) -> bool:
+    return weight.dtype in NARROW or state.settings.state_dtype in {"bf16", "int8"}
+
+
 def _cast_ahead(state: OptimizerState, stored: dict[str, Any]) -> None:
     """torch casts state to its weight's type, and warns of it. `_Load.finish` undoes the cast."""
     stored["state"] = entries = dict(stored["state"])
     for key, weight in zip(keys_of(stored), state.weights, strict=True):
         if coded := coded_moments(entries.get(key)):  # A cast would take up to 4 times the memory.
             entries[key] = entries[key] | dict.fromkeys(coded)
-        if weight.dtype in NARROW and isinstance(entries.get(key), dict):
+        if _keeps_stored_types(state, weight) and isinstance(entries.get(key), dict):
             cast = tree_map_only(torch.Tensor, methodcaller("to", weight.dtype), entries[key])
             entries[key] = cast | {name: entries[key][name] for name in cast.keys() & {"step"}}
 
@@ -229,9 +233,8 @@ class _Load:
 
     def _state_of(self, weight: torch.Tensor, stored: Any) -> Any:
         """In place of what torch has loaded, which it has cast to the weight's type."""
-        optimizer, wanted = self._state.local_optimizer, self._state.settings.state_dtype
-        loaded = optimizer.state[weight]
-        entry = _uncast(loaded, stored if weight.dtype in NARROW or wanted == "bf16" else loaded)
+        loaded = self._state.local_optimizer.state[weight]
+        entry = _uncast(loaded, stored if _keeps_stored_types(self._state, weight) else loaded)
         for name, moment in coded_moments(stored).items():
             entry[name] = {key: part.to(weight.device, copy=True) for key, part in moment.items()}
         if self._encodes:

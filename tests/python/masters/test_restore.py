@@ -33,6 +33,7 @@ def outline(holder):
 
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_training_goes_on_as_that_of_plain_objects_with_the_masters(level, kind, dtype):
     model, optimizer = prepared(mlp(), kind, opt_level=level, dtype=dtype, loss_scale=256)
     train(model, optimizer, range(3))

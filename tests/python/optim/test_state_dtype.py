@@ -265,6 +265,7 @@ def test_damaged_codes_are_refused_and_change_nothing(damage):
     assert_identical(snapshot(model, optimizer), before)
 
 
+@pytest.mark.filterwarnings("ignore:Optimizer.load_state_dict currently casts")
 def test_codes_that_a_plain_optimizer_has_loaded_are_never_taken_for_moments():
     source = prepared(mlp(), state_dtype="int8")
     train(*source, range(1))
