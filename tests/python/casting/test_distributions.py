@@ -26,6 +26,7 @@ ARGUMENTS = {
     "OneHotCategoricalStraightThrough": lambda a, b, c: (None, a),
     "RelaxedBernoulli": lambda a, b, c: (b[0], None, a),
     "RelaxedOneHotCategorical": lambda a, b, c: (b[0], None, a),
+    "StudentT": lambda a, b, c: (a, b, c / 4),  # Around 0, its mean would be mere noise.
     "TransformedDistribution": lambda a, b, c: (
         distributions.Normal(a, b),
         distributions.TanhTransform(),

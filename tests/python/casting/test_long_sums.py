@@ -23,6 +23,7 @@ LEFT_OUT = (
     "binary_cross_entropy.",  # It is banned.
     "_backward",  # Backward's own ops are never cast.
     "native_group_norm",  # The gradients of its statistics cancel. `group_norm` covers it.
+    "flash_attention_for_cpu",  # It trusts its shapes. `scaled_dot_product_attention` covers it.
     "pinv.singular",  # Rounding makes its matrix regular.
     "masked.normalize",  # Without a loss scale, the gradient of its norm underflows in fp16.
     "combinations",  # Its result outgrows any memory.
