@@ -19,7 +19,9 @@ LEANING = [
     "casting/test_policy.py",
     "compat/test_patches.py",
     "compile/test_compile.py",
+    "masters/test_edits.py",
     "optim/test_optimizers.py",
+    "optim/test_state_dtype.py",
     "parallel/test_distributed.py",
     "train/test_stored_formats.py",
 ]
