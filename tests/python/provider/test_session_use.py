@@ -249,9 +249,10 @@ def test_a_block_that_opens_no_bf16_model_says_so():
 def test_optimum_and_sentence_transformers_run_and_save_under_the_plugin(tmp_path):
     """They need an older transformers than the other tests do, so they get their own venv."""
     python = tmp_path / "venv" / "bin" / "python"
+    packages = ["optimum-onnx", "sentence-transformers", "datasets"]
     for command in (
         [sys.executable, "-m", "venv", "--system-site-packages", tmp_path / "venv"],
-        [python, "-m", "pip", "install", "--quiet", "optimum-onnx", "sentence-transformers"],
+        [python, "-m", "pip", "install", "--quiet", *packages],
         [python, Path(__file__).with_name("under_libraries.py")],
     ):
         subprocess.run(command, check=True, cwd=tmp_path)
