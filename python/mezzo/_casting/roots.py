@@ -40,7 +40,7 @@ def root_of(module: nn.Module) -> nn.Module:
         return root
     if next(weights_in(module), None) is None:
         return module
-    root = max(map(without_wrappers, _ancestors(module)), key=_size)
+    root = max(map(inner_module, _ancestors(module)), key=_size)
     for each in (module, *modules_in(root)):
         _roots[each] = weakref.ref(root)
     return root
@@ -62,8 +62,8 @@ def _ancestors(module: nn.Module) -> list[nn.Module]:
     return found
 
 
-def without_wrappers(root: nn.Module) -> nn.Module:
-    is_parallel = isinstance(root, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    name = "module" if is_parallel else "_orig_mod"
-    inner = dict(root._modules.items()).get(name)
-    return root if inner is None else without_wrappers(inner)
+def inner_module(module: nn.Module) -> nn.Module:
+    """`module` without the wrappers of `torch.compile` and of data parallelism."""
+    is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = dict(module._modules.items()).get("module" if is_parallel else "_orig_mod")
+    return module if inner is None else inner_module(inner)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mezzo._casting.roots import inner_module
 from mezzo._casting.scopes import module_paths
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
@@ -19,7 +20,7 @@ from mezzo._extension import NARROW, native
 from mezzo._masters.weights import own_buffers, own_weights, parameter_of
 from mezzo._modules.state import ModelState, models_among, module_state
 from mezzo._train.initialize import initialize
-from mezzo._train.temporary import inner_module, make_plain, restoring
+from mezzo._train.temporary import make_plain, restoring
 
 
 @dataclasses.dataclass

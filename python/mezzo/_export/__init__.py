@@ -20,13 +20,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from mezzo._casting.roots import inner_module
 from mezzo._compat import patching, table
 from mezzo._core import Dtype
 from mezzo._export.model import run_as_plain_fp32
 from mezzo._export.recorder import Recorder
 from mezzo._modules.state import models_among
 from mezzo._pickles import public_in
-from mezzo._train.temporary import inner_module, widened
+from mezzo._train.temporary import widened
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -12,20 +12,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from mezzo._casting.roots import inner_module
 from mezzo._extension import NARROW
 from mezzo._modules.attaching import detach_module
 from mezzo._parallel.fsdp import is_sharded_model
 from mezzo._snapshot import CONTAINERS, Snapshot
-
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-
-
-def inner_module(module: nn.Module) -> nn.Module:
-    """`module` without the wrappers of `torch.compile` and of data parallelism."""
-    inner = dict(module.named_children()).get(
-        "module" if isinstance(module, _WRAPPERS) else "_orig_mod"
-    )
-    return module if inner is None else inner_module(inner)
 
 
 def require_whole(model: nn.Module, job: str) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mezzo._casting.ambient import ambient
-from mezzo._casting.roots import modules_in, root_of, weights_in, without_wrappers
+from mezzo._casting.roots import inner_module, modules_in, root_of, weights_in
 from mezzo._config.loss_scale import LossScale
 from mezzo._config.policy import Policy
 from mezzo._core import Dtype
@@ -103,7 +103,7 @@ class Witness:
         gpus = sorted({weight.device.index for weight in weights_in(model) if weight.is_cuda})
         states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
         inputs = outside_regions(_copied, (args, kwargs))
-        return Call(root_of(model), without_wrappers(model), inputs, region.dtype, gpus, states)
+        return Call(root_of(model), inner_module(model), inputs, region.dtype, gpus, states)
 
     def after(self, call: Call, output: Any) -> None:
         results = _results_in(output)

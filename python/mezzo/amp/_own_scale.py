@@ -14,7 +14,7 @@ from mezzo._config.policy import as_policy
 from mezzo._config.settings import Settings
 from mezzo._core import Dtype
 from mezzo._extension import NARROW, native
-from mezzo._masters.weights import find_parameter, weights_of
+from mezzo._masters.weights import find_parameter, is_sharded, weights_of
 from mezzo._optim.outsiders import leads_to_mezzo
 from mezzo.amp._summary import tally
 
@@ -100,9 +100,9 @@ class OwnScale:
 
 
 def _require_scalable(optimizer: Optimizer, weight: Tensor) -> None:
-    is_sharded = type(weight).__name__ == "DTensor" or hasattr(weight, "_is_flat_param")
-    if weight.requires_grad and (is_sharded or weight.dtype in NARROW):
-        kind = "are sharded, as by FSDP" if is_sharded else "have 16 bits"
+    is_shard = is_sharded(weight) or hasattr(weight, "_is_flat_param")
+    if weight.requires_grad and (is_shard or weight.dtype in NARROW):
+        kind = "are sharded, as by FSDP" if is_shard else "have 16 bits"
         raise RuntimeError(
             f"mezzo.amp cannot scale the loss for fp16 by itself, because the weights of this "
             f"{type(optimizer).__name__} optimizer {kind}; use bf16, or mezzo.initialize"
